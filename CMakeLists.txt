@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.18)
+project(tilegrad LANGUAGES CXX)
+
+option(TILEGRAD_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${TILEGRAD_WERROR}>:-Werror>)
+
+set(PYBIND11_FINDPYTHON ON)
+find_package(pybind11 CONFIG REQUIRED)
+pybind11_add_module(_native runtime/csrc/module.cpp)
+install(TARGETS _native DESTINATION tilegrad/backends)
+
+# One library per instruction set, so that no inline function built for a wider one can be
+# linked into a narrower one.
+file(GLOB KERNELS CONFIGURE_DEPENDS runtime/csrc/kernels/*.cpp)
+function(add_kernels instruction_set)
+  set(name kernels_${instruction_set})
+  add_library(${name} MODULE runtime/csrc/custom_ops.cpp ${KERNELS})
+  set_target_properties(${name} PROPERTIES PREFIX "" SUFFIX ".so")
+  target_include_directories(${name} PRIVATE runtime/csrc)
+  target_compile_options(${name} PRIVATE -O3 -fno-math-errno -fno-trapping-math -ffp-contract=fast ${ARGN})
+  install(TARGETS ${name} DESTINATION tilegrad/backends)
+endfunction()
+
+add_kernels(baseline) # SSE2 on x86-64, NEON on Arm
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma)
+  add_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma)
+endif()

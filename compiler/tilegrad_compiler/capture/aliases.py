@@ -1,0 +1,58 @@
+"""Turns mutable tensors that share storage into immutable values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tilegrad_compiler.core.shapes import fixed
+from tilegrad_compiler.core.values import Value, constant, current_interpreter, op
+
+View = Callable[[Value], Value]
+
+
+class Alias:
+    """What a tensor holds now. A view's writes go up to its parent, and it re-reads when stale.
+
+    A detached view shares elements with its parent, but each keeps its own gradient path.
+    """
+
+    def __init__(
+        self,
+        value: Value,
+        parent: Alias | None = None,
+        view: View = lambda value: value,
+        detached: bool = False,
+    ) -> None:
+        self.value, self.parent, self.view, self.detached = value, parent, view, detached
+        self.root: Alias = parent.root if parent else self
+        self.version: int = parent.root.version if parent else 0
+
+    def read(self) -> Value:
+        if self.parent and self.version != self.root.version:
+            fresh = self.view(self.parent.read())
+            self.value = op.StraightThrough(fresh, self.value) if self.detached else fresh
+            self.version = self.root.version
+        return self.value
+
+    def write(self, new: Value, with_gradient: bool = True) -> None:
+        """Without a gradient, as under `no_grad`, the new elements keep the old gradient path."""
+        if not with_gradient:
+            new = op.StraightThrough(new, self.read())
+        if self.parent:
+            whole = written_through(self.view, self.parent.read(), new)
+            self.parent.write(whole, with_gradient=not self.detached)
+        self.value, self.version = new, self.root.version + (self is self.root)
+
+
+def written_through(view: View, whole: Value, part: Value) -> Value:
+    """`whole`, with `part` where `view` looks. Viewing the positions finds those for any view."""
+    everywhere = np.arange(fixed(whole.size))
+    positions = current_interpreter().known(view(constant(everywhere).reshape(*whole.shape)))
+    assert positions is not None
+    if np.array_equal(positions.ravel(), everywhere):
+        return part.reshape(*whole.shape)
+    flat, updates = whole.reshape(whole.size), part.reshape(part.size)
+    result = op.ScatterElements(flat, positions.ravel(), updates, axis=0, reduction="none")
+    return result.reshape(*whole.shape)

@@ -1,0 +1,1 @@
+"""Records PyTorch models: a function mode over a dispatch mode, on fake tensors."""

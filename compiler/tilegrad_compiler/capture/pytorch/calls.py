@@ -1,0 +1,129 @@
+"""The function mode, which sees calls before PyTorch splits them into ATen operators."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.utils.hooks import RemovableHandle
+
+from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch.custom_gradients import inner_gradients
+from tilegrad_compiler.core.values import op
+from tilegrad_compiler.errors import Error
+from tilegrad_compiler.functions.registry import FUNCTIONS
+
+if TYPE_CHECKING:
+    from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
+
+# Operators that stay whole, with the names of their positional parameters.
+_COARSE: dict[Any, tuple[str, str]] = {
+    functional.linear: ("linear", "input weight bias"),
+    functional.scaled_dot_product_attention: ("scaled_dot_product_attention", "query key value"),
+    private.cross_entropy_loss: ("cross_entropy_loss", "input target"),
+    torch.dropout: ("dropout", "input p train"),
+}
+_LOSSES = frozenset(
+    getattr(functional, name)
+    for name in dir(functional)
+    if name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"
+)
+
+
+class CallMode(TorchFunctionMode):
+    def __init__(self, recorder: TorchRecorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        recorder = self.recorder
+        args, kwargs = recorder.faked(args), recorder.faked(kwargs or {})
+        if func in _SPECIAL:
+            recorder.locate()
+            return _SPECIAL[func](recorder, *args, **kwargs)
+        if func in _COARSE:
+            return self._whole(func, args, kwargs)
+        if getattr(func, "__module__", None) != functional.__name__:
+            return func(*args, **kwargs)
+        with self:  # PyTorch turns the mode off for the call, and we want to see inside
+            result = redispatch_function(func, types, args, kwargs)
+        if func in _LOSSES:
+            recorder.mark_loss(result, explicit=False)
+        return result
+
+    def _whole(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        recorder, (name, parameters) = self.recorder, _COARSE[func]
+        kwargs = dict(kwargs)
+        args = [*args, *(kwargs.pop(p) for p in parameters.split()[len(args) :] if p in kwargs)]
+        with recorder.paused():
+            result = func(*args, **kwargs)
+        if torch.is_autocast_enabled("cpu"):  # the casts happen below this mode
+            cast = partial(_as_float, result.dtype)
+            args, kwargs = recorder.each_tensor((args, kwargs), cast)
+        recorder.locate()
+        with recorder.paused():
+            return recorder.lowering.record(name, FUNCTIONS[name], args, kwargs, lambda: result)
+
+
+def _as_float(dtype: torch.dtype, x: Tensor) -> Tensor:
+    return x.to(dtype) if x.is_floating_point() else x
+
+
+def _register_hook(recorder: TorchRecorder, x: Tensor, hook: Callable[..., Any]) -> RemovableHandle:
+    if not x.requires_grad:
+        raise Error("cannot register a hook on a tensor that doesn't require gradient")
+    hooks = recorder.hooks.setdefault(recorder.read(x), OrderedDict())
+    handle = RemovableHandle(hooks)
+    hooks[handle.id] = hook
+    return handle
+
+
+def _set_data(recorder: TorchRecorder, x: Tensor, new: Tensor) -> None:
+    if (x.shape, x.dtype) != (new.shape, new.dtype):
+        raise Error("Assigning to `.data` in `forward` must keep the tensor's shape and type.")
+    recorder.alias_of(x).write(recorder.read(new), with_gradient=False)
+
+
+def _require_grad(recorder: TorchRecorder, x: Tensor, requires_grad: bool = True) -> Tensor:
+    """Only later uses count towards the gradient, so they get a value of their own."""
+    if x.requires_grad != requires_grad:
+        alias = recorder.alias_of(x)
+        alias.value = (op.Identity if requires_grad else op.StopGradient)(alias.read())
+    return x.requires_grad_(requires_grad)
+
+
+def _refusing(message: str) -> Callable[..., None]:
+    def refuse(*_: Any, **__: Any) -> None:
+        raise Error(message)
+
+    return refuse
+
+
+_backward = _refusing(
+    "backward() cannot be called explicitly in `forward`: trainingModel adds the backward pass. "
+    "For a gradient inside `forward`, use torch.autograd.grad."
+)
+_SPECIAL: dict[Any, Callable[..., Any]] = {
+    Tensor.register_hook: _register_hook,
+    Tensor.register_post_accumulate_grad_hook: _refusing(
+        "register_post_accumulate_grad_hook is not supported. Use register_hook."
+    ),
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    Tensor.requires_grad.__set__: _require_grad,  # type: ignore[attr-defined]
+    Tensor.requires_grad_: _require_grad,
+    Tensor.tolist: lambda recorder, x: recorder.elements(x).tolist(),
+    Tensor.numpy: lambda recorder, x, force=False: recorder.elements(x).copy(),
+    Tensor.__array__: lambda recorder, x, dtype=None: np.array(recorder.elements(x), dtype),
+    Tensor.backward: _backward,
+    torch.autograd.backward: _backward,
+    torch.autograd.grad: inner_gradients,
+}

@@ -1,0 +1,84 @@
+"""Every private interface of PyTorch that tilegrad uses, so that an upgrade touches one file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode"]
+
+without_function_modes = torch._C.DisableTorchFunction
+without_dispatch_modes = _disable_current_modes
+no_torch_function = torch._C._disabled_torch_function_impl
+cross_entropy_loss = torch._C._nn.cross_entropy_loss
+
+
+def names_of(operator: OpOverload) -> tuple[str, str]:
+    """Such as `add_` and `Tensor`. Operators outside ATen keep their namespace."""
+    return operator._schema.name.removeprefix("aten::"), operator._overloadname
+
+
+def written_arguments(operator: OpOverload) -> list[str]:
+    return [a.name for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+def mark_as_parameter(fake: torch.Tensor) -> None:
+    fake._is_param = True  # type: ignore[attr-defined]
+
+
+def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def node_hooks(node: Any) -> tuple[list[Any], list[Any]]:
+    """The hooks before and after an autograd node. Only a new handle can reach their tables."""
+
+    def listed(register: Callable[[Any], Any]) -> list[Any]:
+        handle = register(lambda *_: None)
+        hooks = list(handle.hooks_dict_ref().values())[:-1]
+        handle.remove()
+        return hooks
+
+    return listed(node.register_prehook), listed(node.register_hook)
+
+
+@contextmanager
+def wrapping_functions(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Sends every `autograd.Function` through `wrapper(cls, apply, *args)`.
+
+    Patching the base class also catches a method that was bound earlier, as in `f = Fn.apply`.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(cls, super(base, cls).apply, *args, **kwargs)
+
+    base.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        del base.apply
+
+
+def global_module_hooks() -> list[dict[Any, Any]]:
+    return [v for k, v in vars(torch.nn.modules.module).items() if k.startswith("_global_") and isinstance(v, dict)]
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    """Keeps schedulers from warning that `optimizer.step()` was never called."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def bump_versions(tensors: list[torch.Tensor]) -> None:
+    """Lets autograd see that the tensors were written to."""
+    torch._C._increment_version(tensors)

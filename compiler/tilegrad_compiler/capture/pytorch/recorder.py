@@ -1,0 +1,117 @@
+"""The recorder for `torch.nn.Module`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from tilegrad_compiler.capture.aliases import Alias
+from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch.calls import CallMode
+from tilegrad_compiler.capture.pytorch.custom_gradients import CustomFunctions, refuse_node_hooks
+from tilegrad_compiler.capture.pytorch.lowering import LoweringMode
+from tilegrad_compiler.capture.pytorch.types import TORCH_TYPES, numpy_type
+from tilegrad_compiler.capture.recorder import Recorder
+from tilegrad_compiler.core.shapes import fixed_shape
+from tilegrad_compiler.core.values import Value
+from tilegrad_compiler.errors import Error
+
+
+class TorchRecorder(Recorder):
+    tensor_type = torch.Tensor
+    module_type = torch.nn.Module
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__(model)
+        self.builder.default_float = numpy_type(torch.get_default_dtype())
+        self.is_paused = False
+        self.lowering = LoweringMode(self)
+        self.calls = CallMode(self)
+        self.functions = CustomFunctions(self)
+        self._aliases: dict[int, tuple[torch.Tensor, Alias]] = {}
+
+    @contextmanager
+    def intercepting(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(private.FakeTensorMode(allow_fallback_kernels=False))
+            stack.enter_context(self.lowering)
+            stack.enter_context(self.calls)
+            stack.enter_context(private.wrapping_functions(self.functions.apply))
+            yield
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Operators still give fake results, but are not recorded."""
+        was, self.is_paused = self.is_paused, True
+        try:
+            with private.without_function_modes():
+                yield
+        finally:
+            self.is_paused = was
+
+    def gradient_mode(self, enabled: bool) -> AbstractContextManager[Any]:
+        return torch.set_grad_enabled(enabled)
+
+    def type_of(self, tensor: torch.Tensor) -> Value:
+        with private.without_function_modes():
+            if torch.nn.parameter.is_lazy(tensor):
+                raise Error("A lazy module has no weights yet. Call the model once before wrapping.")
+            if tensor.layout != torch.strided or tensor.is_nested:
+                raise Error("Sparse and nested tensors are not supported. Use to_dense().")
+            return Value(tensor.shape, numpy_type(tensor.dtype))
+
+    def stand_in(self, value: Value, like: torch.Tensor | None = None) -> torch.Tensor:
+        with self.paused():
+            fake = torch.empty(fixed_shape(value.shape), dtype=TORCH_TYPES[value.dtype], device="cpu")
+            if like is not None:
+                fake.requires_grad_(like.requires_grad)
+                if private.has_accumulation_hooks(like):
+                    self.unsupported["register_post_accumulate_grad_hook"] = "a parameter"
+            if isinstance(like, torch.nn.Parameter):
+                private.mark_as_parameter(fake)
+        self.bind(fake, Alias(value))
+        return fake
+
+    def bind(self, fake: torch.Tensor, alias: Alias) -> None:
+        self._aliases[id(fake)] = fake, alias  # holding the tensor keeps its id unique
+
+    def alias_of(self, tensor: torch.Tensor) -> Alias:
+        if saved := self.functions.saved_output(tensor):
+            return saved
+        entry = self._aliases.get(id(self.faked(tensor)))
+        if entry is None:
+            raise Error("A tensor from an earlier trace was used. Don't keep tensors of `forward`.")
+        return entry[1]
+
+    def faked(self, node: Any) -> Any:
+        """Replaces host tensors, or a weight that a closure holds would become a constant."""
+        return self.each_tensor(node, self._fake)
+
+    def each_tensor(self, node: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
+        if isinstance(node, torch.Tensor):
+            return convert(node)
+        if type(node) in (tuple, list):
+            return type(node)(self.each_tensor(item, convert) for item in node)
+        if type(node) is dict:
+            return {key: self.each_tensor(item, convert) for key, item in node.items()}
+        return node
+
+    def check_gradient_paths(self) -> None:
+        with self.paused():
+            refuse_node_hooks(fake for fake, _ in self._aliases.values())
+
+    def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, private.FakeTensor):
+            return tensor
+        with private.without_function_modes():
+            if tensor.grad_fn is not None:
+                raise Error(
+                    "A tensor that was computed from weights outside `forward` is used inside it, "
+                    "so its gradient would be lost. Compute it in `forward`, or detach it."
+                )
+        stand_in: torch.Tensor = self.state_of(tensor).stand_in
+        return stand_in

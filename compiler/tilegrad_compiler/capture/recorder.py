@@ -1,0 +1,187 @@
+"""What recording a model involves, whichever front end it is written for."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+from tilegrad_compiler.capture.active import active_recorder
+from tilegrad_compiler.capture.aliases import Alias
+from tilegrad_compiler.capture.attributes import AttributeRead, noting_reads, restored
+from tilegrad_compiler.capture.origins import current_origin
+from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.core.values import Value, interpreting
+from tilegrad_compiler.errors import Error, unsupported_operators
+from tilegrad_compiler.graph.builder import GraphBuilder
+from tilegrad_compiler.training.loss import LossMark
+
+Tensor = Any
+"""A tensor of the front end: a real one on the host, or a stand-in for one while recording."""
+
+_one_at_a_time = threading.RLock()  # recording patches classes that all threads share
+
+
+@dataclass
+class Source:
+    """A host tensor that the graph takes as an input."""
+
+    name: str
+    host: Tensor
+    stand_in: Tensor
+    initial: Value
+    alias: Alias
+
+
+class Recorder(ABC):
+    tensor_type: ClassVar[type]
+    module_type: ClassVar[type]
+
+    def __init__(self, model: Any) -> None:
+        self.builder = GraphBuilder()
+        self.modules: dict[str, Any] = dict(model.named_modules())
+        self.state: dict[int, Source] = {}
+        """Parameters, buffers and every other host tensor that was used, by identity."""
+        self.losses: list[LossMark] = []
+        self.hooks: dict[Value, dict[Any, Callable[[Tensor], Tensor | None]]] = {}
+        self.reads: list[AttributeRead] = []
+        self.unsupported: dict[str, str] = {}
+        self._paths = {id(module): path for path, module in self.modules.items()}
+
+    @abstractmethod
+    def type_of(self, tensor: Tensor) -> Value: ...
+
+    @abstractmethod
+    def stand_in(self, value: Value, like: Tensor | None = None) -> Tensor:
+        """A tensor that holds `value`, and needs a gradient if `like` does."""
+
+    @abstractmethod
+    def alias_of(self, tensor: Tensor) -> Alias: ...
+
+    @abstractmethod
+    def intercepting(self) -> AbstractContextManager[None]:
+        """While this lasts, operators on tensors reach the builder."""
+
+    @abstractmethod
+    def gradient_mode(self, enabled: bool) -> AbstractContextManager[Any]: ...
+
+    def check_gradient_paths(self) -> None:  # noqa: B027
+        """Refuses what would change the gradients and was not recorded."""
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Puts stand-ins into the model, and leaves it as it was."""
+        modules = self.modules.values()
+        token = active_recorder.set(self)
+        try:
+            with _one_at_a_time, restored(modules), interpreting(self.builder), self.intercepting():
+                members = list(self._members())
+                for name, table, key in members:
+                    table[key] = self.state_of(table[key], name).stand_in
+                before = [table[key] for _, table, key in members]
+                with noting_reads(self.module_type, modules) as self.reads:
+                    yield
+                for (name, table, key), old in zip(members, before, strict=True):
+                    self._follow_assignment(name, old, table.get(key))
+                self._check_attributes()
+        except Error as error:
+            self.raise_unsupported()  # the likelier cause
+            error.location = error.location or str(self.builder.origin)
+            raise
+        finally:
+            active_recorder.reset(token)
+        self.raise_unsupported()
+
+    def raise_unsupported(self) -> None:
+        if self.unsupported:
+            raise unsupported_operators(self.unsupported) from None
+
+    def locate(self) -> None:
+        """Attributes the next nodes to the running line."""
+        self.builder.origin = current_origin(self._paths)._replace(phase=self.builder.origin.phase)
+
+    def source(self, host: Tensor, name: str) -> Source:
+        value = self.builder.input(name, self.type_of(host))
+        stand_in = self.stand_in(value, like=host)
+        return Source(str(value.source.name), host, stand_in, value, self.alias_of(stand_in))
+
+    def state_of(self, host: Tensor, name: str = "captured") -> Source:
+        if id(host) not in self.state:
+            self.state[id(host)] = source = self.source(host, name)
+            if getattr(host, "_backward_hooks", None):
+                self.hooks[source.initial] = dict(host._backward_hooks)
+        return self.state[id(host)]
+
+    def read(self, tensor: Tensor) -> Value:
+        return self.alias_of(tensor).read()
+
+    def elements(self, tensor: Tensor) -> NDArray:
+        """For Python code that reads a tensor, which it may if that is the same in every step."""
+        if (data := self.builder.known(self.read(tensor))) is None:
+            self.locate()
+            raise Error(
+                "aten::item is only supported in eager mode: this reads a tensor's value, which "
+                "is not known while the model is traced. Keep it a tensor (torch.where instead of "
+                "`if`), or return it and read it outside the model."
+            )
+        return data
+
+    def mark_loss(self, tensor: Tensor, explicit: bool) -> None:
+        self.locate()
+        self.losses.append(LossMark(self.read(tensor), explicit, str(self.builder.origin)))
+
+    def gradients(
+        self, seeds: Sequence[tuple[Value, Value]], wrt: Sequence[Value], differentiable: bool = False
+    ) -> dict[Value, Value]:
+        """Appends a backward pass, recording hooks and custom backward functions as it meets them."""
+        origin = self.builder.origin
+        hooks = {value: partial(self._run_hooks, value) for value in self.hooks}
+        with self.gradient_mode(differentiable):
+            gradients = self.builder.backward(seeds, wrt, hooks)
+        self.builder.origin = origin
+        return gradients
+
+    def _run_hooks(self, value: Value, gradient: Value) -> Value:
+        tensor = self.stand_in(gradient)
+        for hook in list(self.hooks[value].values()):
+            if (result := hook(tensor)) is not None:
+                tensor = result
+        if repr(changed := self.read(tensor)) != repr(gradient):
+            raise Error(f"A hook turned a gradient of {gradient} into {changed}.")
+        return changed
+
+    def _members(self) -> Iterator[tuple[str, dict[str, Any], str]]:
+        for path, module in self.modules.items():
+            for table in (module._parameters, module._buffers):
+                for key, tensor in table.items():
+                    if tensor is not None:
+                        yield f"{path}.{key}".lstrip("."), table, key
+
+    def _follow_assignment(self, name: str, old: Tensor, new: Tensor | None) -> None:
+        """A buffer that `forward` assigns anew carries its value to the next step."""
+        if new is old:
+            return
+        if new is None or repr(self.type_of(new)) != repr(self.type_of(old)):
+            change = "removed from" if new is None else "reassigned with another shape or type in"
+            raise Error(f"Buffer {name} is {change} the model. State must keep its shape and type.")
+        self.alias_of(old).write(self.read(new), with_gradient=False)
+
+    def _check_attributes(self) -> None:
+        for module, name, old in self.reads:
+            new = vars(module).get(name)
+            if isinstance(new, self.tensor_type):
+                changed = new is not old and self.builder.known(self.read(new)) is None
+            else:
+                changed = isinstance(new, (bool, int, float)) and new != old
+            if changed:
+                warnings.warn(
+                    f"forward reads and then changes {type(module).__name__}.{name}, but it is "
+                    "traced once, so every step sees the present value. Keep such state in a "
+                    "buffer (register_buffer).",
+                    stacklevel=2,
+                )

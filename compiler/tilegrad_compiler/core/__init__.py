@@ -1,0 +1,1 @@
+"""What rules are written with: values, their types, and the `op` namespace."""

@@ -1,0 +1,309 @@
+"""Values, and the `op` namespace that applies operators to them.
+
+`op.Add(a, b)` means whatever the current interpreter makes of it. The default one computes with
+numpy; a graph builder appends a node. So a rule is written once and serves both.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from tilegrad_compiler.core import dtypes
+from tilegrad_compiler.core.dtypes import DType, NDArray
+from tilegrad_compiler.core.shapes import Dim, Shape, Symbol, numel
+from tilegrad_compiler.errors import Error
+
+
+class Value:
+    """An immutable tensor, of which rules see the shape and element type alone."""
+
+    __slots__ = ("dtype", "shape")
+    __array_ufunc__ = None  # makes `array * value` call our `__rmul__`
+
+    def __init__(self, shape: Sequence[Dim], dtype: DType) -> None:
+        self.shape: Shape = tuple(shape)
+        self.dtype = dtype
+
+    def __repr__(self) -> str:
+        return f"{self.dtype.name}[{','.join(map(str, self.shape))}]"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return numel(self.shape)
+
+    def reshape(self, *shape: Dim) -> Value:
+        return self if shape == self.shape else op.Reshape(self, shape=shape)
+
+    def expand(self, *shape: Dim) -> Value:
+        return self if shape == self.shape else op.Expand(self, shape=shape)
+
+    def permute(self, *axes: int) -> Value:
+        return self if axes == tuple(range(self.ndim)) else op.Transpose(self, perm=axes)
+
+    def swap(self, first: int, second: int) -> Value:
+        axes = list(range(self.ndim))
+        axes[first], axes[second] = axes[second], axes[first]
+        return self.permute(*axes)
+
+    def cast(self, dtype: DType) -> Value:
+        return self if dtype == self.dtype else op.Cast(self, to=dtype)
+
+    def sum(self, axes: Sequence[int], keepdims: bool = True) -> Value:
+        return op.ReduceSum(self, axes=tuple(axes), keepdims=keepdims) if axes else self
+
+    def mean(self, axes: Sequence[int], keepdims: bool = True) -> Value:
+        return self.sum(axes, keepdims) / numel(self.shape[axis] for axis in axes)
+
+    def __add__(self, other: Operand) -> Value:
+        return op.Add(self, other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return op.Sub(self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return op.Sub(other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return op.Mul(self, other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return op.Div(self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return op.Div(other, self)
+
+    def __neg__(self) -> Value:
+        return op.Neg(self)
+
+    def __matmul__(self, other: Value) -> Value:
+        return op.MatMul(self, other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return op.Less(self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return op.LessOrEqual(self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return op.Less(other, self)
+
+    def __ge__(self, other: Operand) -> Value:
+        return op.LessOrEqual(other, self)
+
+    def __and__(self, other: Operand) -> Value:
+        return (op.And if self.dtype == dtypes.BOOL else op.BitwiseAnd)(self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return (op.Or if self.dtype == dtypes.BOOL else op.BitwiseOr)(self, other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return (op.Xor if self.dtype == dtypes.BOOL else op.BitwiseXor)(self, other)
+
+    def __invert__(self) -> Value:
+        return (op.Not if self.dtype == dtypes.BOOL else op.BitwiseNot)(self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+class Array(Value):
+    """A value whose elements are known."""
+
+    __slots__ = ("data",)
+
+    def __init__(self, data: NDArray) -> None:
+        self.shape, self.dtype, self.data = data.shape, data.dtype, data
+
+
+Operand: TypeAlias = Value | NDArray | float | Symbol
+Inputs: TypeAlias = Sequence[Value | None]
+Attributes: TypeAlias = Mapping[str, Any]
+Thunks: TypeAlias = Sequence[Callable[[], Value | None] | None]
+
+
+@dataclass(eq=False)
+class Operator:
+    """One row of the operator table. `operators.table` says how rows are written."""
+
+    name: str
+    infer: Callable[..., Value | Sequence[Value]] | None = None
+    kernel: Callable[..., Any] | None = None
+    expansion: Callable[..., Value | Sequence[Value]] | None = None
+    gradient: Callable[..., Thunks] | None = None
+    static_inputs: Mapping[int, str] = field(default_factory=dict)
+    """Attributes that ONNX wants as inputs, by position."""
+    fixed_attributes: Attributes = field(default_factory=dict)
+    """ONNX attributes that always have the same value here."""
+
+    @property
+    def is_standard(self) -> bool:
+        return self.kernel is not None
+
+    def expand(self, inputs: Inputs, attributes: Attributes) -> Sequence[Value]:
+        assert self.expansion
+        return _sequence(self.expansion(*inputs, **attributes))
+
+    def output_types(self, inputs: Inputs, attributes: Attributes) -> Sequence[Value]:
+        if self.infer is None:
+            with interpreting(_TypesOnly()):
+                return self.expand(inputs, attributes)
+        try:
+            return _sequence(self.infer(*inputs, **attributes))
+        except Error as error:
+            operands = [*map(repr, inputs), *(f"{k}={v}" for k, v in attributes.items())]
+            raise type(error)(f"{self.name}({', '.join(operands)}): {error.message}") from None
+
+
+class Origin(NamedTuple):
+    """Where a step comes from: the module's path, the user's line, and the part of training."""
+
+    module: str = ""
+    source: str = ""
+    phase: str = "forward"
+
+    def __str__(self) -> str:
+        return f"{self.source} (in {self.module})" if self.module else self.source
+
+
+class Step(NamedTuple):
+    """One application of an operator."""
+
+    operator: Operator
+    inputs: Inputs
+    attributes: Attributes
+    outputs: Sequence[Value]
+    origin: Origin = Origin()
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+class Interpreter:
+    """Gives meaning to `op`. This one computes with the numpy kernels."""
+
+    default_float: DType = dtypes.FLOAT32
+
+    def apply(self, operator: Operator, inputs: Inputs, attributes: Attributes) -> Sequence[Value]:
+        if operator.kernel is None:
+            with interpreting(NUMPY):
+                return in_full_precision(operator, inputs, attributes, operator.expand)
+        types = operator.output_types(inputs, attributes)
+        arrays = [None if x is None else _widened(x) for x in inputs]
+        with np.errstate(all="ignore"):
+            results = operator.kernel(*arrays, **attributes)
+            results = results if isinstance(results, tuple) else (results,)
+            return [Array(np.asarray(r, t.dtype)) for r, t in zip(results, types, strict=True)]
+
+    def known(self, value: Value) -> NDArray | None:
+        """The elements of a value, unless they depend on run-time inputs."""
+        return value.data if isinstance(value, Array) else None
+
+    def size_of(self, symbol: Symbol) -> Value:
+        """The run-time value of a symbol, as an int64 scalar."""
+        raise Error(f"The size {symbol} has no value outside a graph.")
+
+    def random_stream(self) -> tuple[Value, int]:
+        """The generator's state, and a stream number that no other draw from it has."""
+        raise Error("Random numbers cannot be drawn here.")
+
+
+class _TypesOnly(Interpreter):
+    def apply(self, operator: Operator, inputs: Inputs, attributes: Attributes) -> Sequence[Value]:
+        return operator.output_types(inputs, attributes)
+
+    def size_of(self, symbol: Symbol) -> Value:
+        return Value((), dtypes.INT64)
+
+
+NUMPY = Interpreter()
+_current: ContextVar[Interpreter] = ContextVar("interpreter", default=NUMPY)
+current_interpreter = _current.get
+
+
+@contextmanager
+def interpreting(interpreter: Interpreter) -> Iterator[None]:
+    token = _current.set(interpreter)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def in_full_precision(
+    operator: Operator,
+    inputs: Inputs,
+    attributes: Attributes,
+    compute: Callable[[Inputs, Attributes], Sequence[Value]],
+) -> Sequence[Value]:
+    """Computes 16-bit floats as float32 and rounds once at the end, as PyTorch does."""
+    if not any(x is not None and x.dtype in dtypes.HALVES for x in inputs):
+        return compute(inputs, attributes)
+    wide = [None if x is None else x.cast(dtypes.widened(x.dtype)) for x in inputs]
+    types = operator.output_types(inputs, attributes)
+    return [y.cast(t.dtype) for y, t in zip(compute(wide, attributes), types, strict=True)]
+
+
+def constant(data: Any, dtype: DType | None = None) -> Value:
+    if isinstance(data, Symbol):
+        return current_interpreter().size_of(data).cast(dtype or dtypes.INT64)
+    with np.errstate(over="ignore"):
+        return Array(np.asarray(data).astype(dtype) if dtype else np.asarray(data))
+
+
+def full(shape: Sequence[Dim], value: float, dtype: DType) -> Value:
+    return constant(value, dtype).expand(*shape)
+
+
+def zeros_like(x: Value) -> Value:
+    return full(x.shape, 0, x.dtype)
+
+
+def _widened(x: Value) -> NDArray:
+    assert isinstance(x, Array), "a traced value was used after its trace"
+    return x.data.astype(np.float32) if x.dtype in dtypes.HALVES else x.data
+
+
+def _sequence(results: Value | Sequence[Value]) -> Sequence[Value]:
+    return (results,) if isinstance(results, Value) else results
+
+
+def apply(name: str, *operands: Operand | None, **attributes: Any) -> Sequence[Value]:
+    """Applies an operator and gives all its outputs. Numbers take the type of the last value."""
+    inputs: list[Value | None] = []
+    for x in operands:
+        if isinstance(x, np.ndarray):
+            x = Array(x)
+        elif not (x is None or isinstance(x, Value)):
+            x = constant(x, next(v.dtype for v in reversed(operands) if isinstance(v, Value)))
+        inputs.append(x)
+    return current_interpreter().apply(OPERATORS[name], inputs, attributes)
+
+
+class _Application(Protocol):
+    def __call__(self, *operands: Operand | None, **attributes: Any) -> Value: ...
+
+
+class _Namespace:
+    """`op.Name(...)` applies an operator and gives its first output."""
+
+    def __getattr__(self, name: str) -> _Application:
+        def first_output(*operands: Operand | None, **attributes: Any) -> Value:
+            return apply(name, *operands, **attributes)[0]
+
+        if name not in OPERATORS:
+            raise AttributeError(name)
+        setattr(self, name, first_output)
+        return first_output
+
+
+op = _Namespace()

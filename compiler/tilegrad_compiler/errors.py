@@ -1,0 +1,43 @@
+"""The errors that tilegrad raises."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+
+class Error(RuntimeError):
+    """The base of tilegrad's errors. `location` is the user's line, where one is known."""
+
+    def __init__(self, message: str, location: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.location = location
+        self.type = type(self).__name__
+
+    def __str__(self) -> str:
+        return f"{self.message}\n  at {self.location}" if self.location else self.message
+
+
+class UsageError(Error, AssertionError):
+    """A call that breaks the interface. PopTorch asserts these, and scripts catch that."""
+
+
+class FrozenError(Error, AttributeError):
+    """An edit of options that are already in use."""
+
+
+class OutOfRangeError(Error, IndexError):
+    """An index or dimension that does not exist."""
+
+
+class UnsupportedError(Error):
+    """An operator, or a use of one, that tilegrad cannot compile."""
+
+
+def unsupported_operators(places: Mapping[str, str]) -> UnsupportedError:
+    """One error for all that a model needs and we lack, each with the place of its first use."""
+    rows = "".join(f"\n  {what}\n    at {where}" for what, where in places.items())
+    return UnsupportedError(
+        f"Unsupported ops found in compiled model:{rows}\n"
+        "Rewrite those lines with other operators, or compute them outside the model."
+    )

@@ -1,0 +1,100 @@
+"""New tensors, copies and conversions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilegrad_compiler.core import values
+from tilegrad_compiler.core.dtypes import FLOATS, INT64, DType
+from tilegrad_compiler.core.shapes import Dim
+from tilegrad_compiler.core.values import Value, constant, current_interpreter, op
+from tilegrad_compiler.functions.promotion import Number, Scalable, as_value, number_type
+from tilegrad_compiler.functions.registry import function
+from tilegrad_compiler.operators.table import require
+
+
+@function()
+def full(size: Sequence[Dim], fill_value: Number, dtype: DType | None = None) -> Value:
+    return values.full(size, fill_value, dtype or number_type(fill_value))
+
+
+@function()
+def full_like(x: Value, fill_value: Number, dtype: DType | None = None) -> Value:
+    return full(x.shape, fill_value, dtype or x.dtype)
+
+
+@function()
+def new_full(x: Value, size: Sequence[Dim], value: Number, dtype: DType | None = None) -> Value:
+    return full(size, value, dtype or x.dtype)
+
+
+def _filled_with(name: str, value: float) -> None:
+    function(name)(lambda size, dtype=None: full(size, value, dtype))
+    function(f"{name}_like")(lambda x, dtype=None: full_like(x, value, dtype))
+    function(f"new_{name}")(lambda x, size, dtype=None: new_full(x, size, value, dtype))
+
+
+_filled_with("zeros", 0.0)
+_filled_with("empty", 0.0)
+_filled_with("ones", 1.0)
+
+
+@function("empty_strided", "empty_permuted")
+def empty_strided(size: Sequence[Dim], layout: Any, dtype: DType | None = None) -> Value:
+    return full(size, 0.0, dtype)
+
+
+@function()
+def new_empty_strided(x: Value, size: Sequence[Dim], _: Any, dtype: DType | None = None) -> Value:
+    return new_full(x, size, 0, dtype)
+
+
+@function()
+def scalar_tensor(value: Number, dtype: DType | None = None) -> Value:
+    return constant(value, dtype or current_interpreter().default_float)
+
+
+@function()
+def arange(*bounds: Number, dtype: DType | None = None) -> Value:
+    start, end, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    require(step and (end - start) * step >= 0, "arange's step must lead from start to end.")
+    whole = not any(isinstance(bound, float) for bound in bounds)
+    dtype = dtype or (INT64 if whole else current_interpreter().default_float)
+    return constant(start + step * np.arange(math.ceil((end - start) / step)), dtype)
+
+
+@function("linspace.default")
+def linspace(start: Number, end: Number, steps: int, dtype: DType | None = None) -> Value:
+    return constant(np.linspace(start, end, steps), dtype or current_interpreter().default_float)
+
+
+@function()
+def eye(n: int, m: int | None = None, dtype: DType | None = None) -> Value:
+    return constant(np.eye(n, m), dtype or current_interpreter().default_float)
+
+
+@function("clone", "alias", "alias_copy")
+def clone(x: Value) -> Value:
+    return op.Identity(x)
+
+
+@function("_to_copy")
+def to(x: Value, dtype: DType | None = None) -> Value:
+    return op.Identity(x).cast(dtype or x.dtype)
+
+
+@function("copy", "fill")
+def copy(x: Value, source: Scalable, non_blocking: bool = False) -> Value:
+    new = as_value(source, x.dtype)
+    new = new.reshape(*new.shape[max(new.ndim - x.ndim, 0) :]).expand(*x.shape)
+    # What is overwritten gets a zero gradient rather than none, so that its weights still decay.
+    return op.Where(constant(True), new, x) if x.dtype in FLOATS else new
+
+
+@function()
+def zero(x: Value) -> Value:
+    return copy(x, 0)

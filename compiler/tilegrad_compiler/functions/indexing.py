@@ -1,0 +1,165 @@
+"""Reading and writing by index."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilegrad_compiler.core.dtypes import BOOL, INT64, UINT8
+from tilegrad_compiler.core.shapes import axis_of, fixed, numel, replaced
+from tilegrad_compiler.core.values import Value, constant, current_interpreter, full, op
+from tilegrad_compiler.errors import OutOfRangeError, UnsupportedError
+from tilegrad_compiler.functions.arithmetic import with_gradient_of
+from tilegrad_compiler.functions.promotion import Scalable, as_value
+from tilegrad_compiler.functions.registry import function
+from tilegrad_compiler.operators.indexing import without_wraparound
+from tilegrad_compiler.operators.layout import narrow
+
+Indices = Sequence[Value | None]
+
+
+def at_least_1d(x: Value) -> Value:
+    return x if x.ndim else x.reshape(1)
+
+
+@function()
+def embedding(
+    weight: Value,
+    indices: Value,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Value:
+    size = fixed(weight.shape[0])
+    rows = op.Gather(weight, without_wraparound(indices, size), axis=0)
+    if scale_grad_by_freq:
+        counts = op.GatherGrad(full(indices.shape, 1, rows.dtype), indices, axis=0, size=size)
+        frequency = op.Gather(counts, indices, axis=0).reshape(*indices.shape, 1)
+        rows = with_gradient_of(rows, rows / frequency)
+    if padding_idx >= 0:
+        padding = op.Equal(indices, padding_idx).reshape(*indices.shape, 1)
+        rows = with_gradient_of(rows, op.Where(padding, 0, rows))
+    return rows
+
+
+@function()
+def index_select(x: Value, dim: int, index: Value) -> Value:
+    rows, axis = at_least_1d(x), axis_of(dim, x.ndim)
+    picked = op.Gather(rows, without_wraparound(at_least_1d(index), rows.shape[axis]), axis=axis)
+    return picked if x.ndim else picked.reshape()
+
+
+@function()
+def gather(x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
+    if index.size == 0:
+        return full(index.shape, 0, x.dtype)
+    rows, axis = at_least_1d(x), axis_of(dim, x.ndim)
+    places = without_wraparound(at_least_1d(index), rows.shape[axis])
+    return op.GatherElements(rows, places, axis=axis).reshape(*index.shape)
+
+
+def scatter_with(x: Value, dim: int, index: Value, src: Scalable, reduction: str) -> Value:
+    if index.size == 0:
+        return x
+    rows, axis, index = at_least_1d(x), axis_of(dim, x.ndim), at_least_1d(index)
+    updates = as_value(src, x.dtype)
+    for i, size in enumerate(index.shape if updates.ndim else ()):
+        if size != updates.shape[i]:
+            updates = narrow(updates, i, 0, fixed(size))
+    places = without_wraparound(index, rows.shape[axis])
+    updates = updates.expand(*index.shape)
+    return op.ScatterElements(rows, places, updates, axis=axis, reduction=reduction).reshape(*x.shape)
+
+
+@function()
+def scatter(x: Value, dim: int, index: Value, src: Scalable, reduce: str | None = None) -> Value:
+    return scatter_with(x, dim, index, src, {None: "none", "add": "add", "multiply": "mul"}[reduce])
+
+
+@function()
+def scatter_add(x: Value, dim: int, index: Value, src: Value) -> Value:
+    return scatter_with(x, dim, index, src, "add")
+
+
+def _is_mask(index: Value | None) -> bool:
+    return index is not None and index.dtype in (BOOL, UINT8)
+
+
+def _without_masks(x: Value, indices: Indices) -> Indices:
+    result: list[Value | None] = []
+    for index in indices:
+        if index is None or not _is_mask(index):
+            result.append(index)
+        elif (mask := current_interpreter().known(index)) is None:
+            raise UnsupportedError(
+                "indexing by a mask, whose result's size depends on the data (use torch.where)"
+            )
+        elif index.shape != x.shape[len(result) : len(result) + index.ndim]:
+            raise OutOfRangeError(f"The mask {index} does not match the indexed tensor {x}.")
+        else:
+            result += map(constant, np.nonzero(mask))
+    if len(result) > x.ndim:
+        raise OutOfRangeError(f"too many indices for tensor of dimension {x.ndim}")
+    return result
+
+
+class _Rows:
+    """An advanced index as row numbers, once the indexed axes are moved up front and merged."""
+
+    def __init__(self, x: Value, indices: Indices) -> None:
+        given = {axis: i for axis, i in enumerate(_without_masks(x, indices)) if i is not None}
+        axes = list(given)
+        self.order = [*axes, *(axis for axis in range(x.ndim) if axis not in given)]
+        self.moved = x.permute(*self.order)
+        self.rest = self.moved.shape[len(axes) :]
+        self.table = self.moved.reshape(numel(self.moved.shape[: len(axes)]), *self.rest)
+        self.numbers = given[axes[0]].cast(INT64)
+        if len(axes) > 1:
+            self.numbers = constant(0, INT64)
+            for axis, index in given.items():  # the lookup wraps negatives and checks the range
+                size = fixed(x.shape[axis])
+                self.numbers = self.numbers * size + op.Gather(np.arange(size), index, axis=0)
+        # Adjacent indices keep their place in the result; others come first.
+        place = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+        count, rank = self.numbers.ndim, self.numbers.ndim + len(self.rest)
+        self.result_order = [*range(count, count + place), *range(count), *range(count + place, rank)]
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
+
+
+@function("index", "_unsafe_index")
+def index(x: Value, indices: Indices) -> Value:
+    rows = _Rows(x, indices)
+    return op.Gather(rows.table, rows.numbers, axis=0).permute(*rows.result_order)
+
+
+@function("index_put", "_unsafe_index_put")
+def index_put(x: Value, indices: Indices, values: Value, accumulate: bool = False) -> Value:
+    values = values.cast(x.dtype)
+    (axis, first), *others = ((axis, i) for axis, i in enumerate(indices) if i is not None)
+    if not others and _is_mask(first) and current_interpreter().known(first) is None:
+        return _put_where(x, axis, first, values, accumulate)
+    rows = _Rows(x, indices)
+    picked = (*rows.numbers.shape, *rows.rest)
+    values = values.reshape(*values.shape[max(values.ndim - len(picked), 0) :])
+    values = values.expand(*(picked[axis] for axis in rows.result_order))
+    updates = values.permute(*_inverse(rows.result_order)).reshape(rows.numbers.size, *rows.rest)
+    places = rows.numbers.reshape(rows.numbers.size, *[1] * len(rows.rest)).expand(*updates.shape)
+    reduction = "add" if accumulate else "none"
+    table = op.ScatterElements(rows.table, places, updates, axis=0, reduction=reduction)
+    return table.reshape(*rows.moved.shape).permute(*_inverse(rows.order))
+
+
+def _put_where(x: Value, axis: int, mask: Value, values: Value, accumulate: bool) -> Value:
+    """`x[mask] = values` needs no count of the mask if every picked element gets the same."""
+    trailing = x.ndim - axis - mask.ndim
+    picked = values.ndim - trailing - 1
+    if picked >= 0:
+        if values.shape[picked] != 1:
+            raise UnsupportedError("assigning a value per element of a mask (use torch.where)")
+        values = values.reshape(*replaced(values.shape, picked, *[1] * mask.ndim))
+    mask = mask.cast(BOOL).reshape(*mask.shape, *[1] * trailing)
+    return op.Where(mask, x + values if accumulate else values, x).reshape(*x.shape)

@@ -1,0 +1,144 @@
+"""Loss functions. `reduction` is ATen's number: 0 for none, 1 for the mean, 2 for the sum."""
+
+from __future__ import annotations
+
+from tilegrad_compiler.core.dtypes import FLOATS, INT64
+from tilegrad_compiler.core.shapes import fixed, numel, replaced
+from tilegrad_compiler.core.values import Value, op
+from tilegrad_compiler.functions.activations import log_sigmoid, log_softmax
+from tilegrad_compiler.functions.arithmetic import clamp_min, log1p
+from tilegrad_compiler.functions.promotion import promoting
+from tilegrad_compiler.functions.reductions import mean, sum_
+from tilegrad_compiler.functions.registry import function
+from tilegrad_compiler.functions.shaping import move_axis
+from tilegrad_compiler.operators.indexing import without_wraparound
+from tilegrad_compiler.operators.table import require
+
+NONE, MEAN, SUM = range(3)
+
+
+def reduced(losses: Value, reduction: int) -> Value:
+    return losses if reduction == NONE else (mean if reduction == MEAN else sum_)(losses)
+
+
+@function()
+@promoting(2, floating=True)
+def mse_loss(x: Value, target: Value, reduction: int = MEAN) -> Value:
+    error = x - target
+    return reduced(error * error, reduction)
+
+
+@function()
+@promoting(2, floating=True)
+def huber_loss(x: Value, target: Value, reduction: int = MEAN, delta: float = 1) -> Value:
+    error = op.Abs(x - target)
+    return reduced(op.Where(error < delta, error * error * 0.5, (error - delta / 2) * delta), reduction)
+
+
+@function()
+@promoting(2, floating=True)
+def smooth_l1_loss(x: Value, target: Value, reduction: int = MEAN, beta: float = 1) -> Value:
+    if beta == 0:
+        return reduced(op.Abs(x - target), reduction)
+    return huber_loss(x, target, reduction, beta) / beta
+
+
+@function()
+@promoting(3, floating=True)
+def binary_cross_entropy(
+    x: Value, target: Value, weight: Value | None = None, reduction: int = MEAN
+) -> Value:
+    """Both the logarithms and the gradient's divisor are bounded, as PyTorch's are."""
+    held = op.StopGradient(x)
+    losses = (target - 1) * clamp_min(log1p(-held), -100) - target * clamp_min(op.Log(held), -100)
+
+    def backward(g: list[Value]) -> list[Value]:
+        return [g[0] * (x - target) / clamp_min((1 - x) * x, 1e-12), g[0] * (log1p(-x) - op.Log(x))]
+
+    losses = op.CustomGradient(losses, x, target, results=1, backward=backward)
+    return reduced(losses if weight is None else losses * weight, reduction)
+
+
+@function()
+@promoting(4, floating=True)
+def binary_cross_entropy_with_logits(
+    x: Value,
+    target: Value,
+    weight: Value | None = None,
+    pos_weight: Value | None = None,
+    reduction: int = MEAN,
+) -> Value:
+    likelihood = log_sigmoid(x)
+    if pos_weight is not None:
+        likelihood = likelihood * ((pos_weight - 1) * target + 1)
+    losses = (1 - target) * x - likelihood
+    return reduced(losses if weight is None else losses * weight, reduction)
+
+
+class _Labels:
+    """Class labels as one row per prediction, with their weights and the ignored ones."""
+
+    def __init__(self, x: Value, target: Value, weight: Value | None, ignore_index: int) -> None:
+        axis = min(1, x.ndim - 1)
+        expected = replaced(x.shape, axis)
+        require(target.shape == expected or target.size == numel(expected) == 1,
+                f"The targets {target} do not match the predictions {x}.")  # fmt: skip
+        require(target.dtype not in FLOATS, "Class labels must be integers.")
+        self.shape = expected
+        self.rows = move_axis(x, axis, x.ndim - 1).reshape(target.size, x.shape[axis])
+        labels = target.cast(INT64).reshape(target.size)
+        self.ignored = op.Equal(labels, ignore_index)
+        self.classes = op.Where(self.ignored, 0, labels)
+        self.weights = None if weight is None else op.Gather(weight, self.classes, axis=0)
+
+    def total_weight(self) -> Value:
+        counted = (~self.ignored).cast(self.rows.dtype)
+        return sum_(counted if self.weights is None else counted * self.weights)
+
+    def weighted(self, losses: Value) -> Value:
+        return losses if self.weights is None else losses * self.weights
+
+    def reduced(self, losses: Value, reduction: int) -> Value:
+        losses = op.Where(self.ignored, 0, losses)
+        if reduction == NONE:
+            return losses.reshape(*self.shape)
+        return sum_(losses) / self.total_weight() if reduction == MEAN else sum_(losses)
+
+
+@function("nll_loss_forward", "nll_loss2d_forward")
+def nll_loss(
+    x: Value, target: Value, weight: Value | None, reduction: int, ignore_index: int
+) -> tuple[Value, Value]:
+    labels = _Labels(x, target, weight, ignore_index)
+    columns = without_wraparound(labels.classes, labels.rows.shape[1]).reshape(target.size, 1)
+    losses = -op.GatherElements(labels.rows, columns, axis=1).reshape(target.size)
+    return labels.reduced(labels.weighted(losses), reduction), labels.total_weight()
+
+
+@function()
+def cross_entropy_loss(
+    x: Value,
+    target: Value,
+    weight: Value | None = None,
+    reduction: int = MEAN,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Value:
+    axis = min(1, x.ndim - 1)
+    if target.shape == x.shape and target.dtype in FLOATS:
+        target = target.cast(x.dtype) * (1 - label_smoothing)
+        terms = log_softmax(x, axis) * (target + _share(label_smoothing, x, axis))
+        if weight is not None:
+            terms = terms * weight.reshape(weight.size, *[1] * (x.ndim - axis - 1))
+        return reduced(-terms.sum((axis,), keepdims=False), reduction)
+    labels = _Labels(x, target, weight, ignore_index)
+    losses = labels.weighted(op.CrossEntropy(labels.rows, labels.classes))
+    if label_smoothing:
+        terms = op.LogSoftmax(labels.rows, axis=1)
+        spread = (terms if weight is None else terms * weight).sum((1,), keepdims=False)
+        losses = losses * (1 - label_smoothing) - spread * _share(label_smoothing, x, axis)
+    return labels.reduced(losses, reduction)
+
+
+def _share(smoothing: float, x: Value, axis: int) -> float:
+    return smoothing / fixed(x.shape[axis])

@@ -1,0 +1,109 @@
+"""Pooling, with or without a batch dimension."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial, reduce
+
+import numpy as np
+
+from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.core.shapes import fixed, fixed_shape
+from tilegrad_compiler.core.values import Value, apply, constant, op
+from tilegrad_compiler.functions.convolution import Sizes, per_axis
+from tilegrad_compiler.functions.promotion import promoting
+from tilegrad_compiler.functions.registry import function
+from tilegrad_compiler.operators.layout import pad
+from tilegrad_compiler.operators.table import require
+from tilegrad_compiler.operators.windows import Ints, Windows
+
+
+def batched(x: Value, rank: int) -> Value:
+    require(x.ndim - rank in (1, 2), f"Expected {rank + 1} or {rank + 2} dimensions, but got {x}.")
+    return x if x.ndim == rank + 2 else x.reshape(1, *x.shape)
+
+
+def unbatched(y: Value, x: Value) -> Value:
+    return y.reshape(*y.shape[y.ndim - x.ndim :])
+
+
+def _windows(
+    sizes: Ints, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
+) -> Windows:
+    """`ceil_mode` becomes more padding at the end, if the extra window starts in the input."""
+    rank = len(sizes)
+    pads = per_axis(padding, rank)
+    windows = Windows(
+        per_axis(kernel, rank), per_axis(stride or kernel, rank), pads * 2, per_axis(dilation, rank)
+    )
+    after = []
+    for size, span, step, margin in zip(sizes, windows.spans, windows.strides, pads, strict=True):
+        require(margin <= span // 2, "The padding must be at most half of the kernel size.")
+        extra = -(size + 2 * margin - span) % step if ceil_mode else 0
+        after.append(margin + extra if margin + extra < span else margin)
+    return replace(windows, pads=(*pads, *after))
+
+
+def max_pool(
+    rank: int,
+    x: Value,
+    kernel_size: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> Sequence[Value]:
+    sizes = fixed_shape(x.shape[-rank:])
+    windows = _windows(sizes, kernel_size, stride, padding, dilation, ceil_mode)
+    return [unbatched(y, x) for y in apply("MaxPooling", batched(x, rank), **vars(windows))]
+
+
+def avg_pool(
+    rank: int,
+    x: Value,
+    kernel_size: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Value:
+    sizes = fixed_shape(x.shape[-rank:])
+    windows = _windows(sizes, kernel_size, stride, padding, 1, ceil_mode)
+    padded = pad(batched(x, rank), windows.before, windows.after)
+    y = op.AveragePool(padded, kernel_shape=windows.kernel_shape, strides=windows.strides)
+    counted = np.pad(np.ones(sizes), [(n, n) for n in windows.before], constant_values=count_include_pad)
+    beyond = tuple(b - a for a, b in zip(windows.before, windows.after, strict=True))
+    taps = replace(windows, pads=(0,) * rank + beyond).view(counted)
+    factor = np.prod(windows.kernel_shape) / (divisor_override or taps.sum(tuple(range(-rank, 0))))
+    return unbatched(y if np.all(factor == 1) else y * constant(factor, y.dtype), x)
+
+
+def adaptive_places(size: int, count: int) -> tuple[NDArray, NDArray]:
+    """Each window's positions, the last repeated to fill a row, and which are not repeats."""
+    starts, ends = np.arange(count) * size // count, -(-np.arange(1, count + 1) * size // count)
+    places = starts[:, None] + np.arange((ends - starts).max(initial=1))
+    return np.minimum(places, ends[:, None] - 1), places < ends[:, None]
+
+
+def weighted_taps(x: Value, axis: int, places: NDArray, weights: NDArray) -> Value:
+    """Resamples an axis: each new element is a weighted sum over one row of `places`."""
+    taps = op.Gather(x, places, axis=axis)
+    factors = constant(weights.reshape(*weights.shape, *[1] * (x.ndim - axis - 1)), x.dtype)
+    return (taps * factors).sum((axis + 1,), keepdims=False)
+
+
+@function("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
+@promoting(1)
+def adaptive_avg_pool(x: Value, output_size: Sequence[int]) -> Value:
+    def pool(y: Value, axis: int) -> Value:
+        places, real = adaptive_places(fixed(y.shape[axis]), output_size[axis - y.ndim])
+        return weighted_taps(y, axis, places, real / real.sum(1, keepdims=True))
+
+    return reduce(pool, range(x.ndim - len(output_size), x.ndim), x)
+
+
+for _rank in (2, 3):
+    function(f"max_pool{_rank}d_with_indices")(partial(max_pool, _rank))
+    function(f"avg_pool{_rank}d")(partial(avg_pool, _rank))

@@ -1,0 +1,27 @@
+"""Checks that a graph is well formed."""
+
+from __future__ import annotations
+
+import onnx
+import onnx_ir as ir
+
+from tilegrad_compiler.errors import Error
+from tilegrad_compiler.graph.nodes import IR_VERSION, step_of
+
+
+def to_model(graph: ir.Graph) -> onnx.ModelProto:
+    return ir.serde.serialize_model(ir.Model(graph, ir_version=IR_VERSION, producer_name="tilegrad"))
+
+
+def verify_graph(graph: ir.Graph) -> None:
+    """Holds every node against its shape rule, and the whole against ONNX's own checker."""
+    for node in graph:
+        step = step_of(node)
+        declared = list(map(repr, step.outputs))
+        inferred = list(map(repr, step.operator.output_types(step.inputs, step.attributes)))
+        if declared != inferred:
+            raise Error(f"{node.op_type} declares {declared}, but gives {inferred}.")
+    try:
+        onnx.checker.check_model(to_model(graph))
+    except onnx.checker.ValidationError as error:
+        raise Error(str(error)) from None

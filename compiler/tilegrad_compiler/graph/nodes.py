@@ -1,0 +1,138 @@
+"""Reads ONNX nodes as steps of the operator table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.core.shapes import Dim, Symbol
+from tilegrad_compiler.core.values import (
+    NUMPY,
+    OPERATORS,
+    Array,
+    Operator,
+    Origin,
+    Step,
+    Value,
+    interpreting,
+)
+from tilegrad_compiler.errors import Error, UnsupportedError
+
+OPSET = 20
+IR_VERSION = 10
+DOMAIN = "tilegrad"
+
+
+class Traced(Value):
+    """A value of a graph."""
+
+    __slots__ = ("source",)
+
+    def __init__(self, source: ir.Value, like: Value) -> None:
+        super().__init__(like.shape, like.dtype)
+        self.source = source
+        source.dtype = ir.DataType.from_numpy(like.dtype)
+        source.shape = ir.Shape([d if isinstance(d, int) else str(d) for d in like.shape])
+        source.meta["value"] = self
+
+
+def value_of(source: ir.Value) -> Value:
+    """The one `Value` that stands for `source`; an `Array` if it is a constant."""
+    if "value" not in source.meta:
+        if source.const_value is not None:
+            source.meta["value"] = Array(source.const_value.numpy())
+        elif source.shape is None or source.dtype is None:
+            raise Error(f"The value {source.name} has no declared type.")
+        else:
+            dims = [d if isinstance(d, int) else Symbol.parse(str(d)) for d in source.shape]
+            Traced(source, Value(dims, source.dtype.numpy()))
+    value: Value = source.meta["value"]
+    return value
+
+
+def domain_of(operator: Operator) -> str:
+    return "" if operator.is_standard else DOMAIN
+
+
+def origin_of(node: ir.Node) -> Origin:
+    origin: Origin = node.meta.get("origin", Origin())
+    return origin
+
+
+def step_of(node: ir.Node) -> Step:
+    operator = OPERATORS.get(node.op_type)
+    if operator is None or domain_of(operator) != node.domain:
+        raise UnsupportedError(f"{node.op_type} is not in the operator table.")
+    if "attributes" not in node.meta:
+        node.meta["attributes"] = _attributes(node, operator)
+    inputs = [x for i, x in enumerate(node.inputs) if i not in operator.static_inputs]
+    return Step(
+        operator,
+        [None if x is None else value_of(x) for x in inputs],
+        node.meta["attributes"],
+        [value_of(y) for y in node.outputs],
+        origin_of(node),
+    )
+
+
+def steps_of(graph: ir.Graph) -> list[Step]:
+    return [step_of(node) for node in graph]
+
+
+def producer(value: Value | None, name: str) -> Step | None:
+    """The step that makes `value`, if it applies the named operator."""
+    node = value.source.producer() if isinstance(value, Traced) else None
+    return step_of(node) if node is not None and node.op_type == name else None
+
+
+def _attributes(node: ir.Node, operator: Operator) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, attribute in node.attributes.items():
+        if name == "to":
+            found[name] = ir.DataType(attribute.value).numpy()
+        elif name not in operator.fixed_attributes:
+            found[name] = _frozen(attribute.value)
+    for position, name in operator.static_inputs.items():
+        source = node.inputs[position]
+        if source is None or source.const_value is None:
+            raise UnsupportedError(f"{operator.name} needs a constant for its {name}.")
+        found[name] = _frozen(source.const_value.numpy().tolist())
+    return found
+
+
+def _frozen(value: Any) -> Any | tuple[Dim, ...]:
+    return tuple(value) if isinstance(value, list) else value
+
+
+def ancestors(values: Sequence[ir.Value]) -> set[ir.Node]:
+    """Every node that the values depend on."""
+    found: set[ir.Node] = set()
+    waiting = list(values)
+    while waiting:
+        node = waiting.pop().producer()
+        if node is not None and node not in found:
+            found.add(node)
+            waiting += filter(None, node.inputs)
+    return found
+
+
+def evaluate(value: Value) -> NDArray | None:
+    """The elements of a value that depends on constants alone."""
+    if not isinstance(value, Traced):
+        return value.data if isinstance(value, Array) else None
+    needed = ancestors([value.source])
+    known: dict[Value | None, Value | None] = {None: None}
+    with interpreting(NUMPY):
+        for node in value.source.graph or ():
+            if node in needed:
+                step = step_of(node)
+                if not all(x in known or isinstance(x, Array) for x in step.inputs):
+                    return None
+                inputs = [known.get(x, x) for x in step.inputs]
+                results = NUMPY.apply(step.operator, inputs, step.attributes)
+                known.update(zip(step.outputs, results, strict=True))
+    result = known.get(value)
+    return result.data if isinstance(result, Array) else None

@@ -1,0 +1,17 @@
+"""The operator table: each operator's shape rule, numpy kernel and gradient rule."""
+
+from tilegrad_compiler.operators import (  # noqa: F401  (importing a family fills the table)
+    attention,
+    convolution,
+    elementwise,
+    gradient_flow,
+    indexing,
+    layout,
+    matmul,
+    normalization,
+    pooling,
+    random,
+    reductions,
+    softmax,
+    updates,
+)

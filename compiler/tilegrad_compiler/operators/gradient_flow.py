@@ -1,0 +1,47 @@
+"""Operators that leave a value as it is and change where its gradient goes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import getitem
+
+from tilegrad_compiler.core.values import Thunks, Value
+from tilegrad_compiler.operators.table import composite, gradient, no_gradient, same_type
+
+
+@composite("StopGradient", infer=same_type, gradient=no_gradient)
+def _stop_gradient(x: Value) -> Value:
+    return x
+
+
+@composite("StraightThrough", infer=same_type)
+def _straight_through(x: Value, path: Value) -> Value:
+    """The elements of `x` with the gradient path of `path`, as a write under `no_grad` gives."""
+    return x
+
+
+@gradient("StraightThrough")
+def _straight_through_gradient(g: Value, y: Value, x: Value, path: Value) -> Thunks:
+    return None, lambda: g
+
+
+@composite("CustomGradient")
+def _custom_gradient(*inputs: Value, results: int, backward: object) -> Sequence[Value]:
+    """Passes on its first inputs. `backward` turns their gradients into those of the rest."""
+    return inputs[:results]
+
+
+@gradient("CustomGradient")
+def _custom_rule(
+    g: Value | Sequence[Value | None],
+    y: object,
+    *inputs: Value,
+    results: int,
+    backward: Callable[[Sequence[Value | None]], Sequence[Value | None]],
+) -> Thunks:
+    gradients = backward([g] if isinstance(g, Value) else g)
+    return [*[None] * results, *(partial(getitem, gradients, i) for i in range(len(gradients)))]
+
+
+MARKERS = frozenset({"StopGradient", "StraightThrough", "CustomGradient"})

@@ -1,0 +1,149 @@
+"""Operators that move elements by a fixed pattern."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
+
+from tilegrad_compiler.core.dtypes import INT64, NDArray
+from tilegrad_compiler.core.shapes import Shape, broadcast, fixed, numel, replaced
+from tilegrad_compiler.core.values import Thunks, Value, op
+from tilegrad_compiler.operators.table import no_gradient, require, require_one_dtype, standard
+
+Ints = Sequence[int]
+
+
+def narrow(x: Value, axis: int, start: int, end: int, step: int = 1) -> Value:
+    """Slices one axis, with bounds that are already inside it."""
+    if (start, end, step) == (0, x.shape[axis], 1):
+        return x
+    return op.Slice(x, starts=(start,), ends=(end,), axes=(axis,), steps=(step,))
+
+
+def pad(x: Value, before: Ints, after: Ints, value: float = 0) -> Value:
+    """Pads the last `len(before)` axes."""
+    if not any((*before, *after)):
+        return x
+    rest = (0,) * (x.ndim - len(before))
+    return op.Pad(x, value, pads=(*rest, *before, *rest, *after))
+
+
+def _reshape_type(x: Value, *, shape: Shape) -> Value:
+    require(numel(shape) == x.size, f"shape {list(shape)} is invalid for input of size {x.size}.")
+    return Value(shape, x.dtype)
+
+
+@standard(
+    "Reshape",
+    _reshape_type,
+    lambda x, shape: x.reshape(shape),
+    static_inputs={1: "shape"},
+    fixed_attributes={"allowzero": 1},
+)
+def _reshape(g: Value, y: Value, x: Value, *, shape: Shape) -> Thunks:
+    return [lambda: g.reshape(*x.shape)]
+
+
+def _expand_type(x: Value, *, shape: Shape) -> Value:
+    require(broadcast(x.shape, shape) == tuple(shape), "only sizes of 1 can be expanded.")
+    return Value(shape, x.dtype)
+
+
+@standard("Expand", _expand_type, np.broadcast_to, static_inputs={1: "shape"})
+def _expand(g: Value, y: Value, x: Value, *, shape: Shape) -> Thunks:
+    return [lambda: g]
+
+
+def _transpose_type(x: Value, *, perm: Ints) -> Value:
+    require(sorted(perm) == list(range(x.ndim)), "each dimension must appear once.")
+    return Value([x.shape[axis] for axis in perm], x.dtype)
+
+
+@standard("Transpose", _transpose_type, lambda x, perm: x.transpose(perm))
+def _transpose(g: Value, y: Value, x: Value, *, perm: Ints) -> Thunks:
+    return [lambda: g.permute(*map(perm.index, range(x.ndim)))]
+
+
+def _slice_type(x: Value, *, starts: Ints, ends: Ints, axes: Ints, steps: Ints) -> Value:
+    shape = list(x.shape)
+    for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
+        require(0 <= start <= end <= fixed(shape[axis]) and step > 0, "the bounds are invalid.")
+        shape[axis] = len(range(start, end, step))
+    return Value(shape, x.dtype)
+
+
+def _slice_kernel(x: NDArray, *, starts: Ints, ends: Ints, axes: Ints, steps: Ints) -> NDArray:
+    index = [slice(None)] * x.ndim
+    for axis, *bounds in zip(axes, starts, ends, steps, strict=True):
+        index[axis] = slice(*bounds)
+    return x[tuple(index)]
+
+
+@standard(
+    "Slice",
+    _slice_type,
+    _slice_kernel,
+    static_inputs={1: "starts", 2: "ends", 3: "axes", 4: "steps"},
+)
+def _slice(
+    g: Value, y: Value, x: Value, *, starts: Ints, ends: Ints, axes: Ints, steps: Ints
+) -> Thunks:
+    def spread() -> Value:
+        result = g
+        for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
+            size, rest = fixed(x.shape[axis]), (0,) * (x.ndim - axis - 1)
+            if step == 1:
+                result = pad(result, (start, *rest), (size - end, *rest))
+            else:
+                result = op.GatherGrad(result, np.arange(start, end, step), axis=axis, size=size)
+        return result
+
+    return [spread]
+
+
+def _pad_type(x: Value, value: Value, *, pads: Ints) -> Value:
+    require(min(pads) >= 0, "padding cannot be negative.")
+    sides = zip(x.shape, pads[: x.ndim], pads[x.ndim :], strict=True)
+    return Value([fixed(size) + a + b if a or b else size for size, a, b in sides], x.dtype)
+
+
+def _pad_kernel(x: NDArray, value: NDArray, *, pads: Ints) -> NDArray:
+    widths = list(zip(pads[: x.ndim], pads[x.ndim :], strict=True))
+    return np.pad(x, widths, constant_values=value)
+
+
+@standard("Pad", _pad_type, _pad_kernel, static_inputs={1: "pads"})
+def _pad(g: Value, y: Value, x: Value, value: Value, *, pads: Ints) -> Thunks:
+    def inside() -> Value:
+        result = g
+        for axis, size in enumerate(x.shape):
+            if size != g.shape[axis]:
+                result = narrow(result, axis, pads[axis], pads[axis] + fixed(size))
+        return result
+
+    return inside, lambda: op.Pad(inside() * 0, 1, pads=pads) * g
+
+
+def _concat_type(*parts: Value, axis: int) -> Value:
+    require_one_dtype(*parts)
+    others = {replaced(part.shape, axis, 1) for part in parts}
+    require(len(others) == 1, f"sizes must match except in dimension {axis}.")
+    total = sum(fixed(part.shape[axis]) for part in parts)
+    return Value(replaced(parts[0].shape, axis, total), parts[0].dtype)
+
+
+@standard("Concat", _concat_type, lambda *parts, axis: np.concatenate(parts, axis))
+def _concat(g: Value, y: Value, *parts: Value, axis: int) -> Thunks:
+    edges = [0, *accumulate(fixed(part.shape[axis]) for part in parts)]
+    return [partial(narrow, g, axis, edges[i], edges[i + 1]) for i in range(len(parts))]
+
+
+standard(
+    "Shape",
+    lambda x, start, end: Value((end - start,), INT64),
+    lambda x, start, end: np.array(x.shape[start:end]),
+    gradient=no_gradient,
+)

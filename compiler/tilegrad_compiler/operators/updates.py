@@ -1,0 +1,101 @@
+"""Optimizer updates, by PyTorch's formulas.
+
+Each takes the weight, its gradient, its step count, float64 hyper-parameters and then its moments.
+It returns the new weight, step count and moments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilegrad_compiler.core.dtypes import FLOAT64
+from tilegrad_compiler.core.values import Value, op
+from tilegrad_compiler.operators.table import composite, no_gradient
+
+
+def _decayed(g: Value, w: Value, decay: Value) -> Value:
+    """Without decay an infinite weight, such as a mask's, must not make the gradient NaN."""
+    return op.Where(op.Equal(decay, 0), g, g + w * decay.cast(w.dtype))
+
+
+def _average(old: Value, new: Value, keep: Value) -> Value:
+    return old * keep.cast(old.dtype) + new * (1 - keep).cast(old.dtype)
+
+
+@composite("SgdUpdate", gradient=no_gradient)
+def _sgd(
+    w: Value,
+    g: Value,
+    step: Value,
+    lr: Value,
+    weight_decay: Value,
+    momentum: Value,
+    dampening: Value,
+    *moments: Value,
+    nesterov: bool,
+) -> Sequence[Value]:
+    g = _decayed(g, w, weight_decay)
+    if moments:
+        gain = op.Where(step > 0, 1 - dampening, 1)
+        velocity = moments[0] * momentum.cast(w.dtype) + g * gain.cast(w.dtype)
+        g = g + velocity * momentum.cast(w.dtype) if nesterov else velocity
+        moments = (velocity,)
+    return w - g * lr.cast(w.dtype), step + 1, *moments
+
+
+@composite("AdamUpdate", gradient=no_gradient)
+def _adam(
+    w: Value,
+    g: Value,
+    step: Value,
+    lr: Value,
+    weight_decay: Value,
+    beta1: Value,
+    beta2: Value,
+    eps: Value,
+    mean: Value,
+    square: Value,
+    *peak: Value,
+    decoupled: bool,
+) -> Sequence[Value]:
+    """With a third moment, the running peak of the second, this is AMSGrad."""
+    if decoupled:
+        w = w * (1 - lr * weight_decay).cast(w.dtype)
+    else:
+        g = _decayed(g, w, weight_decay)
+    step = step + 1
+    mean, square = _average(mean, g, beta1), _average(square, g * g, beta2)
+    peak = tuple(op.Max(old, square) for old in peak)
+    size = lr / (1 - op.Pow(beta1, step.cast(FLOAT64)))
+    correction = 1 / op.Sqrt(1 - op.Pow(beta2, step.cast(FLOAT64)))
+    spread = op.Sqrt(peak[0] if peak else square) * correction.cast(w.dtype) + eps.cast(w.dtype)
+    return w - mean * size.cast(w.dtype) / spread, step, mean, square, *peak
+
+
+@composite("RmsPropUpdate", gradient=no_gradient)
+def _rms_prop(
+    w: Value,
+    g: Value,
+    step: Value,
+    lr: Value,
+    weight_decay: Value,
+    alpha: Value,
+    eps: Value,
+    momentum: Value,
+    square: Value,
+    *rest: Value,
+    centered: bool,
+) -> Sequence[Value]:
+    """`rest` holds the mean gradient if centered, then the velocity if there is momentum."""
+    g = _decayed(g, w, weight_decay)
+    moments = [variance := _average(square, g * g, alpha)]
+    if centered:
+        moments.append(mean := _average(rest[0], g, alpha))
+        variance = variance - mean * mean
+    move = g / (op.Sqrt(variance) + eps.cast(w.dtype))
+    if len(rest) > centered:
+        moments.append(move := rest[-1] * momentum.cast(w.dtype) + move)
+    return w - move * lr.cast(w.dtype), step + 1, *moments
+
+
+UPDATES = frozenset({"SgdUpdate", "AdamUpdate", "RmsPropUpdate"})

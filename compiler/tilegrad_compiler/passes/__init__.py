@@ -1,0 +1,1 @@
+"""Passes: plain functions that edit a graph in place. `pipeline` lists them in order."""

@@ -1,0 +1,109 @@
+"""Local rewrites that leave every number as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+
+from tilegrad_compiler.core.shapes import Shape, broadcast
+from tilegrad_compiler.core.values import Array, Step, Value, op
+from tilegrad_compiler.graph.nodes import Traced, producer
+from tilegrad_compiler.passes.rewriting import rewrite
+
+
+def simplify(graph: ir.Graph) -> None:
+    def apply_rule(step: Step) -> Value | None:
+        rule = _RULES.get(step.operator.name)
+        return rule(step, *step.inputs, **step.attributes) if rule else None
+
+    rewrite(graph, apply_rule)
+
+
+def _operand(step: Step) -> Value:
+    assert step.inputs[0] is not None
+    return step.inputs[0]
+
+
+def _is_all(x: Value, number: int) -> bool:
+    return isinstance(x, Array) and x.size == 1 and bool(x.data.item() == number)
+
+
+def _unchanged(step: Step, x: Value, **_: Any) -> Value | None:
+    y = step.outputs[0]
+    return x if (x.shape, x.dtype) == (y.shape, y.dtype) else None
+
+
+def _reshape(step: Step, x: Value, *, shape: Shape) -> Value | None:
+    if inner := producer(x, "Reshape"):
+        return _operand(inner).reshape(*shape)
+    return _unchanged(step, x)
+
+
+def _transpose(step: Step, x: Value, *, perm: tuple[int, ...]) -> Value | None:
+    if inner := producer(x, "Transpose"):
+        return _operand(inner).permute(*(inner.attributes["perm"][axis] for axis in perm))
+    moved = [axis for axis in perm if x.shape[axis] != 1]
+    if moved == sorted(moved):
+        return x.reshape(*step.outputs[0].shape)
+    gemm = producer(x, "Gemm")
+    if gemm and len(gemm.inputs) == 2 and isinstance(x, Traced) and len(x.source.uses()) == 1:
+        flags = {"transA": not gemm.attributes["transB"], "transB": not gemm.attributes["transA"]}
+        return op.Gemm(*reversed(gemm.inputs), **flags)
+    return None
+
+
+def _gemm(
+    step: Step, a: Value, b: Value, *bias: Value, transA: bool, transB: bool
+) -> Value | None:
+    if inner := producer(a, "Transpose"):
+        return op.Gemm(_operand(inner), b, *bias, transA=not transA, transB=transB)
+    if inner := producer(b, "Transpose"):
+        return op.Gemm(a, _operand(inner), *bias, transA=transA, transB=not transB)
+    return None
+
+
+def _matmul(step: Step, a: Value, b: Value) -> Value | None:
+    if a.ndim == b.ndim == 2 and (producer(a, "Transpose") or producer(b, "Transpose")):
+        return op.Gemm(a, b, transA=False, transB=False)
+    return None
+
+
+def _sum(step: Step, x: Value, **_: Any) -> Value | None:
+    y = step.outputs[0]
+    return x.reshape(*y.shape) if x.size == y.size != 0 else None
+
+
+def _arithmetic(neutral: int, commutes: bool) -> Callable[..., Value | None]:
+    def rule(step: Step, a: Value, b: Value) -> Value | None:
+        shape, again = step.outputs[0].shape, getattr(op, step.operator.name)
+        if _is_all(b, neutral) and a.shape == shape:
+            return a
+        if commutes and _is_all(a, neutral) and b.shape == shape:
+            return b
+        # The operator broadcasts anyway, so an Expand before it only copies.
+        if (inner := producer(a, "Expand")) and broadcast(_operand(inner).shape, b.shape) == shape:
+            return again(_operand(inner), b)  # type: ignore[no-any-return]
+        if (inner := producer(b, "Expand")) and broadcast(a.shape, _operand(inner).shape) == shape:
+            return again(a, _operand(inner))  # type: ignore[no-any-return]
+        return None
+
+    return rule
+
+
+_RULES: dict[str, Callable[..., Value | None]] = {
+    "Identity": _unchanged,
+    "Cast": _unchanged,
+    "Expand": _unchanged,
+    "Slice": _unchanged,
+    "Reshape": _reshape,
+    "Transpose": _transpose,
+    "Gemm": _gemm,
+    "MatMul": _matmul,
+    "ReduceSum": _sum,
+    "Add": _arithmetic(0, commutes=True),
+    "Sub": _arithmetic(0, commutes=False),
+    "Mul": _arithmetic(1, commutes=True),
+    "Div": _arithmetic(1, commutes=False),
+}

@@ -1,0 +1,50 @@
+"""A step's graph, with what a runtime must know to feed it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+from tilegrad_compiler.capture.attributes import AttributeRead
+from tilegrad_compiler.capture.trees import Tree
+
+NEXT = ".next"
+"""The output `X.next` is the value of the input `X` for the next step."""
+
+
+class HostTensor(NamedTuple):
+    tensor: Any
+
+
+class OptimizerState(NamedTuple):
+    parameter: Any
+    key: str
+
+
+class Hyperparameter(NamedTuple):
+    group: int
+    position: int
+
+
+class RandomState(NamedTuple):
+    pass
+
+
+Slot = HostTensor | OptimizerState | Hyperparameter | RandomState
+
+
+@dataclass
+class Program:
+    graph: ir.Graph
+    arguments: list[str] = field(default_factory=list)
+    """The input for each tensor of the call."""
+    state: dict[str, Slot] = field(default_factory=dict)
+    """Every other input, and where its value lives."""
+    results: list[str] = field(default_factory=list)
+    """The output for each tensor that `forward` returns."""
+    result_tree: Tree = None
+    written_arguments: dict[int, str] = field(default_factory=dict)
+    """The output for each tensor of the call that `forward` changes in place."""
+    reads: list[AttributeRead] = field(default_factory=list)
