@@ -1,0 +1,148 @@
+// The kernels that write to state in place. Each takes a Barrier's token first and gives one of
+// its own, because onnxruntime keeps no order but that of data.
+
+#include <cmath>
+#include <cstring>
+
+#include "kernel.h"
+#include "simd.h"
+
+namespace tilegrad {
+namespace {
+
+void give_token(Call& call) { *call.output<float>(0, {}) = 0; }
+
+// The operands that every update has: token, weight, gradient, step count, hyper-parameters
+// (the learning rate and the weight decay first), and then the moments.
+struct Update {
+  Update(Call& node, size_t hyperparameters) : call(node), size(call.input(1).size()) {
+    weight = call.input(1).as<float>(size);
+    gradient = call.input(2).as<float>(size);
+    float& count = *call.input(3).as<float>(1);
+    for (size_t i = 4; i < call.input_count(); ++i) {
+      if (i < 4 + hyperparameters) {
+        settings.push_back(*call.input(i).as<double>(1));
+      } else {
+        moments.push_back(call.input(i).as<float>(size));
+      }
+    }
+    require(settings.size() == hyperparameters, "a hyper-parameter is missing");
+    give_token(call);
+    step = count += 1;
+  }
+
+  // Calls `element(i, weight, decayed gradient)`, and stores the weight that it returns.
+  template <typename Element>
+  void each(float decay, Element element) const {
+    call.in_ranges(size, 1, [&](Index begin, Index end) {
+      [[maybe_unused]] const FlushDenormals flush;
+      sweep(weight, gradient, decay, element, begin, end);
+    });
+  }
+
+  // By value, so that the compiler sees that no store changes a coefficient.
+  template <typename Element>
+  static void sweep(float* w, const float* g, float decay, Element element, Index i, Index end) {
+#pragma GCC ivdep
+    for (; i < end; ++i) w[i] = element(i, w[i], decay == 0 ? g[i] : g[i] + decay * w[i]);
+  }
+
+  Call& call;
+  Index size;
+  float *weight, *gradient;
+  double step;
+  std::vector<double> settings;
+  std::vector<float*> moments;
+};
+
+// Turns a run-time flag into a type, which keeps branches out of the loop.
+template <typename Body>
+void with_flag(bool flag, const Body& body) {
+  flag ? body(std::true_type{}) : body(std::false_type{});
+}
+
+Kernel sgd(const Attributes& attributes) {
+  return [nesterov = attributes.integer("nesterov")](Call& call) {
+    const Update update(call, 4);
+    const float rate = update.settings[0], decay = update.settings[1];
+    if (update.moments.empty()) {
+      return update.each(decay, [=](Index, float w, float g) { return w - rate * g; });
+    }
+    const float momentum = update.settings[2], gain = update.step > 1 ? 1 - update.settings[3] : 1;
+    float* velocity = update.moments[0];
+    with_flag(nesterov, [&](auto look_ahead) {
+      update.each(decay, [=](Index i, float w, float g) {
+        const float v = velocity[i] = momentum * velocity[i] + gain * g;
+        return w - rate * (look_ahead ? g + momentum * v : v);
+      });
+    });
+  };
+}
+
+Kernel adam(const Attributes& attributes) {
+  return [decoupled = attributes.integer("decoupled")](Call& call) {
+    const Update update(call, 5);
+    require(update.moments.size() >= 2, "a moment is missing");
+    const double rate = update.settings[0], decay = update.settings[1];
+    const double beta1 = update.settings[2], beta2 = update.settings[3];
+    const float shrink = decoupled ? 1 - rate * decay : 1, epsilon = update.settings[4];
+    const float keep1 = beta1, take1 = 1 - beta1, keep2 = beta2, take2 = 1 - beta2;
+    const float size = rate / (1 - std::pow(beta1, update.step));
+    const float correction = 1 / std::sqrt(1 - std::pow(beta2, update.step));
+    float *mean = update.moments[0], *square = update.moments[1], *peak = update.moments.back();
+    with_flag(update.moments.size() > 2, [&](auto amsgrad) {
+      update.each(decoupled ? 0 : decay, [=](Index i, float w, float g) {
+        const float m = mean[i] = keep1 * mean[i] + take1 * g;
+        float v = square[i] = keep2 * square[i] + take2 * (g * g);
+        if (amsgrad) v = peak[i] = peak[i] > v ? peak[i] : v;
+        return w * shrink - size * m / (std::sqrt(v) * correction + epsilon);
+      });
+    });
+  };
+}
+
+Kernel rms_prop(const Attributes& attributes) {
+  return [centered = size_t{attributes.integer("centered") != 0}](Call& call) {
+    const Update update(call, 5);
+    require(update.moments.size() > centered, "a moment is missing");
+    const float rate = update.settings[0], keep = update.settings[2], take = 1 - update.settings[2];
+    const float epsilon = update.settings[3], momentum = update.settings[4];
+    float *square = update.moments[0], *mean = update.moments[centered];
+    float* velocity = update.moments.back();
+    with_flag(centered, [&](auto has_mean) {
+      with_flag(update.moments.size() > 1 + centered, [&](auto has_velocity) {
+        update.each(update.settings[1], [=](Index i, float w, float g) {
+          float variance = square[i] = keep * square[i] + take * (g * g);
+          if (has_mean) {
+            const float m = mean[i] = keep * mean[i] + take * g;
+            variance -= m * m;
+          }
+          float move = g / (std::sqrt(variance) + epsilon);
+          if (has_velocity) move = velocity[i] = momentum * velocity[i] + move;
+          return w - rate * move;
+        });
+      });
+    });
+  };
+}
+
+// Takes a token, the state and its new value, whose elements have `width` bytes.
+Kernel assign(const Attributes& attributes) {
+  return [width = attributes.integer("width")](Call& call) {
+    const Tensor state = call.input(1), value = call.input(2);
+    require(state.type == value.type && state.shape == value.shape, "the new state misfits");
+    give_token(call);
+    if (state.size()) std::memmove(state.data, value.data, state.size() * width);
+  };
+}
+
+const Operator kOperators[] = {
+    {"Barrier", {Type::kFloat}, [](const Attributes&) { return Kernel(give_token); }},
+    {"Assign", {Type::kFloat}, assign},
+    {"SgdUpdateInPlace", {Type::kFloat}, sgd},
+    {"AdamUpdateInPlace", {Type::kFloat}, adam},
+    {"RmsPropUpdateInPlace", {Type::kFloat}, rms_prop},
+};
+
+}  // namespace
+}  // namespace tilegrad

@@ -1,0 +1,84 @@
+"""Which nodes the CPU has a kernel for: one of onnxruntime's, or one of our library's."""
+
+from __future__ import annotations
+
+from functools import cache
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
+
+from tilegrad.backends import _native
+from tilegrad_compiler.core.dtypes import FLOAT32, HALVES, INT64, DType
+from tilegrad_compiler.core.values import Step
+from tilegrad_compiler.graph.nodes import OPSET, Traced
+from tilegrad_compiler.operators.updates import UPDATES
+
+instruction_sets = _native.instruction_sets
+
+NATIVE: dict[str, tuple[DType, ...]] = {
+    "ConvGradWeight": (FLOAT32, FLOAT32),
+    "GatherGrad": (FLOAT32, INT64),
+    "MaxPooling": (FLOAT32,),
+    "MaxPoolingGrad": (FLOAT32, INT64),
+    "ReluGrad": (FLOAT32, FLOAT32),
+    "SeededDropout": (FLOAT32, INT64),
+    "SeededUniform": (FLOAT32, INT64),
+}
+"""The operators of our library, besides the updates, with their operands' types."""
+
+# onnxruntime's approximation gives 0 below about -18, where a logarithm of it then overflows.
+_INACCURATE = frozenset({"Sigmoid"})
+_MOVES_ONLY = frozenset({"Cast", "Identity", "Reshape", "Shape", "Transpose", "Concat", "Slice", "Gather"})
+
+
+def library_path(instruction_set: str) -> Path:
+    return Path(_native.__file__).with_name(f"kernels_{instruction_set}.so")
+
+
+def has_native_kernel(step: Step) -> bool:
+    name, types = step.operator.name, tuple(x and x.dtype for x in step.inputs)
+    if name in UPDATES:  # these work in place, so they need the stored weight itself
+        weight = step.inputs[0]
+        is_stored = isinstance(weight, Traced) and weight.source.is_graph_input()
+        return is_stored and types[0] == FLOAT32
+    return NATIVE.get(name) == types
+
+
+def has_standard_kernel(step: Step) -> bool:
+    operator = step.operator
+    if not operator.is_standard or operator.name in _INACCURATE:
+        return False
+    types = [x and x.dtype for x in step.inputs]
+    # Where onnxruntime lacks float16 arithmetic it skips the rounding too, so we do the casts.
+    if operator.name not in _MOVES_ONLY and not HALVES.isdisjoint(types):
+        return False
+    for position in operator.static_inputs:
+        types.insert(position, INT64)
+    return _is_registered(operator.name, tuple(types))
+
+
+@cache
+def _is_registered(name: str, types: tuple[DType | None, ...]) -> bool:
+    formal = onnx.defs.get_schema(name, OPSET).inputs
+    needed = [
+        (formal[min(i, len(formal) - 1)].type_str, f"tensor({ir.DataType.from_numpy(t).name.lower()})")
+        for i, t in enumerate(types)
+        if t is not None
+    ]
+    allowed = {parameter.type_str: parameter.types for parameter in formal}
+    return all(t in allowed[key] for key, t in needed) and any(
+        all(t in constraints.get(key, (t,)) for key, t in needed)
+        for constraints in _registry().get(name, ())
+    )
+
+
+@cache
+def _registry() -> dict[str, list[dict[str, list[str]]]]:
+    registry: dict[str, list[dict[str, list[str]]]] = {}
+    for kernel in get_all_opkernel_def():
+        first, last = kernel.version_range
+        if (kernel.provider, kernel.domain) == ("CPUExecutionProvider", "") and first <= OPSET <= last:
+            registry.setdefault(kernel.op_name, []).append(kernel.type_constraints)
+    return registry

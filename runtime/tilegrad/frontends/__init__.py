@@ -1,0 +1,30 @@
+"""The libraries that a model can be written in. Each is imported only when it is in use."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from tilegrad.frontends.interface import Frontend
+from tilegrad_compiler.errors import Error
+
+
+def _loaded() -> list[Frontend]:
+    frontends: list[Frontend] = []
+    if "torch" in sys.modules:
+        from tilegrad.frontends.pytorch import PyTorch
+
+        frontends.append(PyTorch())
+    return frontends
+
+
+def frontend_of(model: Any) -> Frontend:
+    for frontend in _loaded():
+        if isinstance(model, frontend.library.nn.Module):
+            return frontend
+    raise Error(f"Invalid type {type(model).__name__} for the model: expected an nn.Module.")
+
+
+def seed_hosts(seed: int) -> None:
+    for frontend in _loaded():
+        frontend.library.manual_seed(seed)

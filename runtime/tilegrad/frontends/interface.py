@@ -1,0 +1,57 @@
+"""What an executor needs from the library that a model is written in."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from tilegrad_compiler.core.dtypes import NDArray
+
+if TYPE_CHECKING:
+    from tilegrad_compiler.capture.recorder import Recorder
+
+Tensor = Any
+
+
+class Frontend(ABC):
+    library: ModuleType
+    """Has `Tensor`, `nn`, `optim`, `no_grad` and `manual_seed`, as PyTorch does."""
+
+    @abstractmethod
+    def recorder(self, model: Any) -> Recorder: ...
+
+    @abstractmethod
+    def to_numpy(self, tensor: Tensor) -> NDArray:
+        """Shares the tensor's storage."""
+
+    @abstractmethod
+    def from_numpy(self, array: NDArray) -> Tensor: ...
+
+    @abstractmethod
+    def loss_from_numpy(self, array: NDArray) -> Tensor:
+        """A tensor whose `backward` explains that it is not needed."""
+
+    @abstractmethod
+    def entropy(self) -> bytes:
+        """The state of the library's generator, which is not advanced."""
+
+    @abstractmethod
+    def threads(self) -> int: ...
+
+    @abstractmethod
+    def modes(self) -> Hashable:
+        """The global settings that a trace depends on."""
+
+    @abstractmethod
+    def global_hooks(self) -> list[dict[Any, Any]]: ...
+
+    @abstractmethod
+    def mark_written(self, tensors: list[Tensor]) -> None: ...
+
+    def has_step_hooks(self, optimizer: Any) -> bool:
+        return False
+
+    def note_step(self, optimizer: Any) -> None:  # noqa: B027
+        """Tells the optimizer's schedulers that it has stepped."""

@@ -1,0 +1,80 @@
+"""PyTorch as a front end."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from tilegrad.frontends.interface import Frontend
+from tilegrad_compiler.capture.pytorch import private, types
+from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
+from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.errors import Error
+
+
+class Loss(torch.Tensor):
+    """A plain tensor in every way but `backward`."""
+
+    __torch_function__ = private.no_torch_function
+
+    def backward(self, *_: Any, **__: Any) -> None:
+        raise Error(
+            "backward() cannot be called explicitly on the results of a compiled model: calling a "
+            "trainingModel already runs the backward pass and the update. Remove this call."
+        )
+
+    def __repr__(self, **_: Any) -> str:
+        return repr(self.detach())
+
+    def __format__(self, specification: str) -> str:
+        return format(self.detach(), specification)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.clone()
+
+
+class PyTorch(Frontend):
+    library = torch
+
+    def recorder(self, model: torch.nn.Module) -> TorchRecorder:
+        return TorchRecorder(model)
+
+    def to_numpy(self, tensor: torch.Tensor) -> NDArray:
+        if not tensor.is_cpu:
+            raise Error(f"A tensor is on the device {tensor.device}. Move it with .cpu().")
+        return types.to_numpy(tensor)
+
+    def from_numpy(self, array: NDArray) -> torch.Tensor:
+        return types.from_numpy(array)
+
+    def loss_from_numpy(self, array: NDArray) -> torch.Tensor:
+        tensor = types.from_numpy(array)
+        tensor.__class__ = Loss
+        return tensor
+
+    def entropy(self) -> bytes:
+        return torch.get_rng_state().numpy().tobytes()
+
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
+    def modes(self) -> Hashable:
+        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        return autocast, torch.get_default_dtype()
+
+    def global_hooks(self) -> list[dict[Any, Any]]:
+        return private.global_module_hooks()
+
+    def mark_written(self, tensors: list[torch.Tensor]) -> None:
+        private.bump_versions(tensors)
+
+    def has_step_hooks(self, optimizer: torch.optim.Optimizer) -> bool:
+        return private.has_step_hooks(optimizer)
+
+    def note_step(self, optimizer: torch.optim.Optimizer) -> None:
+        private.note_step(optimizer)

@@ -1,0 +1,88 @@
+"""Binds a program's state inputs to the storage of the host's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tilegrad.frontends.interface import Frontend, Tensor
+from tilegrad.session.optimizer import OptimizerLink
+from tilegrad.session.watch import ContentWatch
+from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.training.program import (
+    HostTensor,
+    Hyperparameter,
+    OptimizerState,
+    Slot,
+)
+
+
+class StateBinding:
+    """Sharing storage makes syncing free. A tensor that is not contiguous goes through a copy."""
+
+    def __init__(
+        self,
+        slots: Mapping[str, Slot],
+        written: set[str],
+        frontend: Frontend,
+        link: OptimizerLink | None,
+        random_state: NDArray,
+    ) -> None:
+        self._frontend, self._link = frontend, link
+        self.arrays: dict[str, NDArray] = {}
+        self._tensors: list[Tensor] = []
+        self._written: list[Tensor] = []
+        self._staged: list[tuple[NDArray, NDArray, bool]] = []
+        self._unpublished: list[tuple[OptimizerState, Tensor]] = []
+        for name, slot in slots.items():
+            if isinstance(slot, HostTensor):
+                self._share(name, slot.tensor, name in written)
+            elif isinstance(slot, OptimizerState) and link:
+                tensor, is_new = link.state_tensor(*slot)
+                self._share(name, tensor, True)
+                self._unpublished += [(slot, tensor)] * is_new
+            elif isinstance(slot, Hyperparameter) and link:
+                self.arrays[name] = link.settings[slot.group][slot.position, ...]
+            else:
+                self.arrays[name] = random_state
+        self._storages = [tensor.detach() for tensor in self._tensors]
+        self._is_set_to = frontend.library.Tensor.is_set_to
+        self._watch_optimizer()
+
+    def holds(self) -> bool:
+        """Whether every tensor still has the storage that was bound."""
+        return (
+            all(map(self._is_set_to, self._tensors, self._storages))
+            and (self._link is None or self._link.optimizer.state is self._optimizer_state)
+            and self._moments.holds()
+        )
+
+    def before_run(self) -> None:
+        for host, copy, _ in self._staged:
+            copy[...] = host
+
+    def after_run(self) -> None:
+        for host, copy, is_written in self._staged:
+            if is_written:
+                host[...] = copy
+        self._frontend.mark_written(self._written)
+        if self._link:
+            self._frontend.note_step(self._link.optimizer)
+            if self._unpublished:  # as in PyTorch, state appears with the first step
+                for (parameter, key), tensor in self._unpublished:
+                    self._link.optimizer.state[parameter][key] = tensor
+                self._unpublished = []
+                self._watch_optimizer()
+
+    def _share(self, name: str, tensor: Tensor, is_written: bool) -> None:
+        self.arrays[name] = host = self._frontend.to_numpy(tensor)
+        if not host.flags.c_contiguous:
+            self.arrays[name] = np.ascontiguousarray(host)
+            self._staged.append((host, self.arrays[name], is_written))
+        self._tensors.append(tensor)
+        self._written += [tensor] * is_written
+
+    def _watch_optimizer(self) -> None:
+        self._optimizer_state = self._link.optimizer.state if self._link else {}
+        self._moments = ContentWatch([self._optimizer_state, *self._optimizer_state.values()])
