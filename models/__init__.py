@@ -1,0 +1,1 @@
+"""Reference models, which double as examples. Run one with `python -m models.<name>`."""

@@ -1,0 +1,340 @@
+"""What tracers tend to lose: gradient stops, custom gradients, writes and aliases."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import tilegrad
+from judges import Model, Twins, check_training, sgd
+
+
+class RoundThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g
+
+
+class ScaledExp(torch.autograd.Function):
+    """Saves its output, takes a non-tensor, and returns an integer tensor too."""
+
+    @staticmethod
+    def forward(ctx, factor, x):
+        y, sign = x.exp(), (x > 0).long()
+        ctx.factor = factor
+        ctx.save_for_backward(y)
+        ctx.mark_non_differentiable(sign)
+        return y, sign
+
+    @staticmethod
+    def backward(ctx, g, _):
+        return None, g * ctx.saved_tensors[0] * ctx.factor
+
+
+class DoubleInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * 5
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x.view_as(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, g):
+        return -g
+
+
+round_through = RoundThrough.apply  # bound before any trace
+
+
+def detached(m, x):
+    return m.w * m.w.detach() * m.w.data
+
+
+def under_no_grad(m, x):
+    with torch.no_grad():
+        factor, row = m.w * 1, m.w[0]
+    return m.w * factor * row
+
+
+def written_under_no_grad(m, x):
+    y = m.w + x
+    with torch.no_grad():
+        y.clamp_(-0.5, 0.5)
+    return y * y
+
+
+def written_through_data(m, x):
+    y = m.w + x
+    y.data.mul_(3)
+    y.detach()[0] += 1
+    return y * y
+
+
+def data_assigned(m, x):
+    y = m.w + x
+    y.data = y.data.sign()
+    return y * m.w
+
+
+def parameter_clamped(m, x):
+    with torch.no_grad():
+        m.w.clamp_(-0.3, 0.3)
+    return m.w * x * m.w
+
+
+def written_through_views(m, x):
+    y = m.w * x
+    column, flat = y[:, 1], y.view(-1)
+    y.t()[1:, 0] += m.w[0, 1:]
+    flat[::2] *= 2
+    y[1].zero_()
+    return y + column[:, None] + flat.view(2, 3)
+
+
+def written_to_a_split(m, x):
+    y = m.w * x
+    y.unsqueeze_(0)
+    y[..., 1:].mul_(x[:, :2])
+    return torch.cat(y.split(2, -1)[::-1], -1)
+
+
+def written_by_mask(m, x):
+    y = m.w * x
+    y[x > 0] = 0.5
+    y[torch.tensor([True, False])] += m.w[1]
+    return y
+
+
+def written_to_out(m, x):
+    y = torch.empty(0)
+    torch.add(x, 1, out=y)
+    return m.w * y
+
+
+def hooked(m, x):
+    y = m.w * x
+    earlier, same = y.sin(), y.view_as(y)
+    y.register_hook(lambda g: g * x)
+    y.register_hook(lambda g: g * 100).remove()
+    same.register_hook(lambda g: g.clamp(-0.1, 0.1))
+    return earlier + y * same
+
+
+def custom_functions(m, x):
+    y, sign = ScaledExp.apply(0.5, m.w * x)
+    return round_through(3 * m.w) * y + sign * DoubleInPlace.apply(m.w + x) + Reverse.apply(m.w)
+
+
+def gradient_penalty(m, x):
+    x = x.clone().requires_grad_()
+    y = ScaledExp.apply(0.5, torch.tanh(m.w * x))[0]
+    (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    (constant,) = torch.autograd.grad(y, m.w, x, retain_graph=True)
+    return slope * slope + constant * y
+
+
+def checkpointed(m, x):
+    def part(y):
+        return (y * m.w).sin()
+
+    y = checkpoint(part, x, use_reentrant=False)
+    return checkpoint(part, y, use_reentrant=True)
+
+
+def known_values(m, x):
+    count = int(torch.arange(4).sum()) + sum(torch.tensor([1, 2]).tolist())
+    return m.w * x * count if torch.ones(2).all() else m.w
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        detached,
+        under_no_grad,
+        written_under_no_grad,
+        written_through_data,
+        data_assigned,
+        parameter_clamped,
+        written_through_views,
+        written_to_a_split,
+        written_by_mask,
+        written_to_out,
+        hooked,
+        custom_functions,
+        gradient_penalty,
+        checkpointed,
+        known_values,
+    ],
+)
+def test_matches_eager(body):
+    def forward(m, x):
+        y = body(m, x)
+        return y, (y * torch.arange(6).cos().view(2, 3)).mean()
+
+    twins = Twins(Model(forward, w=torch.randn(2, 3)))
+    for _ in range(3):
+        twins.check(torch.randn(2, 3))
+
+
+def test_detach_by_hand():
+    model = Model(lambda m: m.w * m.w.detach(), w=torch.tensor(3.0))
+    tilegrad.trainingModel(model, optimizer=sgd(model.parameters()))()
+    assert model.w.item() == pytest.approx(2.7)
+
+
+def test_custom_backward_by_hand():
+    model = Model(lambda m: (round_through(m.w) - 1) ** 2, w=torch.tensor(0.3))
+    tilegrad.trainingModel(model, optimizer=sgd(model.parameters()))()
+    assert model.w.item() == pytest.approx(0.5)
+
+
+def layers():
+    body = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+    return Model(lambda m, x: m.body(x).square().sum(), body=body)
+
+
+@pytest.mark.parametrize(
+    "add_hook",
+    [
+        lambda m: m.body[0].weight.register_hook(lambda g: g.clamp(-0.01, 0.01)),
+        lambda m: m.body[0].register_forward_hook(lambda _, inputs, y: y * 2),
+        lambda m: m.body[2].register_forward_pre_hook(lambda _, inputs: inputs[0] + 1),
+        lambda m: m.body[2].register_full_backward_hook(lambda _, gx, gy: (gx[0] * gy[0].sum(),)),
+        lambda m: m.body[1].register_full_backward_pre_hook(lambda _, gy: (-gy[0],)),
+    ],
+)
+def test_a_hook_counts_from_the_call_after_it_is_added(add_hook):
+    twins = check_training(layers(), torch.randn(5, 3), steps=1)
+    twins.both(add_hook)
+    twins.check(torch.randn(5, 3))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("add_hook", "phrase"),
+    [
+        (lambda m: m.body[1].register_backward_hook(lambda *_: None), "autograd node Tanh"),
+        (lambda m: m.body[0].bias.register_post_accumulate_grad_hook(print), "post_accumulate"),
+    ],
+)
+def test_a_hook_that_cannot_be_carried_is_refused(add_hook, phrase):
+    add_hook(model := layers())
+    with pytest.raises(tilegrad.Error, match=phrase):
+        tilegrad.trainingModel(model)(torch.randn(5, 3))
+
+
+def test_tied_weights_stay_one():
+    def forward(m, ids):
+        return F.cross_entropy(m.head(m.tokens(ids)).flatten(0, 1), ids.flatten())
+
+    model = Model(forward, tokens=nn.Embedding(11, 4), head=nn.Linear(4, 11, bias=False))
+    model.head.weight = model.tokens.weight
+    twins = check_training(model, torch.randint(11, (2, 5)), make_optimizer=torch.optim.Adam)
+    assert model.head.weight is model.tokens.weight
+    assert len(twins.optimizer.state) == 1
+
+
+def test_a_weight_held_by_a_closure_trains():
+    weight = nn.Parameter(torch.tensor(3.0))
+    model = Model(lambda m: weight * weight, w=weight)
+    tilegrad.trainingModel(model, optimizer=sgd([weight]))()
+    assert weight.item() == pytest.approx(2.4)
+
+
+def test_buffers_are_written_and_assigned():
+    def forward(m, x):
+        m.count += 1
+        m.queue = torch.cat([m.queue[2:], x])
+        m.old, m.new = m.new, m.old
+        return (m.w * m.queue.sum() * m.count + m.old).sum()
+
+    pair = {"old": torch.ones(2), "new": torch.zeros(2)}
+    buffers = {"count": torch.tensor(0), "queue": torch.zeros(4), **pair}
+    twins = Twins(Model(forward, buffers, w=torch.randn(2)))
+    for _ in range(3):
+        twins.check(torch.randn(2))
+    assert twins.model.count == 3
+
+
+def test_running_statistics_by_hand():
+    model = Model(lambda m, x: m.norm(x).sum(), norm=nn.BatchNorm1d(1))
+    tilegrad.trainingModel(model)(torch.arange(4.0)[:, None])
+    assert model.norm.running_mean.item() == pytest.approx(0.15)
+    assert model.norm.running_var.item() == pytest.approx(1.0667, abs=1e-4)
+    assert model.norm.num_batches_tracked == 1
+
+
+def test_tracing_leaves_the_model_as_it_was():
+    def forward(m, x):
+        m.last = m.norm(x)
+        assert tilegrad.isRunningOnIpu()
+        return m.last.sum()
+
+    model = Model(forward, norm=nn.BatchNorm1d(2))
+    weight = model.norm.weight
+    tilegrad.trainingModel(model).compile(torch.randn(4, 2))
+    assert not hasattr(model, "last") and not tilegrad.isRunningOnIpu()
+    assert model.norm.weight is weight and model.norm.num_batches_tracked == 0
+
+
+def test_state_in_a_plain_attribute_draws_a_warning():
+    def forward(m, x):
+        m.calls += 1
+        return (m.w * x * m.calls).sum()
+
+    with pytest.warns(UserWarning, match="Model.calls"):
+        tilegrad.trainingModel(Model(forward, w=torch.ones(2), calls=0))(torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    "read", [lambda x: x.item(), lambda x: 2 if x > 0 else 3, lambda x: x.tolist(), float]
+)
+def test_reading_a_value_names_the_line(read):
+    model = Model(lambda m, x: m.w * read(x), w=torch.ones(()))
+    with pytest.raises(tilegrad.Error, match="only supported in eager mode") as caught:
+        tilegrad.trainingModel(model)(torch.tensor(2.0))
+    assert "test_capture.py" in caught.value.location and "torch.where" in caught.value.message
+
+
+def test_all_unsupported_operators_are_listed_with_their_lines():
+    def forward(m):
+        inverse = torch.linalg.inv(m.w)
+        return torch.linalg.qr(inverse).R.sum()
+
+    with pytest.raises(tilegrad.Error, match="Unsupported ops found in compiled model") as caught:
+        tilegrad.trainingModel(Model(forward, w=torch.eye(2)))()
+    for phrase in ("aten::linalg_inv", "aten::linalg_qr", "inverse = torch.linalg.inv(m.w)"):
+        assert phrase in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("forward", "phrase"),
+    [
+        (lambda m, x: (m.w * x)[x > 0].sum(), "size depends on the data"),
+        (lambda m, x: m.w.sum().backward(), "cannot be called explicitly"),
+        (lambda m, x: (m.outside * x).sum(), "computed from weights outside"),
+    ],
+)
+def test_refusals(forward, phrase):
+    model = Model(forward, w=torch.ones(2))
+    model.outside = model.w * 2
+    with pytest.raises(tilegrad.Error, match=phrase):
+        tilegrad.trainingModel(model)(torch.ones(2))

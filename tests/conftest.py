@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+from tilegrad.session import session
+from tilegrad_compiler.graph.checks import verify_graph
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def verified_stages(monkeypatch):
+    """Every graph that a test compiles is verified after every pass."""
+
+    def verify(stage, graph):
+        if stage != "write_state_in_place":  # its nodes are the back end's own
+            verify_graph(graph)
+
+    monkeypatch.setattr(session, "unobserved", verify)

@@ -1,0 +1,28 @@
+"""Runs functions of `op` on numpy and on onnxruntime."""
+
+import numpy as np
+
+from tilegrad.backends.cpu import CpuExecutable, lower_for_cpu
+from tilegrad_compiler.core.values import Array, interpreting
+from tilegrad_compiler.graph.builder import GraphBuilder
+from tilegrad_compiler.graph.checks import verify_graph
+
+
+def on_numpy(function, arrays):
+    return [y.data for y in function(*map(Array, arrays))]
+
+
+def build(function, types):
+    builder = GraphBuilder()
+    with interpreting(builder):
+        outputs = function(*(builder.input(f"x{i}", x) for i, x in enumerate(types)))
+    return builder.graph, [builder.output(f"y{i}", y) for i, y in enumerate(outputs)]
+
+
+def on_cpu(function, arrays, native=True, instruction_set=None, threads=2):
+    graph, names = build(function, map(Array, arrays))
+    lower_for_cpu(graph, native, lambda stage, graph: verify_graph(graph))
+    executable = CpuExecutable(graph, threads, instruction_set)
+    executable.bind({f"x{i}": np.array(x, order="C") for i, x in enumerate(arrays)})
+    results = executable.run()
+    return [results[name] for name in names]

@@ -1,0 +1,154 @@
+"""The update subgraphs and kernels, against `torch.optim`."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch import nn, optim
+from torch.testing import assert_close
+
+import tilegrad
+from judges import Model, Twins, check_training, regression
+
+OPTIMIZERS = [
+    partial(optim.SGD, lr=0.1),
+    partial(optim.SGD, lr=0.1, momentum=0.9, dampening=0.3, weight_decay=0.1, foreach=True),
+    partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True, maximize=True, fused=True),
+    partial(optim.Adam, lr=0.05, weight_decay=0.1),
+    partial(optim.Adam, lr=0.05, betas=(0.5, 0.2), eps=1e-3, amsgrad=True, maximize=True),
+    partial(optim.AdamW, lr=0.05, weight_decay=0.3, fused=True),
+    partial(optim.RMSprop, alpha=0.8, weight_decay=0.1),
+    partial(optim.RMSprop, centered=True, momentum=0.7),
+    partial(optim.RMSprop, momentum=0.7, maximize=True),
+]
+
+
+def network():
+    return regression(nn.Sequential(nn.Linear(3, 21), nn.Tanh(), nn.Linear(21, 2)))
+
+
+def batch():
+    return torch.randn(8, 3), torch.randn(8, 2)
+
+
+def train(twins, steps=3):
+    for _ in range(steps):
+        twins.check(*batch())
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS)
+@pytest.mark.parametrize("native", [True, False], ids=["native", "standard"])
+def test_weights_and_state_follow_pytorch(make, native):
+    train(twins := Twins(network(), make, tilegrad.Options().useNativeKernels(native)), 5)
+    ours, theirs = twins.optimizer.state_dict(), twins.eager_optimizer.state_dict()
+    assert_close(ours["state"], theirs["state"], rtol=1e-4, atol=1e-6)
+
+
+def test_groups_have_their_own_options():
+    def make(parameters):
+        first, *rest = parameters
+        groups = [{"params": [first], "lr": 0.3, "momentum": 0.5}, {"params": rest}]
+        return optim.SGD(groups, lr=0.01, weight_decay=0.2)
+
+    train(Twins(network(), make))
+
+
+@pytest.mark.parametrize("rate", [0.05, torch.tensor(0.05)])
+def test_a_scheduler_never_recompiles(rate):
+    twins = Twins(network(), lambda parameters: optim.Adam(parameters, lr=copy.deepcopy(rate)))
+    pair = twins.optimizer, twins.eager_optimizer
+    schedulers = [optim.lr_scheduler.OneCycleLR(each, 0.1, total_steps=8) for each in pair]
+    for _ in range(6):
+        train(twins, 1)
+        for scheduler in schedulers:
+            scheduler.step()
+    assert len(twins.step._session.variants) == 1
+
+
+def test_momentum_and_groups_can_be_added_later():
+    twins = Twins(network(), lambda parameters: optim.SGD(list(parameters)[:2], lr=0.1))
+    with pytest.warns(UserWarning, match="no optimizer group.*body.2.weight, body.2.bias"):
+        train(twins)
+    for optimizer, model in (twins.optimizer, twins.model), (twins.eager_optimizer, twins.eager):
+        optimizer.param_groups[0].update(momentum=0.9, dampening=0.5)
+        optimizer.add_param_group({"params": model.body[2].parameters(), "lr": 0.2})
+    train(twins)
+
+
+@pytest.mark.parametrize("make", [OPTIMIZERS[1], OPTIMIZERS[3]])
+@pytest.mark.parametrize("compiled_first", [False, True])
+def test_loaded_state_resumes(make, compiled_first):
+    train(saved := Twins(network(), make))
+    twins = Twins(network(), make)
+    train(twins, compiled_first)
+    twins.both(lambda model: model.load_state_dict(saved.model.state_dict()))
+    twins.optimizer.load_state_dict(copy.deepcopy(saved.optimizer.state_dict()))
+    twins.eager_optimizer.load_state_dict(saved.eager_optimizer.state_dict())
+    train(twins)
+
+
+def test_set_optimizer_keeps_state_of_the_same_kind_only():
+    train(twins := Twins(network(), optim.Adam))
+    twins.step.setOptimizer(optim.Adam(twins.model.parameters(), lr=0.1))
+    twins.eager_optimizer.param_groups[0]["lr"] = 0.1
+    train(twins)
+    twins.step.setOptimizer(OPTIMIZERS[1](twins.model.parameters()))
+    twins.eager_optimizer = OPTIMIZERS[1](twins.eager.parameters())
+    train(twins)
+
+
+def test_frozen_weights_neither_move_nor_get_state():
+    def forward(m):
+        return (m.off * m.detached.detach() * m.normal).sum()
+
+    model = Model(forward, **{name: torch.randn(3) for name in ("off", "detached", "unused", "normal")})
+    model.off.requires_grad = False
+    before = copy.deepcopy(model.state_dict())
+    twins = check_training(model, make_optimizer=partial(optim.AdamW, weight_decay=0.1))
+    assert [n for n, p in model.named_parameters() if not torch.equal(p, before[n])] == ["normal"]
+    assert [p is model.normal for p in twins.optimizer.state] == [True]
+
+
+def test_freezing_takes_effect_at_the_next_call_and_keeps_state():
+    train(twins := Twins(network(), optim.Adam))
+    for trainable in (False, True):
+        twins.both(lambda model, on=trainable: model.body[0].requires_grad_(on))
+        train(twins)
+
+
+def test_a_gradient_that_is_another_weight_is_read_before_the_update():
+    model = Model(lambda m: (m.a * m.b.view(2, 3)).sum(), a=torch.randn(2, 3), b=torch.randn(6))
+    check_training(model)
+
+
+def test_an_infinite_weight_stays_infinite():
+    model = Model(lambda m: m.w.softmax(0)[0], w=torch.tensor([0.0, 1.0, -torch.inf]))
+    check_training(model, make_optimizer=optim.Adam)
+
+
+class Renamed(optim.AdamW):
+    pass
+
+
+class OwnStep(optim.SGD):
+    def step(self):
+        pass
+
+
+def test_a_subclass_that_keeps_step_is_accepted():
+    train(Twins(network(), Renamed))
+
+
+@pytest.mark.parametrize("kind", [optim.LBFGS, OwnStep])
+def test_other_optimizers_are_refused_by_name(kind):
+    model = network()
+    with pytest.raises(AssertionError, match=f"Unsupported optimizer type {kind.__name__}"):
+        tilegrad.trainingModel(model, optimizer=kind(model.parameters()))
+
+
+def test_step_hooks_are_refused():
+    twins = Twins(network())
+    twins.optimizer.register_step_post_hook(print)
+    with pytest.raises(tilegrad.Error, match="step hooks"):
+        twins.step(*batch())
