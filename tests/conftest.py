@@ -15,7 +15,10 @@ def verified_stages(monkeypatch):
     """Every graph that a test compiles is verified after every pass."""
 
     def verify(stage, graph):
-        if stage != "write_state_in_place":  # its nodes are the back end's own
+        if stage not in (
+            "write_state_in_place",
+            "lower_loops",
+        ):  # their nodes are the back end's own
             verify_graph(graph)
 
     monkeypatch.setattr(session, "unobserved", verify)

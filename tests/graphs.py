@@ -21,7 +21,7 @@ def build(function, types):
 
 def on_cpu(function, arrays, native=True, instruction_set=None, threads=2):
     graph, names = build(function, map(Array, arrays))
-    lower_for_cpu(graph, native, lambda stage, graph: verify_graph(graph))
+    lower_for_cpu(graph, native, lambda stage, graph: stage == "lower_loops" or verify_graph(graph))
     executable = CpuExecutable(graph, threads, instruction_set)
     executable.bind({f"x{i}": np.array(x, order="C") for i, x in enumerate(arrays)})
     results = executable.run()

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 _trainers: WeakValueDictionary[int, PoplarExecutor] = WeakValueDictionary()
 
 
-def trainingModel(model: Any, options: Options | None = None, optimizer: Any = None) -> PoplarExecutor:
+def trainingModel(
+    model: Any, options: Options | None = None, optimizer: Any = None
+) -> PoplarExecutor:
     """Wraps a model whose `forward` computes a loss. Each call is one whole training step.
 
     The default optimizer is SGD with a learning rate of 0.01.
@@ -94,7 +96,9 @@ class PoplarExecutor:
 
         stages: list[tuple[str, str]] = []
         with self._lock:
-            self._open().compile(args, kwargs, lambda name, g: stages.append((name, format_graph(g))))
+            self._open().compile(
+                args, kwargs, lambda name, g: stages.append((name, format_graph(g)))
+            )
         return stages
 
     def setOptimizer(self, optimizer: Any) -> None:

@@ -43,7 +43,7 @@ class Options:
         return self
 
     def useNativeKernels(self, use: bool) -> Self:
-        """With False, standard ONNX operators do all the arithmetic. For comparing; it is slower."""
+        """With False, standard ONNX operators do all the arithmetic. Slower; for comparing."""
         return self._set("native_kernels", use, bool)
 
     def _set(self, name: str, value: Any, kind: type) -> Self:

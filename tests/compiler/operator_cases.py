@@ -114,7 +114,7 @@ CASES = [
     Case("BitwiseAnd", [WHOLE, MORE_WHOLE], torch.bitwise_and),
     Case("BitwiseOr", [WHOLE, MORE_WHOLE], torch.bitwise_or),
     Case("BitwiseXor", [WHOLE, MORE_WHOLE], torch.bitwise_xor),
-    Case("ReluGrad", [A, A], lambda g, y: g * (y > 0) ),
+    Case("ReluGrad", [A, A], lambda g, y: g * (y > 0)),
     Case("Gelu", [A], F.gelu, {"approximate": "none"}),
     Case("Gelu", [A], lambda x: F.gelu(x, approximate="tanh"), {"approximate": "tanh"}),
     Case("GeluGrad", [A, A], lambda g, x: gradient_of(F.gelu, g, x), {"approximate": "none"}),
@@ -212,7 +212,9 @@ CASES = [
         {"scale": 0.3, "causal": True, "rate": 0.0, "stream": 0},
     ),
     Case("StopGradient", [A], torch.detach, smooth=False),
-    Case("StraightThrough", [A, A], lambda x, path: x.detach() + (path - path.detach()), smooth=False),
+    Case(
+        "StraightThrough", [A, A], lambda x, path: x.detach() + (path - path.detach()), smooth=False
+    ),
     Case(
         "CustomGradient",
         [A, A],
@@ -224,6 +226,7 @@ CASES = [
 
 # These have no PyTorch function for a judge, and have test files of their own.
 TESTED_APART = {
+    "Scan": "compiler/test_loops.py",
     "SeededUniform": "runtime/test_random.py",
     "SeededDropout": "runtime/test_random.py",
     "SgdUpdate": "runtime/test_optimizers.py",

@@ -65,10 +65,25 @@ def labels(*shape):
 LOSSES = [
     (nn.CrossEntropyLoss, {}, (6, 5), lambda: labels(6)),
     (nn.CrossEntropyLoss, {}, (5,), lambda: labels()),
-    (nn.CrossEntropyLoss, {"ignore_index": 1, "label_smoothing": 0.2}, (3, 5, 4), lambda: labels(3, 4)),
-    (nn.CrossEntropyLoss, {"weight": torch.arange(1.0, 6), "label_smoothing": 0.1}, (6, 5), lambda: labels(6)),
+    (
+        nn.CrossEntropyLoss,
+        {"ignore_index": 1, "label_smoothing": 0.2},
+        (3, 5, 4),
+        lambda: labels(3, 4),
+    ),
+    (
+        nn.CrossEntropyLoss,
+        {"weight": torch.arange(1.0, 6), "label_smoothing": 0.1},
+        (6, 5),
+        lambda: labels(6),
+    ),
     (nn.CrossEntropyLoss, {"weight": torch.arange(1.0, 6)}, (6, 5), lambda: torch.rand(6, 5)),
-    (nn.NLLLoss, {"weight": torch.arange(1.0, 6), "ignore_index": 2}, (3, 5, 2, 2), lambda: labels(3, 2, 2)),
+    (
+        nn.NLLLoss,
+        {"weight": torch.arange(1.0, 6), "ignore_index": 2},
+        (3, 5, 2, 2),
+        lambda: labels(3, 2, 2),
+    ),
     (nn.MSELoss, {}, (6, 5), lambda: torch.randn(6, 5)),
     (nn.L1Loss, {}, (6, 5), lambda: torch.randn(6, 5)),
     (nn.SmoothL1Loss, {"beta": 0.5}, (6, 5), lambda: torch.randn(6, 5)),

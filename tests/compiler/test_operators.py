@@ -89,14 +89,19 @@ def test_gradients_match_finite_differences(case, order):
     arrays, random = case.arrays(np.float64), np.random.default_rng(1)
     first = gradients_of(outputs_of(case))
     count = len(on_numpy(first, arrays))
-    functions = [outputs_of(case)] if order == 1 else [
-        lambda *xs, i=i: [first(*xs)[i]] for i in range(count)
-    ]
+    functions = (
+        [outputs_of(case)]
+        if order == 1
+        else [lambda *xs, i=i: [first(*xs)[i]] for i in range(count)]
+    )
     for function in functions[:count]:
         moves = [random.normal(size=x.shape) if x.dtype in FLOATS else None for x in arrays]
 
         def total(step, function=function, moves=moves):
-            moved = [x if d is None else np.asarray(x + step * d) for x, d in zip(arrays, moves, strict=True)]
+            moved = [
+                x if d is None else np.asarray(x + step * d)
+                for x, d in zip(arrays, moves, strict=True)
+            ]
             y = on_numpy(function, moved)[0]
             return (y * weights(y.shape)).sum()
 

@@ -37,7 +37,9 @@ class Nested(nn.Module):
 
 
 def network():
-    return regression(nn.Sequential(nn.Linear(3, 4, bias=False), nn.BatchNorm1d(4), nn.Linear(4, 2)))
+    return regression(
+        nn.Sequential(nn.Linear(3, 4, bias=False), nn.BatchNorm1d(4), nn.Linear(4, 2))
+    )
 
 
 def batch(size=8):
@@ -222,7 +224,7 @@ def test_a_model_has_one_live_trainer():
         tilegrad.trainingModel(step)
     step.destroy()
     second = tilegrad.trainingModel(model)
-    with pytest.raises(RuntimeError, match="cannot be multiplied|reduction dim"):
+    with pytest.raises(RuntimeError, match=r"cannot be multiplied|reduction dim"):
         second(torch.ones(2, 9), torch.ones(2, 2))
     assert tilegrad.trainingModel(model)(*batch()).isfinite()
 

@@ -66,7 +66,10 @@ def relu_grad(random):
 def seeded(**attributes):
     def make(random):
         x = floats(random, 3, int(random.integers(1, 20000)))
-        return [x, random.integers(2**62, size=2)], {"stream": int(random.integers(99)), **attributes}
+        return [x, random.integers(2**62, size=2)], {
+            "stream": int(random.integers(99)),
+            **attributes,
+        }
 
     return make
 
@@ -114,7 +117,7 @@ def test_update_in_place_equals_its_expansion(name, size, instruction_set):
     for moments, attributes in forms:
         arrays = [floats(random, size), floats(random, size), np.array(3, np.float32)]
         arrays += [np.array(random.uniform(0.3, 0.9)) for _ in range(settings)]
-        arrays += [random.uniform(2, 3, size).astype(np.float32) / (i + 1) for i in range(moments)]
+        arrays += [random.uniform(2, 3, size).astype(np.float32) / 4**i for i in range(moments)]
         state = [0, 2, *range(3 + settings, len(arrays))]
 
         def function(*inputs, attributes=attributes):
@@ -134,7 +137,8 @@ def test_update_in_place_equals_its_expansion(name, size, instruction_set):
 
 
 @pytest.mark.parametrize(
-    ("name", "attributes"), [("GatherGrad", {"axis": 0, "size": 4}), ("MaxPoolingGrad", {"sizes": (4,)})]
+    ("name", "attributes"),
+    [("GatherGrad", {"axis": 0, "size": 4}), ("MaxPoolingGrad", {"sizes": (4,)})],
 )
 @pytest.mark.parametrize("index", [4, -5, 2**40])
 def test_an_index_out_of_range_is_an_error(name, attributes, index, instruction_set):

@@ -102,7 +102,9 @@ def test_frozen_weights_neither_move_nor_get_state():
     def forward(m):
         return (m.off * m.detached.detach() * m.normal).sum()
 
-    model = Model(forward, **{name: torch.randn(3) for name in ("off", "detached", "unused", "normal")})
+    model = Model(
+        forward, **{name: torch.randn(3) for name in ("off", "detached", "unused", "normal")}
+    )
     model.off.requires_grad = False
     before = copy.deepcopy(model.state_dict())
     twins = check_training(model, make_optimizer=partial(optim.AdamW, weight_decay=0.1))

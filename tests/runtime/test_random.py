@@ -70,7 +70,10 @@ def test_the_stream_goes_on_after_destroy():
 )
 def test_distribution(draw):
     x = torch.ones(40000)
-    ours, theirs = tilegrad.inferenceModel(Model(lambda m, x: draw(x)))(x).flatten(), draw(x).flatten()
+    ours, theirs = (
+        tilegrad.inferenceModel(Model(lambda m, x: draw(x)))(x).flatten(),
+        draw(x).flatten(),
+    )
     # The two-sample Kolmogorov-Smirnov statistic, at a significance of about 1 in 10,000.
     points = torch.cat([ours, theirs]) + 1e-5
     below = [torch.searchsorted(s.sort().values, points) / len(s) for s in (ours, theirs)]

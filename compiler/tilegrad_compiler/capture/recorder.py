@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -70,6 +70,9 @@ class Recorder(ABC):
     @abstractmethod
     def gradient_mode(self, enabled: bool) -> AbstractContextManager[Any]: ...
 
+    def hooks_of(self, host: Tensor) -> dict[Any, Any]:
+        return dict(host._backward_hooks or {})
+
     def check_gradient_paths(self) -> None:  # noqa: B027
         """Refuses what would change the gradients and was not recorded."""
 
@@ -86,8 +89,10 @@ class Recorder(ABC):
                 before = [table[key] for _, table, key in members]
                 with noting_reads(self.module_type, modules) as self.reads:
                     yield
-                for (name, table, key), old in zip(members, before, strict=True):
-                    self._follow_assignment(name, old, table.get(key))
+                self._follow_assignments(
+                    (name, old, table.get(key))
+                    for (name, table, key), old in zip(members, before, strict=True)
+                )
                 self._check_attributes()
         except Error as error:
             self.raise_unsupported()  # the likelier cause
@@ -113,8 +118,8 @@ class Recorder(ABC):
     def state_of(self, host: Tensor, name: str = "captured") -> Source:
         if id(host) not in self.state:
             self.state[id(host)] = source = self.source(host, name)
-            if getattr(host, "_backward_hooks", None):
-                self.hooks[source.initial] = dict(host._backward_hooks)
+            if hooks := self.hooks_of(host):
+                self.hooks[source.initial] = hooks
         return self.state[id(host)]
 
     def read(self, tensor: Tensor) -> Value:
@@ -136,9 +141,12 @@ class Recorder(ABC):
         self.losses.append(LossMark(self.read(tensor), explicit, str(self.builder.origin)))
 
     def gradients(
-        self, seeds: Sequence[tuple[Value, Value]], wrt: Sequence[Value], differentiable: bool = False
+        self,
+        seeds: Sequence[tuple[Value, Value]],
+        wrt: Sequence[Value],
+        differentiable: bool = False,
     ) -> dict[Value, Value]:
-        """Appends a backward pass, recording hooks and custom backward functions as it meets them."""
+        """Appends a backward pass, and records hooks and custom backward functions on the way."""
         origin = self.builder.origin
         hooks = {value: partial(self._run_hooks, value) for value in self.hooks}
         with self.gradient_mode(differentiable):
@@ -162,14 +170,17 @@ class Recorder(ABC):
                     if tensor is not None:
                         yield f"{path}.{key}".lstrip("."), table, key
 
-    def _follow_assignment(self, name: str, old: Tensor, new: Tensor | None) -> None:
+    def _follow_assignments(self, members: Iterable[tuple[str, Tensor, Tensor | None]]) -> None:
         """A buffer that `forward` assigns anew carries its value to the next step."""
-        if new is old:
-            return
-        if new is None or repr(self.type_of(new)) != repr(self.type_of(old)):
-            change = "removed from" if new is None else "reassigned with another shape or type in"
-            raise Error(f"Buffer {name} is {change} the model. State must keep its shape and type.")
-        self.alias_of(old).write(self.read(new), with_gradient=False)
+        writes = []
+        for name, old, new in members:
+            if new is None or repr(self.type_of(new)) != repr(self.type_of(old)):
+                how = "removed from" if new is None else "reassigned with another shape or type in"
+                raise Error(f"Buffer {name} is {how} the model. State keeps its shape and type.")
+            if new is not old:
+                writes.append((self.alias_of(old), self.read(new)))
+        for alias, value in writes:  # after all reads, for buffers that trade places
+            alias.write(value, with_gradient=False)
 
     def _check_attributes(self) -> None:
         for module, name, old in self.reads:

@@ -56,7 +56,7 @@ def _dim(names: Iterable[str], factor: int) -> Dim:
 
 
 def numel(shape: Iterable[Dim]) -> Dim:
-    return math.prod(shape)  # type: ignore[arg-type]
+    return math.prod(shape)
 
 
 def fixed(dim: Dim) -> int:

@@ -144,10 +144,9 @@ class Operator:
     """Attributes that ONNX wants as inputs, by position."""
     fixed_attributes: Attributes = field(default_factory=dict)
     """ONNX attributes that always have the same value here."""
-
-    @property
-    def is_standard(self) -> bool:
-        return self.kernel is not None
+    is_standard: bool = False
+    widens: bool = True
+    """Whether 16-bit floats may be computed as float32."""
 
     def expand(self, inputs: Inputs, attributes: Attributes) -> Sequence[Value]:
         assert self.expansion
@@ -170,6 +169,8 @@ class Origin(NamedTuple):
     module: str = ""
     source: str = ""
     phase: str = "forward"
+    complaint: str = ""
+    """What it means if the step fails."""
 
     def __str__(self) -> str:
         return f"{self.source} (in {self.module})" if self.module else self.source
@@ -192,17 +193,29 @@ class Interpreter:
     """Gives meaning to `op`. This one computes with the numpy kernels."""
 
     default_float: DType = dtypes.FLOAT32
+    origin = Origin()
 
     def apply(self, operator: Operator, inputs: Inputs, attributes: Attributes) -> Sequence[Value]:
         if operator.kernel is None:
             with interpreting(NUMPY):
-                return in_full_precision(operator, inputs, attributes, operator.expand)
+                outputs = in_full_precision(operator, inputs, attributes, operator.expand)
+            return [Array(_elements(y)) for y in outputs]  # new values, even if passed through
         types = operator.output_types(inputs, attributes)
-        arrays = [None if x is None else _widened(x) for x in inputs]
+        arrays = [x and (_widened if operator.widens else _elements)(x) for x in inputs]
         with np.errstate(all="ignore"):
             results = operator.kernel(*arrays, **attributes)
             results = results if isinstance(results, tuple) else (results,)
             return [Array(np.asarray(r, t.dtype)) for r, t in zip(results, types, strict=True)]
+
+    @contextmanager
+    def attributing(self, origin: Origin) -> Iterator[None]:
+        """Gives the next steps an origin, unless that says nothing."""
+        outer = self.origin
+        self.origin = outer if origin == Origin() else origin
+        try:
+            yield
+        finally:
+            self.origin = outer
 
     def known(self, value: Value) -> NDArray | None:
         """The elements of a value, unless they depend on run-time inputs."""
@@ -246,7 +259,7 @@ def in_full_precision(
     compute: Callable[[Inputs, Attributes], Sequence[Value]],
 ) -> Sequence[Value]:
     """Computes 16-bit floats as float32 and rounds once at the end, as PyTorch does."""
-    if not any(x is not None and x.dtype in dtypes.HALVES for x in inputs):
+    if not (operator.widens and any(x and x.dtype in dtypes.HALVES for x in inputs)):
         return compute(inputs, attributes)
     wide = [None if x is None else x.cast(dtypes.widened(x.dtype)) for x in inputs]
     types = operator.output_types(inputs, attributes)
@@ -268,9 +281,13 @@ def zeros_like(x: Value) -> Value:
     return full(x.shape, 0, x.dtype)
 
 
-def _widened(x: Value) -> NDArray:
+def _elements(x: Value) -> NDArray:
     assert isinstance(x, Array), "a traced value was used after its trace"
-    return x.data.astype(np.float32) if x.dtype in dtypes.HALVES else x.data
+    return x.data
+
+
+def _widened(x: Value) -> NDArray:
+    return _elements(x).astype(np.float32) if x.dtype in dtypes.HALVES else _elements(x)
 
 
 def _sequence(results: Value | Sequence[Value]) -> Sequence[Value]:

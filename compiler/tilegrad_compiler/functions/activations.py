@@ -1,4 +1,4 @@
-"""Activation functions. A branch that is not taken gets a harmless input, or NaN would flow back."""
+"""Activations. A branch that is not taken gets a harmless input, or NaN would flow back."""
 
 from __future__ import annotations
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from tilegrad_compiler.core.dtypes import FLOAT64, FLOATS, float_limits
 from tilegrad_compiler.core.values import Value, op
@@ -93,9 +94,8 @@ def remainder(a: Value, b: Value) -> Value:
 
 @function()
 def pow_(base: Scalable, exponent: Scalable) -> Value:
-    if isinstance(base, Value) and base.dtype in FLOATS and not isinstance(exponent, Value):
-        if exponent in _COMMON_POWERS:
-            return _COMMON_POWERS[exponent](base)
+    if isinstance(base, Value) and base.dtype in FLOATS and exponent in _COMMON_POWERS:
+        return _COMMON_POWERS[exponent](base)
     return _power(base, exponent)
 
 
@@ -108,7 +108,10 @@ def _plain(name: str, floating: bool = True) -> None:
     function(name.lower())(promoting(1, floating)(getattr(op, name)))
 
 
-for _name in "Exp Log Sqrt Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh Erf".split():
+for _name in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh"):
+    _plain(_name)
+    _plain(f"A{_name.lower()}")
+for _name in ("Exp", "Log", "Sqrt", "Erf"):
     _plain(_name)
 for _name in ("Neg", "Abs"):
     _plain(_name, floating=False)
@@ -132,7 +135,7 @@ def rsqrt(x: Value) -> Value:
     return 1 / op.Sqrt(x)
 
 
-_COMMON_POWERS = {
+_COMMON_POWERS: dict[Scalable, Callable[[Value], Value]] = {
     2: promoting(1)(lambda x: x * x),
     3: promoting(1)(lambda x: x * x * x),
     0.5: promoting(1)(op.Sqrt),
@@ -205,7 +208,7 @@ def frac(x: Value) -> Value:
 def round_(x: Value, decimals: int = 0) -> Value:
     if x.dtype not in FLOATS:
         return x
-    scale = 10 ** abs(decimals)
+    scale = 10.0 ** abs(decimals)
     return op.Round(x * scale) / scale if decimals >= 0 else op.Round(x / scale) * scale
 
 

@@ -16,7 +16,9 @@ from tilegrad_compiler.functions.registry import function
 
 def _with_heads(x: Value, heads: Dim) -> Value:
     *batch, own, length, width = x.shape
-    copies = x.reshape(*batch, own, 1, length, width).expand(*batch, own, heads // own, length, width)
+    copies = x.reshape(*batch, own, 1, length, width).expand(
+        *batch, own, heads // own, length, width
+    )
     return copies.reshape(*batch, heads, length, width)
 
 

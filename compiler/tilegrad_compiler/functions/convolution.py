@@ -42,5 +42,7 @@ def convolution(
         "dilations": per_axis(dilation, rank),
     }
     if transposed:
-        return op.ConvTranspose(*operands, output_padding=per_axis(output_padding, rank), **attributes)
+        return op.ConvTranspose(
+            *operands, output_padding=per_axis(output_padding, rank), **attributes
+        )
     return op.Conv(*operands, **attributes)

@@ -69,7 +69,9 @@ def scatter_with(x: Value, dim: int, index: Value, src: Scalable, reduction: str
             updates = narrow(updates, i, 0, fixed(size))
     places = without_wraparound(index, rows.shape[axis])
     updates = updates.expand(*index.shape)
-    return op.ScatterElements(rows, places, updates, axis=axis, reduction=reduction).reshape(*x.shape)
+    return op.ScatterElements(rows, places, updates, axis=axis, reduction=reduction).reshape(
+        *x.shape
+    )
 
 
 @function()
@@ -123,7 +125,11 @@ class _Rows:
         # Adjacent indices keep their place in the result; others come first.
         place = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
         count, rank = self.numbers.ndim, self.numbers.ndim + len(self.rest)
-        self.result_order = [*range(count, count + place), *range(count), *range(count + place, rank)]
+        self.result_order = [
+            *range(count, count + place),
+            *range(count),
+            *range(count + place, rank),
+        ]
 
 
 def _inverse(order: Sequence[int]) -> list[int]:

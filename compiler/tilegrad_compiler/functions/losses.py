@@ -32,7 +32,9 @@ def mse_loss(x: Value, target: Value, reduction: int = MEAN) -> Value:
 @promoting(2, floating=True)
 def huber_loss(x: Value, target: Value, reduction: int = MEAN, delta: float = 1) -> Value:
     error = op.Abs(x - target)
-    return reduced(op.Where(error < delta, error * error * 0.5, (error - delta / 2) * delta), reduction)
+    return reduced(
+        op.Where(error < delta, error * error * 0.5, (error - delta / 2) * delta), reduction
+    )
 
 
 @function()

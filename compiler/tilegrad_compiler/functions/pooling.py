@@ -73,7 +73,9 @@ def avg_pool(
     windows = _windows(sizes, kernel_size, stride, padding, 1, ceil_mode)
     padded = pad(batched(x, rank), windows.before, windows.after)
     y = op.AveragePool(padded, kernel_shape=windows.kernel_shape, strides=windows.strides)
-    counted = np.pad(np.ones(sizes), [(n, n) for n in windows.before], constant_values=count_include_pad)
+    counted = np.pad(
+        np.ones(sizes), [(n, n) for n in windows.before], constant_values=count_include_pad
+    )
     beyond = tuple(b - a for a, b in zip(windows.before, windows.after, strict=True))
     taps = replace(windows, pads=(0,) * rank + beyond).view(counted)
     factor = np.prod(windows.kernel_shape) / (divisor_override or taps.sum(tuple(range(-rank, 0))))

@@ -154,7 +154,9 @@ def _norm(x: Value, order: float, dim: Dims, keepdim: bool) -> Value:
         return safe_root(sum_(x * x, dim, keepdim))
     zero = op.Equal(x, 0)
     powers = op.Pow(op.Abs(op.Where(zero, 1, x)), order)
-    return safe_root(sum_(op.Where(zero, 0 if order > 0 else math.inf, powers), dim, keepdim), order)
+    return safe_root(
+        sum_(op.Where(zero, 0 if order > 0 else math.inf, powers), dim, keepdim), order
+    )
 
 
 @function()

@@ -91,7 +91,9 @@ def select(x: Value, dim: int, index: int) -> Value:
     axis = axis_of(dim, x.ndim)
     size = fixed(x.shape[axis]) if x.ndim else 0
     if not -size <= index < size:
-        raise OutOfRangeError(f"index {index} is out of bounds for dimension {dim} with size {size}")
+        raise OutOfRangeError(
+            f"index {index} is out of bounds for dimension {dim} with size {size}"
+        )
     return narrow(x, axis, index % size, index % size + 1).reshape(*replaced(x.shape, axis))
 
 
@@ -152,11 +154,16 @@ def constant_pad_nd(x: Value, padding: Sequence[int], value: Number = 0) -> Valu
     return x
 
 
+def _lower_triangle(x: Value, diagonal: int) -> dtypes.NDArray:
+    rows, columns = fixed_shape(x.shape[-2:])
+    return np.tri(rows, columns, diagonal, bool)
+
+
 @function()
 def tril(x: Value, diagonal: int = 0) -> Value:
-    return op.Where(np.tri(*fixed_shape(x.shape[-2:]), k=diagonal, dtype=bool), x, 0)
+    return op.Where(_lower_triangle(x, diagonal), x, 0)
 
 
 @function()
 def triu(x: Value, diagonal: int = 0) -> Value:
-    return op.Where(np.tri(*fixed_shape(x.shape[-2:]), k=diagonal - 1, dtype=bool), 0, x)
+    return op.Where(_lower_triangle(x, diagonal - 1), 0, x)

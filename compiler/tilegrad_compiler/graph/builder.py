@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from tilegrad_compiler.autodiff.walk import Hooks, backward
 from tilegrad_compiler.core.dtypes import INT64, NDArray
+from tilegrad_compiler.core.routines import Routine
 from tilegrad_compiler.core.shapes import Symbol
 from tilegrad_compiler.core.values import (
     Array,
@@ -27,7 +28,15 @@ from tilegrad_compiler.core.values import (
     op,
 )
 from tilegrad_compiler.errors import Error
-from tilegrad_compiler.graph.nodes import DOMAIN, OPSET, Traced, domain_of, evaluate, steps_of, value_of
+from tilegrad_compiler.graph.nodes import (
+    DOMAIN,
+    OPSET,
+    Traced,
+    domain_of,
+    evaluate,
+    steps_of,
+    value_of,
+)
 
 RANDOM_STATE = "random_state"
 _SMALL_CONSTANT = 1024  # bytes up to which equal constants are found by content
@@ -146,6 +155,6 @@ def _content(value: Value) -> Hashable:
 def _encoded(attribute: Any) -> Any:
     if isinstance(attribute, np.dtype):
         return int(ir.DataType.from_numpy(attribute))
-    if callable(attribute):  # a custom backward, which is gone before a graph is saved
-        return str(getattr(attribute, "__name__", "function"))
+    if callable(attribute):  # gone before a graph is saved
+        return repr(attribute) if isinstance(attribute, Routine) else "function"
     return int(attribute) if isinstance(attribute, bool) else attribute

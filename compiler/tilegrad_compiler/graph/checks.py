@@ -10,7 +10,9 @@ from tilegrad_compiler.graph.nodes import IR_VERSION, step_of
 
 
 def to_model(graph: ir.Graph) -> onnx.ModelProto:
-    return ir.serde.serialize_model(ir.Model(graph, ir_version=IR_VERSION, producer_name="tilegrad"))
+    return ir.serde.serialize_model(
+        ir.Model(graph, ir_version=IR_VERSION, producer_name="tilegrad")
+    )
 
 
 def verify_graph(graph: ir.Graph) -> None:

@@ -2,6 +2,7 @@
 
 from tilegrad_compiler.operators import (  # noqa: F401  (importing a family fills the table)
     attention,
+    control_flow,
     convolution,
     elementwise,
     gradient_flow,

@@ -6,11 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.shapes import fixed, fixed_shape
-from tilegrad_compiler.core.values import Array, NUMPY, Thunks, Value, interpreting, op
+from tilegrad_compiler.core.values import NUMPY, Array, Thunks, Value, interpreting, op
 from tilegrad_compiler.operators.layout import narrow
 from tilegrad_compiler.operators.table import (
     composite,
@@ -120,7 +118,7 @@ def _conv_transpose_by_columns(
     padded, filters = windows.padded(sizes), w.shape[1] * group
     # Output padding can make room for more windows than the input has elements.
     taps = windows.taps(sizes).reshape(-1, *windows.counts(sizes))
-    taps = taps[(..., *map(slice, _spatial(x)))].reshape(len(taps), -1)
+    taps = taps[tuple(map(slice, (len(taps), *_spatial(x))))].reshape(len(taps), -1)
     rows = w.reshape(group, channels // group, w.size // channels).swap(1, 2)
     columns = rows @ x.reshape(batch, group, channels // group, taps.shape[1])
     columns = columns.reshape(batch, filters, *taps.shape)
@@ -160,7 +158,14 @@ def _cropped(x: Value, sizes: Ints) -> Value:
 
 @composite("ConvGradWeight")
 def _conv_grad_weight(
-    x: Value, g: Value, *, group: int, kernel_shape: Ints, strides: Ints, pads: Ints, dilations: Ints
+    x: Value,
+    g: Value,
+    *,
+    group: int,
+    kernel_shape: Ints,
+    strides: Ints,
+    pads: Ints,
+    dilations: Ints,
 ) -> Value:
     """Convolves `x` with `g`, after the batch and the channels trade places."""
     batch, depth = x.shape[0], x.shape[1] // group

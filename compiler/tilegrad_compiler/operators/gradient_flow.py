@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import getitem
 
 from tilegrad_compiler.core.values import Thunks, Value
 from tilegrad_compiler.operators.table import composite, gradient, no_gradient, same_type
@@ -41,7 +40,11 @@ def _custom_rule(
     backward: Callable[[Sequence[Value | None]], Sequence[Value | None]],
 ) -> Thunks:
     gradients = backward([g] if isinstance(g, Value) else g)
-    return [*[None] * results, *(partial(getitem, gradients, i) for i in range(len(gradients)))]
+    return [*[None] * results, *(partial(_given, x) for x in gradients)]
+
+
+def _given(gradient: Value | None) -> Value | None:
+    return gradient
 
 
 MARKERS = frozenset({"StopGradient", "StraightThrough", "CustomGradient"})

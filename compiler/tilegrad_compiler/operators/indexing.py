@@ -75,7 +75,7 @@ def _elements_type(x: Value, indices: Value, *, axis: int) -> Value:
 
 
 def _places(x: NDArray, indices: NDArray, axis: int) -> tuple[NDArray, ...]:
-    grid = list(np.indices(indices.shape, sparse=True))
+    grid: list[NDArray] = list(np.indices(indices.shape, sparse=True))
     grid[axis] = _checked(indices, x.shape[axis])
     return tuple(grid)
 

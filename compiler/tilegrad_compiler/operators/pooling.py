@@ -56,7 +56,9 @@ def largest_of_windows(planes: Value, places: NDArray) -> Sequence[Value]:
     if planes.dtype in FLOATS:
         candidates = op.Where(op.IsNaN(candidates), np.inf, candidates)
     winners = op.ArgMax(candidates, axis=3).reshape(*planes.shape[:2], len(places))
-    positions = op.Gather(places.ravel(), winners + np.arange(0, places.size, places.shape[1]), axis=0)
+    positions = op.Gather(
+        places.ravel(), winners + np.arange(0, places.size, places.shape[1]), axis=0
+    )
     return op.GatherElements(planes, positions, axis=2), positions
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from tilegrad_compiler.core.dtypes import FLOAT32, INT64
 from tilegrad_compiler.core.shapes import Dim
-from tilegrad_compiler.core.values import Thunks, Value, full, op
+from tilegrad_compiler.core.values import Thunks, Value, constant, full, op
 from tilegrad_compiler.operators.table import composite, gradient, no_gradient, same_type
 
 _WORD = 2**32
@@ -23,6 +23,12 @@ def _mix(x: Value) -> Value:
     x = ((x ^ (x / 2**16)) * 0x21F0AAAD) & (_WORD - 1)
     x = ((x ^ (x / 2**15)) * 0x735A2D97) & (_WORD - 1)
     return x ^ (x / 2**15)
+
+
+def folded_in(state: Value, number: Value) -> Value:
+    """Another generator for each `number`, such as each turn of a loop."""
+    seed = op.Gather(state, 0, axis=0)
+    return state ^ (_mix(_mix(_mix(seed) + number) + seed / _WORD) * constant([1, 0], INT64))
 
 
 def _uniform(state: Value, shape: tuple[Dim, ...], stream: int) -> Value:

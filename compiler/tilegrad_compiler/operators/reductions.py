@@ -25,7 +25,9 @@ def largest(x: Value, axes: Axes, reduction: str = "ReduceMax") -> Value:
 
 def _reduced_type(x: Value, *, axes: Axes, keepdims: bool) -> Value:
     require(axes and all(0 <= axis < x.ndim for axis in axes), "the axes are invalid.")
-    dims = [(1 if i in axes else size) for i, size in enumerate(x.shape) if keepdims or i not in axes]
+    dims = [
+        (1 if i in axes else size) for i, size in enumerate(x.shape) if keepdims or i not in axes
+    ]
     return Value(dims, x.dtype)
 
 

@@ -1,8 +1,8 @@
 """How a row of the operator table is written.
 
 A *standard* operator is ONNX's, with a shape rule and a numpy kernel. A *composite* is ours, and
-its expansion into other operators gives both. A standard operator may have an expansion too, for
-the types that a provider has no kernel for.
+its expansion into other operators gives both unless it has its own. A standard operator may
+have an expansion too, for the types that a provider has no kernel for.
 
 A gradient rule is called as `rule(g, y, *inputs, **attributes)`, with `g` the gradient of the
 output `y`; with several outputs both are lists, and `g` has None where nothing flows back. It
@@ -28,7 +28,7 @@ def standard(
 ) -> Callable[[Rule], Rule]:
     """Adds an ONNX operator. Decorates its gradient rule, or takes it as `gradient=`."""
     assert name not in OPERATORS
-    OPERATORS[name] = Operator(name, infer, kernel, **fields)
+    OPERATORS[name] = Operator(name, infer, kernel, is_standard=True, **fields)
     return gradient(name)
 
 

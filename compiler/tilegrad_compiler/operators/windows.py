@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,9 @@ class Windows:
 
     @property
     def spans(self) -> Ints:
-        return tuple((k - 1) * d + 1 for k, d in zip(self.kernel_shape, self.dilations, strict=True))
+        return tuple(
+            (k - 1) * d + 1 for k, d in zip(self.kernel_shape, self.dilations, strict=True)
+        )
 
     def padded(self, sizes: Ints) -> Ints:
         return tuple(map(sum, zip(sizes, self.before, self.after, strict=True)))
@@ -63,8 +66,8 @@ class Windows:
         widths = [(0, 0)] * (x.ndim - self.rank) + list(zip(self.before, self.after, strict=True))
         padded = np.pad(x, widths, constant_values=fill)
         axes = tuple(range(-self.rank, 0))
-        every = np.lib.stride_tricks.sliding_window_view(padded, self.spans, axes)  # type: ignore[call-overload]
-        steps = [slice(None, None, step) for step in (*self.strides, *self.dilations)]
+        every = np.lib.stride_tricks.sliding_window_view(padded, self.spans, axes)
+        steps: list[Any] = [slice(None, None, step) for step in (*self.strides, *self.dilations)]
         return np.asarray(every[(..., *steps)])
 
     def taps(self, sizes: Ints) -> NDArray:

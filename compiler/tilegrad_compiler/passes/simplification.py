@@ -54,9 +54,7 @@ def _transpose(step: Step, x: Value, *, perm: tuple[int, ...]) -> Value | None:
     return None
 
 
-def _gemm(
-    step: Step, a: Value, b: Value, *bias: Value, transA: bool, transB: bool
-) -> Value | None:
+def _gemm(step: Step, a: Value, b: Value, *bias: Value, transA: bool, transB: bool) -> Value | None:
     if inner := producer(a, "Transpose"):
         return op.Gemm(_operand(inner), b, *bias, transA=not transA, transB=transB)
     if inner := producer(b, "Transpose"):

@@ -42,9 +42,14 @@ class _Assembly:
     def __init__(self, recorder: Recorder, observe: Observer) -> None:
         self.recorder, self.builder = recorder, recorder.builder
         self.program = Program(self.builder.graph)
-        self.show = lambda stage: observe(stage, self.builder.graph)
+        self._observe = observe
 
-    def build(self, model: Any, call: inspect.BoundArguments, groups: Sequence[Group] | None) -> Program:
+    def show(self, stage: str) -> None:
+        self._observe(stage, self.builder.graph)
+
+    def build(
+        self, model: Any, call: inspect.BoundArguments, groups: Sequence[Group] | None
+    ) -> Program:
         recorder, program = self.recorder, self.program
         gradients: dict[Value, Value] = {}
         with recorder.recording():
@@ -102,7 +107,9 @@ class _Assembly:
         members = (p for group in groups for p in group.parameters)
         return [known[id(p)] for p in members if id(p) in known and known[id(p)].host.requires_grad]
 
-    def _emit(self, results: Sequence[Value], loss: Value | None, arguments: Sequence[Source]) -> None:
+    def _emit(
+        self, results: Sequence[Value], loss: Value | None, arguments: Sequence[Source]
+    ) -> None:
         program, output = self.program, self.builder.output
         names = {} if loss is None else {loss: output("loss", loss)}
         for value, name in zip(results, tensor_names(program.result_tree, "output"), strict=True):
@@ -110,7 +117,9 @@ class _Assembly:
             program.results.append(names[value])
         for position, source in enumerate(arguments):
             if source.alias.version:
-                program.written_arguments[position] = output(f"{source.name}.new", source.alias.read())
+                program.written_arguments[position] = output(
+                    f"{source.name}.new", source.alias.read()
+                )
 
     def _carry_state(self, groups: Sequence[Group], gradients: dict[Value, Value]) -> None:
         sources = self.recorder.state
@@ -118,7 +127,9 @@ class _Assembly:
         self.program.state.update({s.name: HostTensor(s.host) for s in sources.values()})
         for number, (rule, parameters) in enumerate(groups):
             settings = [
-                self._input(f"optimizer.{number}.{name}", Value((), FLOAT64), Hyperparameter(number, i))
+                self._input(
+                    f"optimizer.{number}.{name}", Value((), FLOAT64), Hyperparameter(number, i)
+                )
                 for i, name in enumerate(rule.hyperparameters)
             ]
             for key in dict.fromkeys(map(id, parameters)):
@@ -130,7 +141,9 @@ class _Assembly:
             self.builder.output(sources[key].name + NEXT, value)
         if self.builder.random_state is not None:
             self.program.state[RANDOM_STATE] = RandomState()
-            self.builder.output(RANDOM_STATE + NEXT, self.builder.random_state + constant([0, 1], INT64))
+            self.builder.output(
+                RANDOM_STATE + NEXT, self.builder.random_state + constant([0, 1], INT64)
+            )
 
     def _update(
         self, source: Source, weight: Value, g: Value, rule: UpdateRule, settings: Sequence[Value]

@@ -15,10 +15,11 @@ from tilegrad.backends import kernels
 from tilegrad.backends.in_place import write_state_in_place
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
-from tilegrad_compiler.core.values import Step
+from tilegrad_compiler.core.values import Origin, Step
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.graph.checks import to_model
 from tilegrad_compiler.graph.nodes import origin_of, value_of
+from tilegrad_compiler.passes import loops
 from tilegrad_compiler.passes.pipeline import Observer, passes_for, run_passes
 
 _CPU = ort.OrtDevice(ort.OrtDevice.cpu(), ort.OrtDevice.default_memory(), 0)
@@ -29,7 +30,11 @@ def lower_for_cpu(graph: ir.Graph, native: bool, observe: Observer) -> None:
     def has_kernel(step: Step) -> bool:
         return kernels.has_standard_kernel(step) or (native and kernels.has_native_kernel(step))
 
-    run_passes(graph, [*passes_for(has_kernel), write_state_in_place], observe)
+    def lower_loops(graph: ir.Graph) -> None:
+        loops.lower_loops(graph, lambda body: run_passes(body, for_bodies, lambda *_: None))
+
+    for_bodies = [*passes_for(has_kernel), lower_loops]
+    run_passes(graph, [*passes_for(has_kernel), write_state_in_place, lower_loops], observe)
 
 
 def allowed_cpus() -> int:
@@ -42,7 +47,7 @@ class CpuExecutable:
     def __init__(self, graph: ir.Graph, threads: int, instruction_set: str | None = None) -> None:
         for unused in [x for x in graph.inputs if not x.uses()]:
             graph.inputs.remove(unused)
-        self._origins = {str(node.name): origin_of(node) for node in graph}
+        self._origins = {str(node.name): origin_of(node) for node in graph.all_nodes()}
         self._inputs = {str(x.name): int(x.dtype or 0) for x in graph.inputs}
         self._outputs = {str(y.name): (int(y.dtype or 0), _type_of(y)) for y in graph.outputs}
         self._bound: dict[str, NDArray] = {}  # onnxruntime holds bare pointers
@@ -88,11 +93,12 @@ class CpuExecutable:
 
     def _explained(self, what: str, error: Exception) -> Error:
         text = str(error)
-        node = re.search(r"node_\w+_\d+", text)
-        cause = text.rpartition("Status Message: ")[2]
-        if re.search(r"out of (data bounds|range|bounds)", cause, re.IGNORECASE):
+        nodes = re.findall(r"(?:node_\w+_\d+/?)+", text)  # the innermost comes last
+        origin = self._origins.get(nodes[-1], Origin()) if nodes else Origin()
+        cause = origin.complaint or text.rpartition("Status Message: ")[2]
+        if not origin.complaint and re.search(r"(?i)out of (data bounds|range|bounds)", cause):
             cause = f"an index or a label is out of range ({cause.strip()})"
-        return Error(f"{what}: {cause}", str(self._origins.get(node[0], "")) if node else "")
+        return Error(f"{what}: {cause}", str(origin))
 
 
 def _type_of(output: ir.Value) -> tuple[Sequence[int], np.dtype[np.generic]]:

@@ -30,7 +30,9 @@ NATIVE: dict[str, tuple[DType, ...]] = {
 
 # onnxruntime's approximation gives 0 below about -18, where a logarithm of it then overflows.
 _INACCURATE = frozenset({"Sigmoid"})
-_MOVES_ONLY = frozenset({"Cast", "Identity", "Reshape", "Shape", "Transpose", "Concat", "Slice", "Gather"})
+_MOVES_ONLY = frozenset(
+    {"Cast", "Identity", "Reshape", "Shape", "Transpose", "Concat", "Slice", "Gather"}
+)
 
 
 def library_path(instruction_set: str) -> Path:
@@ -63,7 +65,10 @@ def has_standard_kernel(step: Step) -> bool:
 def _is_registered(name: str, types: tuple[DType | None, ...]) -> bool:
     formal = onnx.defs.get_schema(name, OPSET).inputs
     needed = [
-        (formal[min(i, len(formal) - 1)].type_str, f"tensor({ir.DataType.from_numpy(t).name.lower()})")
+        (
+            formal[min(i, len(formal) - 1)].type_str,
+            f"tensor({ir.DataType.from_numpy(t).name.lower()})",
+        )
         for i, t in enumerate(types)
         if t is not None
     ]
@@ -79,6 +84,9 @@ def _registry() -> dict[str, list[dict[str, list[str]]]]:
     registry: dict[str, list[dict[str, list[str]]]] = {}
     for kernel in get_all_opkernel_def():
         first, last = kernel.version_range
-        if (kernel.provider, kernel.domain) == ("CPUExecutionProvider", "") and first <= OPSET <= last:
+        if (kernel.provider, kernel.domain) == (
+            "CPUExecutionProvider",
+            "",
+        ) and first <= OPSET <= last:
             registry.setdefault(kernel.op_name, []).append(kernel.type_constraints)
     return registry

@@ -17,7 +17,7 @@ from tilegrad_compiler.errors import Error
 class Loss(torch.Tensor):
     """A plain tensor in every way but `backward`."""
 
-    __torch_function__ = private.no_torch_function
+    __torch_function__ = private.no_torch_function  # type: ignore[assignment]
 
     def backward(self, *_: Any, **__: Any) -> None:
         raise Error(
@@ -25,7 +25,7 @@ class Loss(torch.Tensor):
             "trainingModel already runs the backward pass and the update. Remove this call."
         )
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(self.detach())
 
     def __format__(self, specification: str) -> str:

@@ -71,7 +71,9 @@ class OptimizerLink:
         is_tensor = isinstance(old, frontend.library.Tensor)
         array = frontend.to_numpy(old) if is_tensor else np.array(old)
         if array.shape != shape:
-            raise Error(f"The optimizer's {key} has the shape {array.shape}, and should have {shape}.")
+            raise Error(
+                f"The optimizer's {key} has the shape {array.shape}, and should have {shape}."
+            )
         if is_tensor and array.dtype == dtype:
             return old, False
         return frontend.from_numpy(array.astype(dtype)), True
@@ -91,7 +93,7 @@ class OptimizerLink:
 
 def _only_wraps(kind: Any) -> bool:
     """PyTorch gives each class a profiling wrapper around the `step` that it inherits."""
-    return unwrap(kind.step) is unwrap(getattr(kind.__mro__[1], "step", None))
+    return unwrap(kind.step) is unwrap(getattr(kind.__mro__[1], "step", object))
 
 
 def _is_plain(value: Any) -> bool:

@@ -74,7 +74,7 @@ class Session:
             link.refresh()
         call = bind_call(self._signature, args, kwargs)
         recorder = frontend.recorder(self._model)
-        program = build_step(recorder, self._model, call, link and link.groups(), observe)
+        program = build_step(recorder, self._model, call, link.groups() if link else None, observe)
         return Variant(program, frontend, self._options, link, self._random_state, observe)
 
     def _conditions(self, args: Arguments, kwargs: Keywords) -> tuple[Any, list[Tensor]]:

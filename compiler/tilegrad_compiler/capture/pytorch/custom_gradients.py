@@ -12,9 +12,9 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.checkpoint import CheckpointFunction
 
 from tilegrad_compiler.autodiff.walk import sum_to
+from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.capture.aliases import Alias
 from tilegrad_compiler.capture.pytorch import private
-from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.core.values import Value, apply, full, op, zeros_like
 from tilegrad_compiler.errors import Error
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class CustomFunctions:
-    """Records an `autograd.Function`'s forward at once, and its backward when the walk gets there."""
+    """Records an `autograd.Function`'s forward at once, and its backward when it is due."""
 
     def __init__(self, recorder: TorchRecorder) -> None:
         self.recorder = recorder
@@ -133,7 +133,9 @@ def inner_gradients(
     for y, g in zip(map(recorder.read, outputs), given or [None] * len(outputs), strict=True):
         if g is None and y.size != 1:
             raise Error("grad can be implicitly created only for scalar outputs")
-        seeds.append((y, full(y.shape, 1, y.dtype) if g is None else recorder.read(g).cast(y.dtype)))
+        seeds.append(
+            (y, full(y.shape, 1, y.dtype) if g is None else recorder.read(g).cast(y.dtype))
+        )
     wrt = [recorder.read(x) for x in inputs]
     with recorder.calls:  # hooks may run, and PyTorch has turned the mode off for this call
         found = recorder.gradients(seeds, wrt, create_graph)
@@ -141,8 +143,8 @@ def inner_gradients(
     for x in wrt:
         if x not in found and not allow_unused:
             raise Error("A differentiated tensor was not used in the graph. Set allow_unused=True.")
-        g = found.get(x) or (zeros_like(x) if materialize_grads else None)
-        results.append(None if g is None else _gradient_tensor(recorder, g, create_graph))
+        total = found.get(x) or (zeros_like(x) if materialize_grads else None)
+        results.append(None if total is None else _gradient_tensor(recorder, total, create_graph))
     return tuple(results)
 
 

@@ -29,7 +29,7 @@ def written_arguments(operator: OpOverload) -> list[str]:
 
 
 def mark_as_parameter(fake: torch.Tensor) -> None:
-    fake._is_param = True  # type: ignore[attr-defined]
+    fake._is_param = True
 
 
 def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
@@ -67,7 +67,11 @@ def wrapping_functions(wrapper: Callable[..., Any]) -> Iterator[None]:
 
 
 def global_module_hooks() -> list[dict[Any, Any]]:
-    return [v for k, v in vars(torch.nn.modules.module).items() if k.startswith("_global_") and isinstance(v, dict)]
+    return [
+        v
+        for k, v in vars(torch.nn.modules.module).items()
+        if k.startswith("_global_") and isinstance(v, dict)
+    ]
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

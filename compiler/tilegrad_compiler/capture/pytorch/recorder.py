@@ -59,14 +59,18 @@ class TorchRecorder(Recorder):
     def type_of(self, tensor: torch.Tensor) -> Value:
         with private.without_function_modes():
             if torch.nn.parameter.is_lazy(tensor):
-                raise Error("A lazy module has no weights yet. Call the model once before wrapping.")
+                raise Error(
+                    "A lazy module has no weights yet. Call the model once before wrapping."
+                )
             if tensor.layout != torch.strided or tensor.is_nested:
                 raise Error("Sparse and nested tensors are not supported. Use to_dense().")
             return Value(tensor.shape, numpy_type(tensor.dtype))
 
     def stand_in(self, value: Value, like: torch.Tensor | None = None) -> torch.Tensor:
         with self.paused():
-            fake = torch.empty(fixed_shape(value.shape), dtype=TORCH_TYPES[value.dtype], device="cpu")
+            fake = torch.empty(
+                fixed_shape(value.shape), dtype=TORCH_TYPES[value.dtype], device="cpu"
+            )
             if like is not None:
                 fake.requires_grad_(like.requires_grad)
                 if private.has_accumulation_hooks(like):
@@ -99,6 +103,10 @@ class TorchRecorder(Recorder):
         if type(node) is dict:
             return {key: self.each_tensor(item, convert) for key, item in node.items()}
         return node
+
+    def hooks_of(self, host: torch.Tensor) -> dict[Any, Any]:
+        with private.without_function_modes():
+            return super().hooks_of(host)
 
     def check_gradient_paths(self) -> None:
         with self.paused():

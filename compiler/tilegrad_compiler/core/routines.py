@@ -1,0 +1,87 @@
+"""Functions of values that are traced once and kept as data, such as the body of a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+
+from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.core.shapes import Symbol
+from tilegrad_compiler.core.values import (
+    Attributes,
+    Inputs,
+    Interpreter,
+    Operator,
+    Step,
+    Value,
+    current_interpreter,
+    interpreting,
+)
+
+
+class Routine:
+    """Calling it applies its steps again. Whatever they use from outside follows `parameters`."""
+
+    def __init__(
+        self, parameters: Sequence[Value], steps: Sequence[Step], outputs: Sequence[Value]
+    ) -> None:
+        used = [x for step in steps for x in step.inputs if x is not None]
+        own = {*parameters, *(y for step in steps for y in step.outputs)}
+        self.captured = [x for x in dict.fromkeys((*used, *outputs)) if x not in own]
+        self.inputs = [*parameters, *self.captured]
+        self.steps, self.outputs = steps, outputs
+
+    def __call__(self, *arguments: Value) -> list[Value]:
+        interpreter = current_interpreter()
+        values = dict(zip(self.inputs, arguments, strict=True))
+        for step in self.steps:
+            with interpreter.attributing(step.origin):
+                inputs = [x and values[x] for x in step.inputs]
+                results = interpreter.apply(step.operator, inputs, step.attributes)
+            values.update(zip(step.outputs, results, strict=True))
+        return [values[y] for y in self.outputs]
+
+    def __repr__(self) -> str:
+        return f"<{len(self.steps)} steps>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Routine) and self._structure == other._structure
+
+    def __hash__(self) -> int:
+        return hash(self._structure)
+
+    @cached_property
+    def _structure(self) -> Hashable:
+        values = (*self.inputs, *(y for step in self.steps for y in step.outputs))
+        number = {value: i for i, value in enumerate((None, *values))}.get
+        steps = tuple(
+            (s.operator, *map(number, s.inputs), *sorted(s.attributes.items())) for s in self.steps
+        )
+        return tuple(map(repr, self.inputs)), steps, tuple(map(number, self.outputs))
+
+
+class Tracer(Interpreter):
+    """Collects steps instead of running them. `vary` gives the routine its own random state."""
+
+    def __init__(self, vary: Callable[[Value], Value] = lambda state: state) -> None:
+        self.outer, self._vary = current_interpreter(), vary
+        self.default_float = self.outer.default_float
+        self.steps: list[Step] = []
+
+    def apply(self, operator: Operator, inputs: Inputs, attributes: Attributes) -> Sequence[Value]:
+        outputs = [Value(y.shape, y.dtype) for y in operator.output_types(inputs, attributes)]
+        self.steps.append(Step(operator, inputs, attributes, outputs, self.origin))
+        return outputs
+
+    def known(self, value: Value) -> NDArray | None:
+        step = next((step for step in reversed(self.steps) if value in step.outputs), None)
+        return self.outer.known(value) if step is None else None
+
+    def size_of(self, symbol: Symbol) -> Value:
+        with interpreting(self.outer):
+            return self.outer.size_of(symbol)
+
+    def random_stream(self) -> tuple[Value, int]:
+        with interpreting(self.outer):
+            state, stream = self.outer.random_stream()
+        return self._vary(state), stream

@@ -1,0 +1,93 @@
+"""Turns our loops into ONNX's. Other passes do not see into subgraphs, so this one comes last."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from tilegrad_compiler.core.values import Array, Step, Value, interpreting
+from tilegrad_compiler.graph.builder import GraphBuilder
+from tilegrad_compiler.graph.nodes import ancestors, origin_of, step_of
+from tilegrad_compiler.operators.control_flow import scan_results
+from tilegrad_compiler.passes.cleanup import remove_dead_code
+
+Lowering = Callable[[ir.Graph], None]
+
+
+def lower_loops(graph: ir.Graph, lower_body: Lowering) -> None:
+    loops = [node for node in graph if node.op_type == "Scan" and node.domain]
+    for node in reversed(loops):  # so that a later loop has let go of what it does not need
+        _lower_scan(graph, node, lower_body)
+    for name in [name for name, value in graph.initializers.items() if not value.uses()]:
+        del graph.initializers[name]
+
+
+def _lower_scan(graph: ir.Graph, node: ir.Node, lower_body: Lowering) -> None:
+    step = step_of(node)
+    carries, rows = step.attributes["carries"], step.attributes["rows"]
+    body, sources = _body_of(step)
+    wanted = {i for i, y in enumerate(node.outputs) if y.uses() or y.is_graph_output()}
+    outputs = _with_needed_carries(body, wanted, carries)
+    kept = [body.outputs[i] for i in outputs]
+    body.outputs.clear()
+    body.outputs.extend(kept)
+    remove_dead_code(body)
+    lower_body(body)
+
+    # The first rows stay even if unused: they give the count.
+    used_rows = [i for i in range(carries, carries + rows) if i == carries or sources[i].uses()]
+    inputs = [*(i for i in outputs if i < carries), *used_rows]
+    for position, source in sources.items():
+        if position not in inputs:
+            source.replace_all_uses_with(node.inputs[position] or source)
+            body.inputs.remove(source)
+    _prefix_names(body, f"{node.name}/")
+    direction, stacked = int(step.attributes["reverse"]), sum(i >= carries for i in outputs)
+    attributes = {"body": body, "num_scan_inputs": len(used_rows)}
+    attributes["scan_input_directions"] = [direction] * len(used_rows)
+    attributes |= {"scan_output_directions": [direction] * stacked} if stacked else {}
+    loop = ir.node("Scan", [node.inputs[i] for i in inputs], attributes, num_outputs=len(outputs))
+    loop.meta["origin"] = origin_of(node)
+    graph.insert_after(node, loop)
+    for old, new in zip((node.outputs[i] for i in outputs), loop.outputs, strict=True):
+        new.type, new.shape, new.name = old.type, old.shape, old.name
+        new.meta.update(old.meta)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+    graph.remove(node, safe=True)
+
+
+def _body_of(step: Step) -> tuple[ir.Graph, dict[int, ir.Value]]:
+    """One turn as a graph of its own, and its input for each operand that is not folded in."""
+    body, carries = step.attributes["body"], step.attributes["carries"]
+    builder, sources = GraphBuilder(), {}
+    builder.origin = step.origin
+    arguments: list[Value] = []
+    for position, (formal, x) in enumerate(zip(body.inputs, step.inputs, strict=True)):
+        if isinstance(x, Array) and position >= carries + step.attributes["rows"]:
+            arguments.append(x)
+        else:
+            arguments.append(argument := builder.input(f"input_{position}", formal))
+            sources[position] = argument.source
+    with interpreting(builder):
+        for position, y in enumerate(scan_results(body, carries, arguments)):
+            builder.output(f"output_{position}", y)
+    return builder.graph, sources
+
+
+def _with_needed_carries(body: ir.Graph, wanted: set[int], carries: int) -> Sequence[int]:
+    while True:
+        read = {x for node in ancestors([body.outputs[i] for i in wanted]) for x in node.inputs}
+        if not (more := {i for i in range(carries) if body.inputs[i] in read} - wanted):
+            return sorted(wanted)
+        wanted = wanted | more
+
+
+def _prefix_names(body: ir.Graph, prefix: str) -> None:
+    """ONNX wants names that are unique across all scopes."""
+    for graph in (body, *body.subgraphs()):
+        produced = (y for node in graph for y in node.outputs)
+        for value in (*graph.inputs, *graph.initializers.values(), *produced):
+            value.name = f"{prefix}{value.name}"
+        for node in graph:
+            node.name = f"{prefix}{node.name}"
