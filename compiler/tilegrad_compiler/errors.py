@@ -39,5 +39,6 @@ def unsupported_operators(places: Mapping[str, str]) -> UnsupportedError:
     rows = "".join(f"\n  {what}\n    at {where}" for what, where in places.items())
     return UnsupportedError(
         f"Unsupported ops found in compiled model:{rows}\n"
-        "Rewrite those lines with other operators, or compute them outside the model."
+        "Rewrite those lines with other operators, or add what is missing with "
+        "tilegrad.register_operator or tilegrad.register_host_operator."
     )

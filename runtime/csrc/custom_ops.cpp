@@ -114,9 +114,14 @@ struct Adapter : ort::CustomOp {
     provider = [](Self) { return "CPUExecutionProvider"; };
     input_count = [](Self) { return size_t{1}; };
     input_characteristic = [](Self, size_t) { return ort::kVariadic; };
-    input_type = input_memory = output_characteristic = [](Self, size_t) { return 0; };
-    output_count = [](Self self) { return of(self).outputs.size(); };
-    output_type = [](Self self, size_t i) { return static_cast<int>(of(self).outputs[i]); };
+    input_type = input_memory = [](Self, size_t) { return 0; };
+    output_count = [](Self self) { return std::max<size_t>(of(self).outputs.size(), 1); };
+    output_characteristic = [](Self self, size_t) {
+      return of(self).outputs.empty() ? ort::kVariadic : 0;
+    };
+    output_type = [](Self self, size_t i) {
+      return of(self).outputs.empty() ? 0 : static_cast<int>(of(self).outputs[i]);
+    };
     least_variadic_inputs = least_variadic_outputs = [](Self) { return 1; };
     inputs_are_homogeneous = outputs_are_homogeneous = [](Self) { return 0; };
     create = [](Self self, ort::Table, const ort::KernelInfo* info, void** kernel) {

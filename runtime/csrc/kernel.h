@@ -101,7 +101,7 @@ struct Operator {
   }
 
   const char* name;
-  std::vector<Type> outputs;
+  std::vector<Type> outputs;  // if empty, whatever the graph declares
   Kernel (*make)(const Attributes&);
 };
 

@@ -1,8 +1,11 @@
 """tilegrad compiles a model's whole training step into one ONNX graph, and runs it."""
 
+from importlib import import_module
 from importlib.metadata import version
+from typing import Any
 
 from tilegrad.executor import PoplarExecutor, inferenceModel, trainingModel
+from tilegrad.operators import register_host_operator, register_operator
 from tilegrad.ops import identity_loss, isRunningOnIpu
 from tilegrad.options import Options
 from tilegrad_compiler.errors import Error
@@ -16,5 +19,14 @@ __all__ = [
     "identity_loss",
     "inferenceModel",
     "isRunningOnIpu",
+    "register_host_operator",
+    "register_operator",
     "trainingModel",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The other front ends load on first use."""
+    if name in ("eager", "xl"):
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,7 +6,7 @@ import copy
 from typing import Any, Self
 
 from tilegrad.frontends import seed_hosts
-from tilegrad_compiler.errors import FrozenError, UsageError
+from tilegrad_compiler.errors import Error, FrozenError, UsageError
 
 
 class Options:
@@ -14,7 +14,7 @@ class Options:
 
     def __init__(self) -> None:
         self._frozen = False
-        self._values: dict[str, Any] = {"native_kernels": True}
+        self._values: dict[str, Any] = {"native_kernels": True, "use_model": False}
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -41,6 +41,12 @@ class Options:
         self._set("random_seed", random_seed, int)
         seed_hosts(random_seed)
         return self
+
+    def useIpuModel(self, use_model: bool) -> Self:
+        """Chooses the IPU simulator instead of onnxruntime. Only False is supported."""
+        if use_model:
+            raise Error("This version has no IPU simulator. Leave it off to run on onnxruntime.")
+        return self._set("use_model", use_model, bool)
 
     def useNativeKernels(self, use: bool) -> Self:
         """With False, standard ONNX operators do all the arithmetic. Slower; for comparing."""

@@ -9,16 +9,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from inspect import BoundArguments
 from typing import Any, ClassVar
 
 from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.capture.aliases import Alias
 from tilegrad_compiler.capture.attributes import AttributeRead, noting_reads, restored
 from tilegrad_compiler.capture.origins import current_origin
-from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.capture.validation import harmless_answer
+from tilegrad_compiler.core.dtypes import BOOL, NDArray
 from tilegrad_compiler.core.values import Value, interpreting
 from tilegrad_compiler.errors import Error, unsupported_operators
 from tilegrad_compiler.graph.builder import GraphBuilder
+from tilegrad_compiler.operators.assertions import confirmed
 from tilegrad_compiler.training.loss import LossMark
 
 Tensor = Any
@@ -51,6 +54,10 @@ class Recorder(ABC):
         self.hooks: dict[Value, dict[Any, Callable[[Tensor], Tensor | None]]] = {}
         self.reads: list[AttributeRead] = []
         self.unsupported: dict[str, str] = {}
+        self.checks: list[Value] = []
+        """Values that a step must compute, because doing so fails if a condition is broken."""
+        self.update_conditions: dict[Value, Value] = {}
+        self.reads_strides = False
         self._paths = {id(module): path for path, module in self.modules.items()}
 
     @abstractmethod
@@ -69,6 +76,9 @@ class Recorder(ABC):
 
     @abstractmethod
     def gradient_mode(self, enabled: bool) -> AbstractContextManager[Any]: ...
+
+    def prepare(self, call: BoundArguments) -> None:  # noqa: B027
+        """Does to the model what must last beyond the recording."""
 
     def hooks_of(self, host: Tensor) -> dict[Any, Any]:
         return dict(host._backward_hooks or {})
@@ -135,6 +145,28 @@ class Recorder(ABC):
                 "`if`), or return it and read it outside the model."
             )
         return data
+
+    def scalar(self, tensor: Tensor) -> Any:
+        """A read that only guards a `raise` gets the other answer, which each step then checks."""
+        if (
+            self.builder.known(self.read(tensor)) is None
+            and (answer := harmless_answer()) is not None
+        ):
+            self.expect(tensor, answer)
+            return answer
+        return self.elements(tensor).item()
+
+    def expect(
+        self, tensor: Tensor, truth: bool, complaint: str = "the model's own check failed."
+    ) -> None:
+        condition = self.read(tensor).cast(BOOL)
+        self.checks.append(confirmed(condition if truth else ~condition, complaint))
+
+    def use_only_if(self, weight: Tensor, condition: Value) -> None:
+        """For a weight that eager code skips in some steps, where it then gets no update."""
+        key = self.read(weight)
+        earlier = self.update_conditions.get(key)
+        self.update_conditions[key] = earlier | condition if earlier else condition
 
     def mark_loss(self, tensor: Tensor, explicit: bool) -> None:
         self.locate()

@@ -10,7 +10,6 @@ from tilegrad_compiler.core.dtypes import BOOL, INT64, UINT8
 from tilegrad_compiler.core.shapes import axis_of, fixed, numel, replaced
 from tilegrad_compiler.core.values import Value, constant, current_interpreter, full, op
 from tilegrad_compiler.errors import OutOfRangeError, UnsupportedError
-from tilegrad_compiler.functions.arithmetic import with_gradient_of
 from tilegrad_compiler.functions.promotion import Scalable, as_value
 from tilegrad_compiler.functions.registry import function
 from tilegrad_compiler.operators.indexing import without_wraparound
@@ -21,26 +20,6 @@ Indices = Sequence[Value | None]
 
 def at_least_1d(x: Value) -> Value:
     return x if x.ndim else x.reshape(1)
-
-
-@function()
-def embedding(
-    weight: Value,
-    indices: Value,
-    padding_idx: int = -1,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> Value:
-    size = fixed(weight.shape[0])
-    rows = op.Gather(weight, without_wraparound(indices, size), axis=0)
-    if scale_grad_by_freq:
-        counts = op.GatherGrad(full(indices.shape, 1, rows.dtype), indices, axis=0, size=size)
-        frequency = op.Gather(counts, indices, axis=0).reshape(*indices.shape, 1)
-        rows = with_gradient_of(rows, rows / frequency)
-    if padding_idx >= 0:
-        padding = op.Equal(indices, padding_idx).reshape(*indices.shape, 1)
-        rows = with_gradient_of(rows, op.Where(padding, 0, rows))
-    return rows
 
 
 @function()

@@ -1,10 +1,11 @@
-"""Batch, layer and group normalization."""
+"""Batch, layer, group and root-mean-square normalization."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
-from tilegrad_compiler.core.dtypes import widened
+from tilegrad_compiler.core.dtypes import float_limits, widened
 from tilegrad_compiler.core.shapes import Shape, numel
 from tilegrad_compiler.core.values import Value, apply, constant, op
 from tilegrad_compiler.functions.registry import function
@@ -90,3 +91,31 @@ def native_batch_norm(
     count = constant(numel(x.shape[axis] for axis in axes), variance.dtype)
     updates = moved(running_mean, mean), moved(running_var, variance * (count / (count - 1)))
     return y, mean, 1 / op.Sqrt(variance + eps), *updates
+
+
+function("_native_batch_norm_legit.default", writes=(3, 4))(native_batch_norm)
+
+
+@function("_native_batch_norm_legit.no_stats")
+def batch_norm_alone(
+    x: Value, weight: Value | None, bias: Value | None, training: bool, momentum: float, eps: float
+) -> Sequence[Value | None]:
+    return native_batch_norm(x, weight, bias, None, None, training, momentum, eps)[:3]
+
+
+@function("_batch_norm_with_update", writes=(3, 4))
+def batch_norm_with_update(x: Value, *operands: Any) -> Sequence[Value | None]:
+    *tensors, momentum, eps = operands
+    results = native_batch_norm(x, *tensors, True, momentum, eps)  # type: ignore[call-arg, arg-type]
+    return *results[:3], None, *results[3:]
+
+
+@function()
+def rms_norm(
+    x: Value, normalized_shape: Sequence[int], weight: Value | None = None, eps: float | None = None
+) -> Value:
+    shape, wide = tuple(normalized_shape), x.cast(widened(x.dtype))
+    require(x.shape[-len(shape) :] == shape, f"The input {x} does not end in {list(shape)}.")
+    eps = float(float_limits(wide.dtype).eps) if eps is None else eps
+    y = wide / op.Sqrt((wide * wide).mean(range(x.ndim - len(shape), x.ndim)) + eps)
+    return (y if weight is None else y * weight.cast(y.dtype)).cast(x.dtype)

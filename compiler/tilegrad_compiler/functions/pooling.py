@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
 
-from tilegrad_compiler.core.dtypes import NDArray
-from tilegrad_compiler.core.shapes import fixed, fixed_shape
-from tilegrad_compiler.core.values import Value, apply, constant, op
+from tilegrad_compiler.core.dtypes import INT64, NDArray
+from tilegrad_compiler.core.shapes import fixed, fixed_shape, numel, replaced
+from tilegrad_compiler.core.values import Value, apply, constant, full, op
 from tilegrad_compiler.functions.convolution import Sizes, per_axis
 from tilegrad_compiler.functions.promotion import promoting
 from tilegrad_compiler.functions.registry import function
-from tilegrad_compiler.operators.layout import pad
+from tilegrad_compiler.operators.indexing import without_wraparound
+from tilegrad_compiler.operators.layout import narrow, pad
+from tilegrad_compiler.operators.pooling import largest_of_windows
 from tilegrad_compiler.operators.table import require
 from tilegrad_compiler.operators.windows import Ints, Windows
 
@@ -109,3 +112,60 @@ def adaptive_avg_pool(x: Value, output_size: Sequence[int]) -> Value:
 for _rank in (2, 3):
     function(f"max_pool{_rank}d_with_indices")(partial(max_pool, _rank))
     function(f"avg_pool{_rank}d")(partial(avg_pool, _rank))
+
+
+def _largest_at(x: Value, per_axis_places: Sequence[NDArray]) -> Sequence[Value]:
+    """Maxima over windows that are given axis by axis, each as [windows, taps]."""
+    rank = len(per_axis_places)
+    sizes, counts = fixed_shape(x.shape[-rank:]), [len(places) for places in per_axis_places]
+    spread = [
+        np.expand_dims(places, [a for a in range(2 * rank) if a % rank != axis])
+        for axis, places in enumerate(per_axis_places)
+    ]
+    places = np.ravel_multi_index(spread, sizes).reshape(math.prod(counts), -1)
+    planes = batched(x, rank)
+    results = largest_of_windows(planes.reshape(*planes.shape[:2], math.prod(sizes)), places)
+    return [result.reshape(*x.shape[:-rank], *counts) for result in results]
+
+
+@function("adaptive_max_pool2d", "adaptive_max_pool3d")
+def adaptive_max_pool(x: Value, output_size: Sequence[int]) -> Sequence[Value]:
+    pairs = zip(fixed_shape(x.shape[-len(output_size) :]), output_size, strict=True)
+    return _largest_at(x, [adaptive_places(*pair)[0] for pair in pairs])
+
+
+@function("fractional_max_pool2d", "fractional_max_pool3d")
+def fractional_max_pool(
+    x: Value, kernel_size: Sequence[int], output_size: Sequence[int], random_samples: Value
+) -> Sequence[Value]:
+    """Graham's pooling: a random number for each plane and axis places the windows."""
+    rank, planes = len(output_size), batched(x, len(output_size))
+    sizes, lead = fixed_shape(x.shape[-rank:]), planes.shape[:2]
+    samples = narrow(random_samples, 0, 0, fixed(lead[0])).reshape(*lead, rank)
+    corners = constant(0, INT64)
+    for axis, (size, width, count) in enumerate(zip(sizes, kernel_size, output_size, strict=True)):
+        which = 1 - axis if rank == 2 else axis  # PyTorch's order differs between the two
+        sample, spacing = narrow(samples, 2, which, which + 1), (size - width) / max(count - 1, 1)
+        numbers = constant(np.arange(count), sample.dtype)
+        starts = ((numbers + sample) * spacing).cast(INT64) - (sample * spacing).cast(INT64)
+        starts = op.Where(numbers < count - 1, starts, size - width)
+        corners = corners * size + starts.reshape(*lead, *replaced((1,) * rank, axis, count))
+    taps = np.ravel_multi_index(tuple(np.indices(kernel_size)), sizes).ravel()
+    places = corners.reshape(*corners.shape, 1) + taps
+    places = places.reshape(*lead, math.prod(output_size) * len(taps))
+    candidates = op.GatherElements(planes.reshape(*lead, math.prod(sizes)), places, axis=2)
+    y, which_tap = largest_of_windows(
+        candidates, np.arange(fixed(places.shape[2])).reshape(-1, len(taps))
+    )
+    results = y, op.GatherElements(places, which_tap, axis=2)
+    return [result.reshape(*x.shape[:-rank], *output_size) for result in results]
+
+
+@function("max_unpool2d", "max_unpool3d")
+def max_unpool(x: Value, indices: Value, output_size: Sequence[int], *geometry: Sizes) -> Value:
+    rank, size = len(output_size), math.prod(output_size)
+    flat = (numel(x.shape[:-rank]), numel(x.shape[-rank:]))
+    places = without_wraparound(indices, size).reshape(*flat)
+    zeros = full((flat[0], size), 0, x.dtype)
+    y = op.ScatterElements(zeros, places, x.reshape(*flat), axis=1, reduction="none")
+    return y.reshape(*x.shape[:-rank], *output_size)

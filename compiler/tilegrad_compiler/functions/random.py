@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 
 from tilegrad_compiler.core.dtypes import FLOAT32, DType, float_limits, widened
-from tilegrad_compiler.core.shapes import Dim
+from tilegrad_compiler.core.shapes import Dim, broadcast
 from tilegrad_compiler.core.values import Value, current_interpreter, full, op
-from tilegrad_compiler.functions.promotion import Scalable, as_value
+from tilegrad_compiler.functions.arithmetic import with_gradient_of
+from tilegrad_compiler.functions.promotion import Scalable, as_value, float_type, result_type
 from tilegrad_compiler.functions.registry import function
 from tilegrad_compiler.operators.table import require
 
@@ -47,6 +48,28 @@ def randn_like(x: Value, dtype: DType | None = None) -> Value:
 @function()
 def uniform(x: Value, low: float = 0, high: float = 1) -> Value:
     return (draw(x.shape, widened(x.dtype)) * (high - low) + low).cast(x.dtype)
+
+
+@function()
+def normal(
+    mean: Scalable, std: Scalable = 1, size: Sequence[Dim] | None = None, dtype: DType | None = None
+) -> Value:
+    """As in PyTorch, the gradients of the mean and the deviation are zero."""
+    dtype = dtype or float_type(result_type(mean, std))
+    centre, spread = (as_value(x, widened(dtype)) for x in (mean, std))
+    noise = randn(broadcast(centre.shape, spread.shape) if size is None else size, spread.dtype)
+    return with_gradient_of(noise * spread + centre, noise * 0 * (spread + centre)).cast(dtype)
+
+
+@function("normal_", "normal_functional")
+def fill_normal(x: Value, mean: float = 0, std: float = 1) -> Value:
+    return normal(mean, std, x.shape, x.dtype)
+
+
+@function()
+def native_dropout(x: Value, p: float, train: bool | None) -> tuple[Value, Value]:
+    factors = dropout(full(x.shape, 1, x.dtype), p, train is not False)
+    return x * factors, factors > 0
 
 
 @function()

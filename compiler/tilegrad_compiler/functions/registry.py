@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 Body = TypeVar("Body", bound=Callable[..., Any])
@@ -13,6 +15,16 @@ class Function(NamedTuple):
     writes: tuple[int, ...]
     """Arguments that it updates. Their new values, or None, follow its other results."""
 
+    def accepts(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """False for an overload of the same name that it was not written for."""
+        try:
+            _signature(self.body).bind(*args, **kwargs)
+        except TypeError:
+            return False
+        return True
+
+
+_signature = cache(inspect.signature)
 
 FUNCTIONS: dict[str, Function] = {}
 
@@ -27,3 +39,10 @@ def function(*names: str, writes: tuple[int, ...] = ()) -> Callable[[Body], Body
         return body
 
     return register
+
+
+def function_for(name: str, overload: str) -> Function | None:
+    """An in-place form such as `add_` has the function of `add`, unless it has its own."""
+    plain = name if name.endswith("__") else name.removesuffix("_")
+    keys = (name, f"{plain}.{overload or 'default'}", plain)
+    return next((FUNCTIONS[key] for key in keys if key in FUNCTIONS), None)

@@ -129,6 +129,8 @@ def evaluate(value: Value) -> NDArray | None:
         for node in value.source.graph or ():
             if node in needed:
                 step = step_of(node)
+                if step.operator.name == "HostCall":
+                    return None
                 if not all(x in known or isinstance(x, Array) for x in step.inputs):
                     return None
                 inputs = [known.get(x, x) for x in step.inputs]

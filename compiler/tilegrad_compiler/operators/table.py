@@ -23,19 +23,22 @@ Rule = TypeVar("Rule", bound=Callable[..., Thunks])
 Expansion = TypeVar("Expansion", bound=Callable[..., Value | Sequence[Value]])
 
 
+def add_operator(name: str, **fields: Any) -> None:
+    assert name not in OPERATORS
+    OPERATORS[name] = Operator(name, **fields)
+
+
 def standard(
     name: str, infer: Callable[..., Any], kernel: Callable[..., Any], **fields: Any
 ) -> Callable[[Rule], Rule]:
     """Adds an ONNX operator. Decorates its gradient rule, or takes it as `gradient=`."""
-    assert name not in OPERATORS
-    OPERATORS[name] = Operator(name, infer, kernel, is_standard=True, **fields)
+    add_operator(name, infer=infer, kernel=kernel, is_standard=True, **fields)
     return gradient(name)
 
 
 def composite(name: str, **fields: Any) -> Callable[[Expansion], Expansion]:
     """Adds an operator of our own. Decorates its expansion."""
-    assert name not in OPERATORS
-    OPERATORS[name] = Operator(name, **fields)
+    add_operator(name, **fields)
     return expansion(name)
 
 

@@ -25,6 +25,8 @@ def remove_gradient_markers(graph: ir.Graph) -> None:
 
 def fold_constants(graph: ir.Graph) -> None:
     def fold(step: Step) -> Replacement:
+        if step.operator.name == "HostCall":  # it may have effects, or read what we cannot see
+            return None
         if not all(x is None or isinstance(x, Array) for x in step.inputs):
             return None
         limit = _FOLDED_GROWTH + sum(x.data.size for x in step.inputs if isinstance(x, Array))

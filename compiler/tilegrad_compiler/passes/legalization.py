@@ -30,7 +30,7 @@ def legalize(graph: ir.Graph, has_kernel: HasKernel) -> None:
     missing: dict[str, str] = {}
 
     def make_legal(step: Step) -> Replacement:
-        if step.operator.name == "Scan" or has_kernel(step):  # a loop is lowered after all else
+        if not step.operator.widens or has_kernel(step):  # loops and host calls take any type
             return None
         for narrow in dict.fromkeys(x.dtype for x in reversed(step.inputs) if x is not None):
             for wide in _WIDER.get(narrow, ()):

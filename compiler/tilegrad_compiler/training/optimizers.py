@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tilegrad_compiler.core.values import Value, apply
+from tilegrad_compiler.core.values import OPERATORS, Value, apply, in_full_precision, op
 
 Settings = Mapping[str, Any]
 """A parameter group, with the keys of `torch.optim`."""
@@ -25,12 +25,21 @@ class UpdateRule(NamedTuple):
         return "step", *self.moments
 
     def apply(
-        self, weight: Value, gradient: Value, settings: Sequence[Value], state: Sequence[Value]
+        self,
+        weight: Value,
+        gradient: Value,
+        settings: Sequence[Value],
+        state: Sequence[Value],
+        condition: Value | None = None,
     ) -> Sequence[Value]:
-        """The new weight, then the new state."""
-        gradient = -gradient if self.maximize else gradient
+        """The new weight, then the new state. Nothing changes where `condition` is false."""
         step, *moments = state
-        return apply(self.operator, weight, gradient, step, *settings, *moments, **self.attributes)
+        inputs = weight, -gradient if self.maximize else gradient, step, *settings, *moments
+        if condition is None:
+            return apply(self.operator, *inputs, **self.attributes)
+        operator = OPERATORS[self.operator]  # expanded, for the native kernel always writes
+        new = in_full_precision(operator, inputs, self.attributes, operator.expand)
+        return [op.Where(condition, *pair) for pair in zip(new, (weight, *state), strict=True)]
 
     def settings(self, group: Settings) -> list[float]:
         named = {**group, **dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))}

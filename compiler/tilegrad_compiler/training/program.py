@@ -47,4 +47,6 @@ class Program:
     result_tree: Tree = None
     written_arguments: dict[int, str] = field(default_factory=dict)
     """The output for each tensor of the call that `forward` changes in place."""
+    reads_strides: bool = False
+    """Whether it is right only for tensors that lie in storage as new ones do."""
     reads: list[AttributeRead] = field(default_factory=list)

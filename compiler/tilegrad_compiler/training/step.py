@@ -5,12 +5,13 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 from tilegrad_compiler.capture.recorder import Recorder, Source
 from tilegrad_compiler.capture.trees import flatten, tensor_names, unflatten
 from tilegrad_compiler.core.dtypes import FLOAT32, FLOAT64, INT64
-from tilegrad_compiler.core.values import Origin, Value, constant, full, interpreting
+from tilegrad_compiler.core.values import Origin, Value, constant, full, interpreting, op
 from tilegrad_compiler.graph.builder import RANDOM_STATE
 from tilegrad_compiler.graph.nodes import Traced, steps_of
 from tilegrad_compiler.passes.pipeline import Observer
@@ -52,6 +53,7 @@ class _Assembly:
     ) -> Program:
         recorder, program = self.recorder, self.program
         gradients: dict[Value, Value] = {}
+        recorder.prepare(call)
         with recorder.recording():
             arguments = self._feed(call)
             with recorder.gradient_mode(True):
@@ -64,8 +66,10 @@ class _Assembly:
                 wrt = [source.initial for source in self._trainable(groups)]
                 gradients = recorder.gradients([(loss, full(loss.shape, 1, loss.dtype))], wrt)
                 self.show("backward")
-        program.reads = recorder.reads
+        program.reads, program.reads_strides = recorder.reads, recorder.reads_strides
         with interpreting(self.builder):
+            if recorder.checks:
+                self.builder.output("checks", reduce(op.And, recorder.checks))
             self._carry_state(groups or (), gradients)
         self.show("update")
         return program
@@ -157,7 +161,8 @@ class _Assembly:
             )
             for key in rule.state
         ]
-        weight, *new_state = rule.apply(weight, g, settings, state)
+        condition = self.recorder.update_conditions.get(source.initial)
+        weight, *new_state = rule.apply(weight, g, settings, state, condition)
         for old, new in zip(state, new_state, strict=True):
             self.builder.output(f"{old.source.name}{NEXT}", new)
         return weight

@@ -46,7 +46,8 @@ void conv_grad_weight(Call& call, const Windows& windows, Index groups) {
     require(counts[axis] <= plane.counts[axis], "the gradient is larger than the output");
   }
   const Index depth = channels / groups, filters = all_filters / groups;
-  const Index area = product(plane.sizes), padded = product(plane.padded), outputs = product(counts);
+  const Index area = product(plane.sizes), padded = product(plane.padded),
+              outputs = product(counts);
   const float* x = input.as<float>(batch * channels * area);
   const float* g = gradient.as<float>(batch * all_filters * outputs);
 
@@ -69,7 +70,9 @@ void conv_grad_weight(Call& call, const Windows& windows, Index groups) {
   if (product(shape) == 0) return;
 
   const int vectors = filters <= kLanes ? 1 : filters <= 2 * kLanes ? 2 : kMostVectors;
-  const auto add_tile = vectors == 1 ? accumulate<1> : vectors == 2 ? accumulate<2> : accumulate<kMostVectors>;
+  const auto add_tile = vectors == 1   ? accumulate<1>
+                        : vectors == 2 ? accumulate<2>
+                                       : accumulate<kMostVectors>;
   const Index width = vectors * kLanes, panels = ceil_div(filters, width);
 
   // A panel is [place][filter] for `width` filters of one group.
@@ -82,7 +85,8 @@ void conv_grad_weight(Call& call, const Windows& windows, Index groups) {
     for (Index i = begin; i < end; ++i) {
       const Index panel = i / batch, first = panel % panels * width;
       const Index real = std::min(width, filters - first);
-      const float* from = g + (i % batch * all_filters + panel / panels * filters + first) * outputs;
+      const float* from =
+          g + (i % batch * all_filters + panel / panels * filters + first) * outputs;
       float* to = &transposed[i * outputs * width];
       for (Index p = 0; p < outputs; ++p, to += width) {
         for (Index f = 0; f < real; ++f) to[f] = from[f * outputs + p];
@@ -108,16 +112,18 @@ void conv_grad_weight(Call& call, const Windows& windows, Index groups) {
     }
     for (Index f = 0; f < std::min(width, filters - first); ++f) {
       float* row = result + (group * filters + first + f) * tap_count;
-      for (Index tap = begin; tap < std::min(end, tap_count); ++tap) row[tap] = sums[tap * width + f];
+      for (Index tap = begin; tap < std::min(end, tap_count); ++tap)
+        row[tap] = sums[tap * width + f];
     }
   });
 }
 
-const Operator kOperator{"ConvGradWeight", {Type::kFloat}, [](const Attributes& attributes) -> Kernel {
-  return [windows = Windows(attributes), groups = attributes.integer("group")](Call& call) {
-    conv_grad_weight(call, windows, groups);
-  };
-}};
+const Operator kOperator{
+    "ConvGradWeight", {Type::kFloat}, [](const Attributes& attributes) -> Kernel {
+      return [windows = Windows(attributes), groups = attributes.integer("group")](Call& call) {
+        conv_grad_weight(call, windows, groups);
+      };
+    }};
 
 }  // namespace
 }  // namespace tilegrad

@@ -48,7 +48,9 @@ void gather_grad(Call& call, size_t axis, Index size) {
 
 const Operator kOperators[] = {
     {"ReluGrad", {Type::kFloat}, [](const Attributes&) { return Kernel(relu_grad); }},
-    {"GatherGrad", {Type::kFloat}, [](const Attributes& attributes) -> Kernel {
+    {"GatherGrad",
+     {Type::kFloat},
+     [](const Attributes& attributes) -> Kernel {
        const Index axis = attributes.integer("axis"), size = attributes.integer("size");
        return [=](Call& call) { gather_grad(call, axis, size); };
      }},

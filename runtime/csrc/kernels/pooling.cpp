@@ -23,7 +23,8 @@ void max_pooling(Call& call, const Windows& windows) {
     int32_t first = -1;
     for (Index t = 0; t < taps && first < 0; ++t) first = padded[corners[o] + offsets[t]];
     require(first >= 0, "a window lies wholly in the padding");
-    for (Index t = 0; t < taps; ++t) table[t * outputs + o] = std::max(first, padded[corners[o] + offsets[t]]);
+    for (Index t = 0; t < taps; ++t)
+      table[t * outputs + o] = std::max(first, padded[corners[o] + offsets[t]]);
   }
 
   Shape shape = plane.counts;
@@ -70,10 +71,14 @@ void max_pooling_grad(Call& call, Shape shape) {
 }
 
 const Operator kOperators[] = {
-    {"MaxPooling", {Type::kFloat, Type::kInt64}, [](const Attributes& attributes) -> Kernel {
+    {"MaxPooling",
+     {Type::kFloat, Type::kInt64},
+     [](const Attributes& attributes) -> Kernel {
        return [windows = Windows(attributes)](Call& call) { max_pooling(call, windows); };
      }},
-    {"MaxPoolingGrad", {Type::kFloat}, [](const Attributes& attributes) -> Kernel {
+    {"MaxPoolingGrad",
+     {Type::kFloat},
+     [](const Attributes& attributes) -> Kernel {
        return [sizes = attributes.integers("sizes")](Call& call) { max_pooling_grad(call, sizes); };
      }},
 };

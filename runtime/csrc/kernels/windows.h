@@ -12,7 +12,8 @@ inline Shape grid_offsets(const Shape& sizes, const Shape& counts, const Shape& 
     Shape longer;
     longer.reserve(offsets.size() * counts[axis]);
     for (const Index outer : offsets) {
-      for (Index i = 0; i < counts[axis]; ++i) longer.push_back(outer * sizes[axis] + i * steps[axis]);
+      for (Index i = 0; i < counts[axis]; ++i)
+        longer.push_back(outer * sizes[axis] + i * steps[axis]);
     }
     offsets = std::move(longer);
   }

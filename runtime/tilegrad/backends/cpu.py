@@ -12,6 +12,7 @@ import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as ort
 
 from tilegrad.backends import kernels
+from tilegrad.backends.host_calls import call_sites
 from tilegrad.backends.in_place import write_state_in_place
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
@@ -59,6 +60,7 @@ class CpuExecutable:
         options.log_severity_level = 4  # failures become exceptions
         library = kernels.library_path(instruction_set or kernels.instruction_sets()[0])
         options.register_custom_ops_library(str(library))
+        self._call_sites = call_sites(graph, library)
         try:
             self._session = onnxruntime.InferenceSession(
                 to_model(graph).SerializeToString(), options, ["CPUExecutionProvider"]
@@ -88,6 +90,10 @@ class CpuExecutable:
             if results:
                 self._session.run_with_iobinding(self._binding)
         except _REFUSALS as error:
+            for site in self._call_sites:
+                if failure := site.failure:
+                    site.failure = None
+                    raise failure from None
             raise self._explained("The step failed and changed nothing", error) from None
         return results
 

@@ -15,6 +15,7 @@ from tilegrad.session.state import StateBinding
 from tilegrad.session.watch import AttributeWatch
 from tilegrad_compiler.capture.trees import unflatten
 from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.errors import Error
 from tilegrad_compiler.passes.pipeline import Observer
 from tilegrad_compiler.training.program import NEXT, HostTensor, Program
 
@@ -22,6 +23,10 @@ from tilegrad_compiler.training.program import NEXT, HostTensor, Program
 def traits(tensors: Sequence[Tensor]) -> list[Any]:
     """All that a trace can learn about tensors."""
     return [(x.shape, x.dtype, x.requires_grad, tuple(x._backward_hooks or ())) for x in tensors]
+
+
+def _lies_plainly(x: Tensor) -> bool:
+    return bool(x.is_contiguous()) and not x.storage_offset()
 
 
 class Variant:
@@ -42,7 +47,7 @@ class Variant:
         self._binding_arguments = slots, written, frontend, link, random_state
         self._frontend = frontend
         self._arguments, self._written_arguments = program.arguments, program.written_arguments
-        self._result_tree = program.result_tree
+        self._result_tree, self._reads_strides = program.result_tree, program.reads_strides
         self._results = [
             (name, frontend.loss_from_numpy if name == "loss" else frontend.from_numpy)
             for name in program.results
@@ -61,6 +66,11 @@ class Variant:
 
     def run(self, tensors: Sequence[Tensor]) -> Any:
         frontend = self._frontend
+        if self._reads_strides and not all(map(_lies_plainly, (*tensors, *self._tensors))):
+            raise Error(
+                "The model uses as_strided, so its inputs and weights must be contiguous and "
+                "start their storage. Pass x.clone(memory_format=torch.contiguous_format)."
+            )
         if not self._state.holds():
             self.bind_state()
         arrays = (np.asarray(frontend.to_numpy(x), order="C") for x in tensors)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,21 +14,14 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils.hooks import RemovableHandle
 
 from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch.coarse import COARSE, record_whole
 from tilegrad_compiler.capture.pytorch.custom_gradients import inner_gradients
 from tilegrad_compiler.core.values import op
 from tilegrad_compiler.errors import Error
-from tilegrad_compiler.functions.registry import FUNCTIONS
 
 if TYPE_CHECKING:
     from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
 
-# Operators that stay whole, with the names of their positional parameters.
-_COARSE: dict[Any, tuple[str, str]] = {
-    functional.linear: ("linear", "input weight bias"),
-    functional.scaled_dot_product_attention: ("scaled_dot_product_attention", "query key value"),
-    private.cross_entropy_loss: ("cross_entropy_loss", "input target"),
-    torch.dropout: ("dropout", "input p train"),
-}
 _LOSSES = frozenset(
     getattr(functional, name)
     for name in dir(functional)
@@ -47,11 +39,11 @@ class CallMode(TorchFunctionMode):
     ) -> Any:
         recorder = self.recorder
         args, kwargs = recorder.faked(args), recorder.faked(kwargs or {})
-        if func in _SPECIAL:
+        if func in _SPECIAL and not private.in_function_transform():
             recorder.locate()
             return _SPECIAL[func](recorder, *args, **kwargs)
-        if func in _COARSE:
-            return self._whole(func, args, kwargs)
+        if func in COARSE and not private.in_function_transform():
+            return record_whole(recorder, func, args, kwargs)
         if getattr(func, "__module__", None) != functional.__name__:
             return func(*args, **kwargs)
         with self:  # PyTorch turns the mode off for the call, and we want to see inside
@@ -59,23 +51,6 @@ class CallMode(TorchFunctionMode):
         if func in _LOSSES:
             recorder.mark_loss(result, explicit=False)
         return result
-
-    def _whole(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        recorder, (name, parameters) = self.recorder, _COARSE[func]
-        kwargs = dict(kwargs)
-        args = [*args, *(kwargs.pop(p) for p in parameters.split()[len(args) :] if p in kwargs)]
-        with recorder.paused():
-            result = func(*args, **kwargs)
-        if torch.is_autocast_enabled("cpu"):  # the casts happen below this mode
-            cast = partial(_as_float, result.dtype)
-            args, kwargs = recorder.each_tensor((args, kwargs), cast)
-        recorder.locate()
-        with recorder.paused():
-            return recorder.lowering.record(name, FUNCTIONS[name], args, kwargs, lambda: result)
-
-
-def _as_float(dtype: torch.dtype, x: Tensor) -> Tensor:
-    return x.to(dtype) if x.is_floating_point() else x
 
 
 def _register_hook(recorder: TorchRecorder, x: Tensor, hook: Callable[..., Any]) -> RemovableHandle:
@@ -101,6 +76,12 @@ def _require_grad(recorder: TorchRecorder, x: Tensor, requires_grad: bool = True
     return x.requires_grad_(requires_grad)
 
 
+def _scalar(recorder: TorchRecorder, x: Tensor) -> Any:
+    if x.numel() != 1:
+        raise Error(f"A tensor with {x.numel()} elements cannot be converted to a scalar.")
+    return recorder.scalar(x)
+
+
 def _refusing(message: str) -> Callable[..., None]:
     def refuse(*_: Any, **__: Any) -> None:
         raise Error(message)
@@ -120,6 +101,8 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.requires_grad.__set__: _require_grad,  # type: ignore[attr-defined]
     Tensor.requires_grad_: _require_grad,
+    Tensor.__bool__: lambda recorder, x: bool(_scalar(recorder, x)),
+    Tensor.item: _scalar,
     Tensor.tolist: lambda recorder, x: recorder.elements(x).tolist(),
     Tensor.numpy: lambda recorder, x, force=False: recorder.elements(x).copy(),
     Tensor.__array__: lambda recorder, x, dtype=None: np.array(recorder.elements(x), dtype),

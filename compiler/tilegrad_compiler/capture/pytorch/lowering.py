@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from tilegrad_compiler.capture.aliases import Alias
 from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch.decompositions import (
+    USER_DEFINED,
+    decomposition_of,
+    functional_form,
+)
+from tilegrad_compiler.capture.pytorch.host_operators import host_function, runs_on_host
 from tilegrad_compiler.capture.pytorch.types import numpy_type, to_numpy
+from tilegrad_compiler.capture.pytorch.views import view_of
+from tilegrad_compiler.capture.trees import flatten, unflatten
 from tilegrad_compiler.core.dtypes import FLOATS
 from tilegrad_compiler.core.values import Value, constant, op, zeros_like
 from tilegrad_compiler.errors import Error, UnsupportedError
-from tilegrad_compiler.functions.registry import FUNCTIONS, Function
+from tilegrad_compiler.functions.registry import Function, function_for
+from tilegrad_compiler.operators.host import call_host
 
 if TYPE_CHECKING:
     from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
@@ -23,30 +34,48 @@ aten = torch.ops.aten
 Keywords = dict[str, Any]
 
 _PLACEMENT = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking"})
-_DETACH = Function(op.Identity, ())
+_METADATA = (torch.ops.prim.device, aten.is_same_size, aten._assert_tensor_metadata)
+
+
+@dataclass
+class Call:
+    """One use of an operator. `fake` gives its results' shapes, and PyTorch's own complaints."""
+
+    label: str
+    args: Sequence[Any]
+    kwargs: Keywords
+    fake: Callable[[], Any]
+    targets: Sequence[Tensor] = ()
+    """The tensors that the results are written to, if any."""
 
 
 class LoweringMode(private.TorchDispatchMode):
     def __init__(self, recorder: TorchRecorder) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.recorder = recorder
+        self._decomposing: list[str] = []
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Keywords | None = None
     ) -> Any:
         recorder, kwargs = self.recorder, kwargs or {}
-        if recorder.is_paused or func is torch.ops.prim.device.default:
+        if recorder.is_paused or func.overloadpacket in _METADATA or func.namespace == "profiler":
             return func(*args, **kwargs)
         with private.without_function_modes():
-            recorder.locate()
+            if not self._decomposing:
+                recorder.locate()
             if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
                 return self._literal(args[0])
             args, kwargs = recorder.faked(args), recorder.faked(kwargs)
             if func is aten._local_scalar_dense.default:
                 return recorder.elements(args[0]).item()
+            if func.overloadpacket is aten._assert_async:
+                return recorder.expect(args[0], True, *args[1:])
+            if func is aten._linalg_check_errors.default:  # our solvers check for themselves
+                return None
             return self._lower(func, args, kwargs)
 
-    def _literal(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _literal(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, private.FakeTensor):
             return tensor
         numpy_type(tensor.dtype)
@@ -55,84 +84,121 @@ class LoweringMode(private.TorchDispatchMode):
         return self.recorder.stand_in(op.Identity(constant(data)))
 
     def _lower(self, func: private.OpOverload, args: Sequence[Any], kwargs: Keywords) -> Any:
-        name, overload = private.names_of(func)
-        written = private.written_arguments(func)
-        plain = name.removesuffix("_") if written else name
-        function = FUNCTIONS.get(f"{plain}.{overload}") or FUNCTIONS.get(plain)
-        function = _DETACH if plain == "detach" else function
-        label = func.name()
-        if function is None or len(written) > 1:
-            return self._refuse(label, partial(func, *args, **kwargs))
+        label, written = func.name(), private.written_arguments(func)
+        call = Call(label, args, kwargs, partial(func, *args, **kwargs))
+        function = function_for(*private.names_of(func))
         if func.is_view or torch.Tag.inplace_view in func.tags:
-            return self._view(func, function, args, kwargs, detached=plain == "detach")
-        if not written:
-            return self.record(label, function, args, kwargs, partial(func, *args, **kwargs))
-        inputs = {key: value for key, value in kwargs.items() if key not in written}
-        target = kwargs.get(written[0]) if written[0] in kwargs else args[0]
-        return self.record(label, function, args, inputs, partial(func, *args, **kwargs), target)
+            if private.is_composite(func):  # inside a decomposition, where autograd is not
+                with self:
+                    return func.decompose(*args, **kwargs)
+            return self._view(func, function, call)
+        if written and not (function and function.writes):
+            call.targets = [kwargs[name] for name in written if name in kwargs] or args[:1]
+            call.kwargs = {key: value for key, value in kwargs.items() if key not in written}
+        if label in USER_DEFINED:
+            return self._decomposed(USER_DEFINED[label], call)
+        if runs_on_host(func):
+            return self._on_host(func, call)
+        if function and function.accepts(call.args, self._relevant(call.kwargs)):
+            return self.record(function, call)
+        if written and len(written) != len(call.targets):
+            return self._refuse(call)
+        return self._decomposed(functional_form(func) if written else decomposition_of(func), call)
 
-    def record(
-        self,
-        label: str,
-        function: Function,
-        args: Sequence[Any],
-        kwargs: Keywords,
-        run_on_fakes: Callable[[], Any],
-        target: torch.Tensor | None = None,
-    ) -> Any:
-        """Appends a function's nodes. Its result goes to new fakes, or is written to `target`."""
-        recorder = self.recorder
+    def record(self, function: Function, call: Call) -> Any:
+        """Appends a function's nodes."""
         try:
-            lowered = function.body(*self._converted(args), **self._keywords(kwargs))
+            lowered = function.body(*self._converted(call.args), **self._keywords(call.kwargs))
         except UnsupportedError as error:
-            return self._refuse(f"{label}: {error.message}", run_on_fakes)
+            return self._refuse(call, error.message)
         except Error:
-            run_on_fakes()  # PyTorch's own complaint is the one that users know
+            self._fake_results(call, [])  # PyTorch's own complaint is the one that users know
             raise
-        result, values = run_on_fakes(), _listed(lowered)
-        if target is not None:
-            self._write(target, values[0].cast(numpy_type(target.dtype)))
-            return result
+        values = _listed(lowered)
         if function.writes:
             values, updates = values[: -len(function.writes)], values[-len(function.writes) :]
             for position, new in zip(function.writes, updates, strict=True):
                 if new is not None:
-                    recorder.alias_of(args[position]).write(new, with_gradient=False)
-        for fake, value in zip(_listed(result), values, strict=True):
-            if value is not None and not any(fake is x for x in args):
-                recorder.bind(fake, Alias(self._own(label, value, fake)))
+                    self.recorder.alias_of(call.args[position]).write(new, with_gradient=False)
+        return self._deliver(call, values)
+
+    def _decomposed(self, code: Callable[..., Any] | None, call: Call) -> Any:
+        if code is None or call.label in self._decomposing:
+            return self._refuse(call)
+        self._decomposing.append(call.label)
+        try:
+            with self:
+                result = code(*call.args, **call.kwargs)
+        finally:
+            self._decomposing.pop()
+        if result is NotImplemented:
+            return self._refuse(call)
+        if not isinstance(result, (Tensor, tuple, list)):
+            return result
+        return self._deliver(
+            call, [y if y is None else self.recorder.read(y) for y in _listed(result)]
+        )
+
+    def _on_host(self, func: private.OpOverload, call: Call) -> Any:
+        tensors: list[Tensor] = []
+        tree = flatten((call.args, call.kwargs), Tensor, tensors)
+
+        def run(*inputs: Tensor) -> list[Tensor]:
+            args, kwargs = unflatten(tree, iter(inputs))
+            return _listed(func(*args, **kwargs))
+
+        try:
+            types = list(map(self.recorder.type_of, _listed(call.fake())))
+        except (RuntimeError, AttributeError) as error:
+            advice = "it needs a fake implementation that gives tensors of fixed shapes"
+            return self._refuse(call, f"{advice} ({str(error).partition('.')[0]})")
+        inputs = [self.recorder.read(x) for x in tensors] or [constant(0)]
+        function = host_function(call.label, run if tensors else lambda _: run(), types)
+        return self._deliver(call, list(call_host(function, *inputs)))
+
+    def _fake_results(self, call: Call, values: Sequence[Value | None]) -> Any:
+        try:
+            return call.fake()
+        except private.SHAPE_UNKNOWN:
+            fakes = [value and self.recorder.stand_in(value) for value in values]
+            return fakes[0] if len(fakes) == 1 else tuple(fakes)
+
+    def _deliver(self, call: Call, values: Sequence[Value | None]) -> Any:
+        """Hands results to new fake tensors, or writes them to the call's targets."""
+        result = self._fake_results(call, values)
+        for target, value in zip(call.targets, values, strict=False):
+            assert value is not None
+            self._write(target, value.cast(numpy_type(target.dtype)))
+        for fake, value in zip(_listed(result), values, strict=True) if not call.targets else ():
+            is_new = fake is not None and not any(fake is x for x in call.args)
+            if is_new and value is not None and (fake.numel() or not value.size):
+                self.recorder.bind(fake, Alias(self._own(call.label, value, fake)))
         return result
 
-    def _view(
-        self,
-        func: private.OpOverload,
-        function: Function,
-        args: Sequence[Any],
-        kwargs: Keywords,
-        detached: bool,
-    ) -> Any:
-        parent = self.recorder.alias_of(args[0])
-        rest, keywords = self._converted(args[1:]), self._keywords(kwargs)
-
-        def views(whole: Value) -> list[Value]:
-            return _listed(function.body(whole, *rest, **keywords))
-
-        result = func(*args, **kwargs)
-        detached = detached or not torch.is_grad_enabled()
-        for i, (fake, value) in enumerate(zip(_listed(result), views(parent.read()), strict=True)):
-            value = self._own(func.name(), op.StopGradient(value) if detached else value, fake)
-            view = partial(lambda i, whole: views(whole)[i], i)
-            self.recorder.bind(fake, Alias(value, parent, view, detached))
+    def _view(self, func: private.OpOverload, function: Function | None, call: Call) -> Any:
+        parent = self.recorder.alias_of(call.args[0])
+        try:
+            rest, keywords = self._converted(call.args[1:]), self._keywords(call.kwargs)
+            view = view_of(self.recorder, func, function, call.args[0], rest, keywords)
+        except UnsupportedError as error:
+            return self._refuse(call, error.message)
+        result = call.fake()
+        detached = func.overloadpacket in (aten.detach, aten.detach_) or not torch.is_grad_enabled()
+        pairs = zip(_listed(result), _listed(view(parent.read())), strict=True)
+        for i, (fake, value) in enumerate(pairs):
+            value = self._own(call.label, op.StopGradient(value) if detached else value, fake)
+            one_view = partial(lambda i, whole: _listed(view(whole))[i], i)
+            self.recorder.bind(fake, Alias(value, parent, one_view, detached))
         return result
 
-    def _write(self, target: torch.Tensor, value: Value) -> None:
+    def _write(self, target: Tensor, value: Value) -> None:
         alias = self.recorder.alias_of(target)
         if alias.value.shape != value.shape:  # an `out=` tensor was resized
             self.recorder.bind(target, Alias(self._own("out=", value, target)))
         else:
             alias.write(op.Identity(value), with_gradient=torch.is_grad_enabled())
 
-    def _own(self, label: str, value: Value, fake: torch.Tensor) -> Value:
+    def _own(self, label: str, value: Value, fake: Tensor) -> Value:
         """A value that no other tensor holds, so that a hook on it sees its uses alone."""
         if value.shape != fake.shape:
             raise Error(f"{label} should give {tuple(fake.shape)}, but tilegrad's gives {value}.")
@@ -140,14 +206,15 @@ class LoweringMode(private.TorchDispatchMode):
         tracked = torch.is_grad_enabled() or value.dtype not in FLOATS
         return op.Identity(value) if tracked else op.StopGradient(value)
 
-    def _refuse(self, what: str, run_on_fakes: Callable[[], Any]) -> Any:
+    def _refuse(self, call: Call, reason: str = "") -> Any:
         """Goes on with placeholders where it can, so that one error lists all that is missing."""
-        recorder = self.recorder
+        recorder, outermost = self.recorder, (*self._decomposing, call.label)[0]
+        what = f"{outermost}: {reason}" if reason else outermost
         recorder.unsupported.setdefault(what, str(recorder.builder.origin))
         try:
-            result = run_on_fakes()
+            result = call.fake()
             for fake in _listed(result):
-                if isinstance(fake, torch.Tensor):
+                if isinstance(fake, Tensor):
                     recorder.bind(fake, Alias(zeros_like(recorder.type_of(fake))))
         except RuntimeError as error:
             raise UnsupportedError(what) from error
@@ -160,11 +227,13 @@ class LoweringMode(private.TorchDispatchMode):
             return [self._converted(item) for item in node]
         if isinstance(node, (complex, torch.Generator)):
             raise UnsupportedError(f"an argument of type {type(node).__name__}")
-        return self.recorder.read(node) if isinstance(node, torch.Tensor) else node
+        return self.recorder.read(node) if isinstance(node, Tensor) else node
+
+    def _relevant(self, kwargs: Keywords) -> Keywords:
+        return {key: x for key, x in kwargs.items() if key not in _PLACEMENT and x is not None}
 
     def _keywords(self, kwargs: Keywords) -> Keywords:
-        given = {k: v for k, v in kwargs.items() if k not in _PLACEMENT and v is not None}
-        return {key: self._converted(value) for key, value in given.items()}
+        return {key: self._converted(value) for key, value in self._relevant(kwargs).items()}
 
 
 def _listed(result: Any) -> list[Any]:

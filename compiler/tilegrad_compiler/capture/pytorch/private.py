@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 from torch._ops import OpOverload
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -17,6 +19,16 @@ without_function_modes = torch._C.DisableTorchFunction
 without_dispatch_modes = _disable_current_modes
 no_torch_function = torch._C._disabled_torch_function_impl
 cross_entropy_loss = torch._C._nn.cross_entropy_loss
+pad = torch._C._nn.pad
+in_function_transform = torch._C._are_functorch_transforms_active
+BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
+AdaptiveSoftmaxOutput = torch.nn.modules.adaptive._ASMoutput
+CAUSAL_MASK_DETECTOR = "torch.nn.modules.transformer._detect_is_causal_mask"
+SHAPE_UNKNOWN = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+)
 
 
 def names_of(operator: OpOverload) -> tuple[str, str]:
@@ -26,6 +38,17 @@ def names_of(operator: OpOverload) -> tuple[str, str]:
 
 def written_arguments(operator: OpOverload) -> list[str]:
     return [a.name for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+def is_composite(operator: OpOverload) -> bool:
+    """Whether PyTorch itself says it in other operators."""
+    return operator._can_decompose()
+
+
+def decomposition_of(operator: OpOverload) -> Callable[..., Any] | None:
+    if is_composite(operator):
+        return operator.decompose
+    return decomposition_table.get(operator) or getattr(operator, "impl_aten", None)
 
 
 def mark_as_parameter(fake: torch.Tensor) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from inspect import BoundArguments
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from tilegrad_compiler.capture.aliases import Alias
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.calls import CallMode
 from tilegrad_compiler.capture.pytorch.custom_gradients import CustomFunctions, refuse_node_hooks
+from tilegrad_compiler.capture.pytorch.layers import initialize_lazy_layers, traceable_layers
 from tilegrad_compiler.capture.pytorch.lowering import LoweringMode
 from tilegrad_compiler.capture.pytorch.types import TORCH_TYPES, numpy_type
 from tilegrad_compiler.capture.recorder import Recorder
@@ -33,10 +35,14 @@ class TorchRecorder(Recorder):
         self.functions = CustomFunctions(self)
         self._aliases: dict[int, tuple[torch.Tensor, Alias]] = {}
 
+    def prepare(self, call: BoundArguments) -> None:
+        initialize_lazy_layers(self.modules[""], call)
+
     @contextmanager
     def intercepting(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(traceable_layers())
             stack.enter_context(private.FakeTensorMode(allow_fallback_kernels=False))
             stack.enter_context(self.lowering)
             stack.enter_context(self.calls)
@@ -59,9 +65,7 @@ class TorchRecorder(Recorder):
     def type_of(self, tensor: torch.Tensor) -> Value:
         with private.without_function_modes():
             if torch.nn.parameter.is_lazy(tensor):
-                raise Error(
-                    "A lazy module has no weights yet. Call the model once before wrapping."
-                )
+                raise Error("A lazy layer that `forward` does not call has no weights. Remove it.")
             if tensor.layout != torch.strided or tensor.is_nested:
                 raise Error("Sparse and nested tensors are not supported. Use to_dense().")
             return Value(tensor.shape, numpy_type(tensor.dtype))

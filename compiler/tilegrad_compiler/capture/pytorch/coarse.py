@@ -1,0 +1,89 @@
+"""Calls that are recorded whole, where PyTorch would split them into many operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch.lowering import Call
+from tilegrad_compiler.errors import Error
+from tilegrad_compiler.functions.registry import FUNCTIONS
+
+if TYPE_CHECKING:
+    from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
+
+
+def _plainly(func: Any, *args: Any, **kwargs: Any) -> Any:
+    return func(*args, **kwargs)
+
+
+def _for_one_time_step(func: Any, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """PyTorch would loop over the whole sequence, even for fake tensors."""
+    if not isinstance(rest[3], int) or isinstance(rest[3], bool):
+        raise Error("Packed sequences have a size that depends on the data. Pass them padded.")
+    time = int(rest[-1])
+    outputs, *state = func(x.narrow(time, 0, 1), *rest)
+    return outputs.expand(*x.shape[:2], -1).clone(), *state
+
+
+def _one_loss_per_sequence(
+    func: Any,
+    x: Tensor,
+    targets: Any,
+    frames: Any,
+    lengths: Any,
+    blank: int = 0,
+    how: int = 1,
+    *_: Any,
+) -> Tensor:
+    """PyTorch would read the lengths."""
+    x = x.float() if torch.is_autocast_enabled("cpu") and x.itemsize < 4 else x
+    return x.sum() if how else x.sum((0, -1))
+
+
+class _Coarse(NamedTuple):
+    name: str
+    parameters: str = ""
+    """Those that PyTorch names differently, or that we take by position alone."""
+    fake: Callable[..., Any] = _plainly
+
+
+COARSE: dict[Any, _Coarse] = {
+    functional.linear: _Coarse("linear", "input weight bias"),
+    functional.scaled_dot_product_attention: _Coarse(
+        "scaled_dot_product_attention", "query key value"
+    ),
+    private.cross_entropy_loss: _Coarse("cross_entropy_loss", "input target"),
+    private.pad: _Coarse("pad", "input"),
+    torch.ctc_loss: _Coarse("ctc_loss", "log_probs", _one_loss_per_sequence),
+    torch.dropout: _Coarse("dropout", "input p train"),
+    **{
+        getattr(torch, cell): _Coarse(f"{cell}.input", "", _for_one_time_step)
+        for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    },
+}
+
+
+def record_whole(
+    recorder: TorchRecorder, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    (name, parameters, fake), kwargs = COARSE[func], dict(kwargs)
+    args = [*args, *(kwargs.pop(p) for p in parameters.split()[len(args) :] if p in kwargs)]
+    recorder.locate()
+    with recorder.paused():
+        result = fake(func, *args, **kwargs)
+    if torch.is_autocast_enabled("cpu"):  # the casts happen below the function mode
+        cast = partial(_as_float, (result[0] if isinstance(result, tuple) else result).dtype)
+        args, kwargs = recorder.each_tensor((args, kwargs), cast)
+    with recorder.paused():
+        return recorder.lowering.record(FUNCTIONS[name], Call(name, args, kwargs, lambda: result))
+
+
+def _as_float(dtype: torch.dtype, x: Tensor) -> Tensor:
+    return x.to(dtype) if x.is_floating_point() else x

@@ -1,0 +1,54 @@
+"""Python functions on arrays, which the host runs in the middle of a step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.core.values import Inputs, Thunks, Value, apply
+from tilegrad_compiler.errors import Error, UnsupportedError
+from tilegrad_compiler.operators.table import add_operator, gradient
+
+
+@dataclass(frozen=True, eq=False)
+class HostFunction:
+    name: str
+    run: Callable[..., Sequence[NDArray]]
+    types: Sequence[Value]
+    backward: Callable[[Inputs, Sequence[Value]], Inputs] | None = None
+    """From the results' gradients and the inputs, to the inputs' gradients."""
+
+    def __call__(self, *arrays: NDArray) -> tuple[NDArray, ...]:
+        results = tuple(self.run(*arrays))
+        if (found := [(y.shape, y.dtype) for y in results]) != [
+            (y.shape, y.dtype) for y in self.types
+        ]:
+            given = [Value(*pair) for pair in found]
+            raise Error(f"{self.name} was declared to give {list(self.types)}, but gave {given}.")
+        return results
+
+
+def call_host(function: HostFunction, *inputs: Value) -> Sequence[Value]:
+    return apply("HostCall", *inputs, function=function)
+
+
+add_operator(
+    "HostCall",
+    infer=lambda *_, function: [Value(y.shape, y.dtype) for y in function.types],
+    kernel=lambda *arrays, function: function(*arrays),
+    widens=False,
+)
+
+
+@gradient("HostCall")
+def _host_gradient(g: Value | Inputs, y: object, *inputs: Value, function: HostFunction) -> Thunks:
+    if function.backward is None:
+        raise UnsupportedError(f"{function.name} runs on the host and has no gradient.")
+    found = cache(partial(function.backward, [g] if isinstance(g, Value) else g, inputs))
+
+    def of_input(position: int) -> Value | None:
+        return found()[position]
+
+    return [partial(of_input, position) for position in range(len(inputs))]
