@@ -15,6 +15,10 @@ def _loaded() -> list[Frontend]:
         from tilegrad.frontends.pytorch import PyTorch
 
         frontends.append(PyTorch())
+    if "tilegrad.eager" in sys.modules:
+        from tilegrad.frontends.eager import Eager
+
+        frontends.append(Eager())
     return frontends
 
 

@@ -1,0 +1,196 @@
+"""The mode in which operators append to a graph, and the recorder that turns it on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilegrad.eager._core.computing import Body, Mode, edges_of, views_of
+from tilegrad.eager._core.context import Switch, grad_enabled, tracing
+from tilegrad.eager._core.nodes import Gradients, Hooks, Node
+from tilegrad.eager._core.tape import Tape
+from tilegrad.eager._core.tensor import Tensor, over
+from tilegrad.eager._core.types import Defaults
+from tilegrad.eager.autograd.function import FunctionCtx
+from tilegrad.eager.nn import Module, Parameter
+from tilegrad_compiler.capture.aliases import Alias
+from tilegrad_compiler.capture.recorder import Recorder
+from tilegrad_compiler.core.dtypes import FLOATS, NDArray
+from tilegrad_compiler.core.shapes import fixed_shape
+from tilegrad_compiler.core.values import Array, Inputs, Value, apply, constant, interpreting, op
+from tilegrad_compiler.errors import Error
+
+
+class CompiledBackward(Node):
+    """The `grad_fn` of a recorded result. The compiler derives the backward pass itself."""
+
+
+class EagerRecorder(Recorder):
+    tensor_type = Tensor
+    module_type = Module
+
+    def __init__(self, model: Module) -> None:
+        super().__init__(model)
+        self.builder.default_float = Defaults.float_type
+        self._mode = _Recording(self)
+
+    def intercepting(self) -> AbstractContextManager[None]:
+        return Switch(tracing, self._mode)
+
+    def gradient_mode(self, enabled: bool) -> AbstractContextManager[Any]:
+        return Switch(grad_enabled, enabled)
+
+    def type_of(self, tensor: Tensor) -> Value:
+        return Value(tensor._array.shape, tensor._array.dtype)
+
+    def stand_in(self, value: Value, like: Tensor | None = None) -> Tensor:
+        if like is None:  # a gradient, which `create_graph` makes differentiable
+            tensor = _holding(value)
+            tensor._node = CompiledBackward(()) if grad_enabled.get() else None
+        else:
+            tensor = _holding(value, Parameter if isinstance(like, Parameter) else Tensor)
+            tensor._requires_grad = like.requires_grad
+        return tensor
+
+    def alias_of(self, tensor: Tensor) -> Alias:
+        alias = self._mode.local(tensor)._alias
+        assert alias
+        return alias
+
+
+def _holding(value: Value, kind: type[Tensor] = Tensor) -> Tensor:
+    """Its array is never written, so it takes no memory. It tells views from copies."""
+    tensor = over(np.empty(fixed_shape(value.shape), value.dtype), kind)
+    tensor._alias = Alias(value)
+    return tensor
+
+
+def _own(value: Value) -> Value:
+    """A value that no other tensor holds, so that a hook on it sees its uses alone."""
+    tracked = grad_enabled.get() or value.dtype not in FLOATS
+    return op.Identity(value) if tracked else op.StopGradient(value)
+
+
+class _Recording(Mode):
+    def __init__(self, recorder: EagerRecorder) -> None:
+        self._recorder, self._read = recorder, recorder.read
+
+    def local(self, x: Tensor) -> Tensor:
+        if x._alias is not None:
+            return x
+        if x.grad_fn is not None:
+            raise Error(
+                "A tensor that was computed from weights outside `forward` is used inside it, "
+                "so its gradient would be lost. Compute it in `forward`, or detach it."
+            )
+        stand_in: Tensor = self._recorder.state_of(x).stand_in
+        return stand_in
+
+    def literal(self, array: NDArray) -> Tensor:
+        return _holding(op.Identity(constant(array.copy())))
+
+    def known(self, x: Tensor) -> NDArray | None:
+        return self._recorder.builder.known(self._read(x))
+
+    def elements(self, x: Tensor) -> NDArray:
+        return self._recorder.elements(x).copy()
+
+    def compute(self, label: str, body: Body, tensors: Sequence[Tensor]) -> Gradients:
+        self._recorder.locate()
+        tensors = [self.local(x) for x in tensors]
+        outputs = body([self._read(x) for x in tensors])
+        return self._tracked([_holding(_own(y)) if y else None for y in outputs], tensors)
+
+    def view(self, label: str, body: Body, x: Tensor) -> Sequence[Tensor]:
+        def pick(i: int, whole: Value) -> Any:
+            return body([whole])[i]
+
+        self._recorder.locate()
+        with interpreting(Tape()):
+            results = views_of(x, body, body([Array(x._array)]))
+        for i, (y, value) in enumerate(zip(results, body([self._read(x)]), strict=True)):
+            assert value
+            y._alias = Alias(_own(value), x._alias, partial(pick, i), not grad_enabled.get())
+        self._tracked(results, [x])
+        return results
+
+    def _tracked(self, results: Gradients, inputs: Sequence[Tensor]) -> Gradients:
+        node = CompiledBackward(()) if edges_of(inputs) else None
+        for i, y in enumerate(results):
+            if y is not None and y.is_floating_point():
+                y._node, y._output = node, i
+        return results
+
+    def detach(self, x: Tensor) -> Tensor:
+        twin = x._twin(Tensor)
+        twin._alias = Alias(op.StopGradient(self._read(x)), x._alias, detached=True)
+        return twin
+
+    def snapshot(self, x: Tensor) -> Tensor:
+        return x
+
+    def store(self, x: Tensor, new: Tensor) -> None:
+        value = op.Identity(self._read(new).cast(x._array.dtype))
+        self._recorder.alias_of(x).write(value, with_gradient=grad_enabled.get())
+
+    def replace_data(self, x: Tensor, new: Tensor) -> None:
+        if (x.shape, x.dtype) != (new.shape, new.dtype):
+            raise Error("Replacing a tensor's data in `forward` must keep its shape and type.")
+        self._recorder.alias_of(x).write(self._read(new), with_gradient=False)
+
+    def flag_changed(self, x: Tensor) -> None:
+        """Only later uses count towards the gradient, so they get a value of their own."""
+        alias = self._recorder.alias_of(x)
+        alias.value = (op.Identity if x.requires_grad else op.StopGradient)(alias.read())
+
+    def hooks_of(self, x: Tensor) -> Hooks:
+        return self._recorder.hooks.setdefault(self._read(x), {})
+
+    def start_function(self, inputs: Sequence[Tensor]) -> list[Value]:
+        return [self._read(x) for x in inputs]
+
+    def finish_function(self, ctx: FunctionCtx, started: Any, outputs: dict[int, Tensor]) -> None:
+        def backward(gradients: Inputs) -> Inputs:
+            given = dict(zip(outputs, gradients, strict=True))
+            incoming = [
+                self._recorder.stand_in(g) if (g := given.get(i)) else None
+                for i in range(ctx._output_count)
+            ]
+            outgoing = ctx._run(incoming, [edge is not None for edge in ctx._edges])
+            return [None if g is None else self._read(g) for g in outgoing]
+
+        self._recorder.locate()
+        values = [self._read(y) for y in outputs.values()]
+        marked = apply("CustomGradient", *values, *started, results=len(values), backward=backward)
+        for y, value in zip(outputs.values(), marked, strict=True):
+            if any(y is x for x in ctx._dirty):
+                self._recorder.alias_of(y).write(value)
+            else:
+                self._recorder.alias_of(y).value = value
+
+    def mark_loss(self, loss: Tensor) -> None:
+        self._recorder.mark_loss(loss, explicit=False)
+
+    def gradients(
+        self,
+        seeds: Sequence[tuple[Tensor, Tensor]],
+        inputs: Sequence[Tensor] | None,
+        accumulating: bool,
+        retain_graph: bool,
+        create_graph: bool,
+    ) -> Gradients:
+        self._recorder.locate()
+        if accumulating or inputs is None:
+            raise Error(
+                "backward() cannot be called explicitly in `forward`: trainingModel adds the "
+                "backward pass. For a gradient inside `forward`, use autograd.grad."
+            )
+        wrt = [self._read(x) for x in inputs]
+        values = [(self._read(y), self._read(g)) for y, g in seeds]
+        found = self._recorder.gradients(values, wrt, create_graph)
+        with Switch(grad_enabled, create_graph):
+            return [self._recorder.stand_in(_own(found[x])) if x in found else None for x in wrt]

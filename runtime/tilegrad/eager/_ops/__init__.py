@@ -1,0 +1,14 @@
+"""PyTorch's signatures for the compiler's functions. Importing a family publishes its operators."""
+
+from tilegrad.eager._ops import (  # noqa: F401
+    conversion,
+    creation,
+    gradients,
+    indexing,
+    interchange,
+    matrices,
+    pointwise,
+    reductions,
+    sampling,
+    shaping,
+)

@@ -1,0 +1,205 @@
+"""Reading and writing by index: square brackets, and the named operators."""
+
+from __future__ import annotations
+
+import operator as builtin_operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilegrad.eager._core.computing import mode
+from tilegrad.eager._core.dispatch import aten, in_place, views
+from tilegrad.eager._core.tensor import Tensor
+from tilegrad.eager._ops.creation import tensor
+from tilegrad.eager._ops.registry import Number, Operand, method, operator
+from tilegrad_compiler.core.dtypes import BOOL, UINT8
+from tilegrad_compiler.core.values import Value
+from tilegrad_compiler.errors import OutOfRangeError, UnsupportedError
+from tilegrad_compiler.functions.registry import FUNCTIONS
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Tensor) and item._array.dtype in (BOOL, UINT8)
+
+
+def _item(item: Any) -> Any:
+    """One entry of an index as None, Ellipsis, a slice, an integer or a tensor."""
+    if item is None or item is Ellipsis or isinstance(item, slice):
+        return item
+    if isinstance(item, (bool, np.bool_, list, tuple, range, np.ndarray)):
+        item = tensor(item)
+        item = item.long() if item.is_floating_point() and not item.numel() else item
+    if not isinstance(item, Tensor):
+        if not hasattr(item, "__index__"):
+            raise OutOfRangeError(f"A {type(item).__name__} is not a valid index.")
+        return builtin_operator.index(item)
+    if item.is_floating_point():
+        raise OutOfRangeError("tensors used as indices must be long, int, byte or bool tensors")
+    known = None if item.ndim or _is_mask(item) else mode().known(item)
+    return item if known is None else int(known)
+
+
+def _items(index: Any, rank: int) -> list[Any]:
+    """The entries, without an Ellipsis."""
+    nested = (Tensor, list, tuple, np.ndarray, slice, type(None), type(...))
+    if isinstance(index, list) and len(index) < 32 and any(isinstance(i, nested) for i in index):
+        index = tuple(index)  # as PyTorch reads such a list
+    items = [_item(item) for item in (index if isinstance(index, tuple) else (index,))]
+    used = sum(i.ndim if _is_mask(i) else i is not None and i is not ... for i in items)
+    if used > rank:
+        raise OutOfRangeError(f"too many indices for tensor of dimension {rank}")
+    gaps = [place for place, item in enumerate(items) if item is ...]
+    if len(gaps) > 1:
+        raise OutOfRangeError("an index can only have a single ellipsis ('...')")
+    for place in gaps:
+        items[place : place + 1] = [slice(None)] * (rank - used)
+    return items
+
+
+def _split(x: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None]]:
+    """The view that the integers, slices and None give, and the tensors that index it further."""
+    steps: list[tuple[Any, ...]] = []
+    indices: list[Tensor | None] = []
+    dim = 0
+    for item in _items(index, x.ndim):
+        if isinstance(item, int):
+            steps.append(("select", dim, item))
+            continue
+        if isinstance(item, slice):
+            bounds = (item.start, item.stop, 1 if item.step is None else item.step)
+            start, stop, step = (b if b is None else builtin_operator.index(b) for b in bounds)
+            if step is not None and step <= 0:
+                raise ValueError("step must be greater than zero")
+            steps.append(("slice", dim, start, stop, step))
+        elif item is None or (_is_mask(item) and not item.ndim):
+            steps.append(("unsqueeze", dim))
+            item = item if item is None else item.reshape(1)
+        indices.append(item if isinstance(item, Tensor) else None)
+        dim += item.ndim if _is_mask(item) else 1
+
+    def apply_steps(whole: Value) -> Value:
+        for name, *arguments in steps:
+            whole = FUNCTIONS[name].body(whole, *arguments)
+        return whole
+
+    while indices and indices[-1] is None:
+        indices.pop()
+    if len({i.ndim > 0 for i in indices if i is not None}) > 1 and any(i is None for i in indices):
+        raise UnsupportedError(
+            "an index that mixes slices, index tensors and a scalar tensor whose value is not "
+            "known when the model is traced (index in two steps)"
+        )
+    return views(steps[-1][0] if steps else "alias", apply_steps, x)[0], indices
+
+
+@method()
+def __getitem__(self: Tensor, index: Any) -> Tensor:
+    part, indices = _split(self, index)
+    if not indices:
+        return part
+    result = aten("index", part, indices)
+    if all(i is None or not i.ndim for i in indices):  # a view, if only the indices were known
+        result._array.flags.writeable = False
+    return result
+
+
+@method()
+def __setitem__(self: Tensor, index: Any, value: Any) -> None:
+    part, indices = _split(self, index)
+    value = value if isinstance(value, Tensor) else tensor(value, dtype=self.dtype)
+    if indices:
+        in_place(index_put, part, indices, value)
+    else:
+        part.copy_(value)
+
+
+@operator(inplace=True)
+def index_put(
+    input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    return aten("index_put", input, list(indices), values, accumulate)
+
+
+@operator()
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    return aten("index_select", input, dim, index)
+
+
+@operator(inplace=True)
+def index_add(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1
+) -> Tensor:
+    return aten("index_add", input, dim, index, source, alpha)
+
+
+@operator(inplace=True)
+def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return aten("index_copy", input, dim, index, source)
+
+
+@operator(inplace=True)
+def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    return aten("index_fill", input, dim, index, value)
+
+
+@operator()
+def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    return aten("gather", input, dim, index)
+
+
+@operator(inplace=True)
+def scatter(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Operand | None = None,
+    *,
+    value: Number | None = None,
+    reduce: str | None = None,
+) -> Tensor:
+    return aten("scatter", input, dim, index, value if src is None else src, reduce)
+
+
+@operator(inplace=True)
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    return aten("scatter_add", input, dim, index, src)
+
+
+@operator(inplace=True)
+def scatter_reduce(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    return aten("scatter_reduce", input, dim, index, src, reduce, include_self)
+
+
+@operator()
+def take(input: Tensor, index: Tensor) -> Tensor:
+    return aten("take", input, index)
+
+
+@operator(inplace=True)
+def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return aten("put", input, index, source, accumulate)
+
+
+@operator(inplace=True)
+def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    return aten("masked_fill", input, mask, value)
+
+
+@operator(inplace=True)
+def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    return aten("masked_scatter", input, mask, source)
+
+
+@operator()
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    return aten("masked_select", input, mask)
+
+
+@operator()
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    if as_tuple:
+        return aten("nonzero", input if input.ndim else input.reshape(1)).unbind(1)
+    return aten("nonzero", input)

@@ -1,0 +1,130 @@
+"""Random tensors. They follow PyTorch's distributions, and not its stream of numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Unpack
+
+from tilegrad.eager._core.context import Switch, tracing
+from tilegrad.eager._core.dispatch import aten, in_place
+from tilegrad.eager._core.generator import Generator, default_generator, drawing_from
+from tilegrad.eager._core.tensor import Tensor
+from tilegrad.eager._ops.creation import Keywords, created, like
+from tilegrad.eager._ops.registry import Operand, function, integers, method, operator
+from tilegrad_compiler.errors import UnsupportedError
+from tilegrad_compiler.operators.table import require
+
+Source = Generator | None
+
+
+def _using(generator: Source) -> AbstractContextManager[None]:
+    if generator and tracing.get():
+        raise UnsupportedError("A Generator cannot be compiled. Use Options.randomSeed.")
+    return Switch(drawing_from, generator or default_generator)
+
+
+@function()
+def rand(
+    *given: Any, size: Any = None, generator: Source = None, **keywords: Unpack[Keywords]
+) -> Tensor:
+    with _using(generator):
+        return created("rand", integers(given if size is None else size), **keywords)
+
+
+@function()
+def randn(
+    *given: Any, size: Any = None, generator: Source = None, **keywords: Unpack[Keywords]
+) -> Tensor:
+    with _using(generator):
+        return created("randn", integers(given if size is None else size), **keywords)
+
+
+@function()
+def rand_like(input: Tensor, **keywords: Unpack[Keywords]) -> Tensor:
+    return rand(input.shape, **like(input, keywords))
+
+
+@function()
+def randn_like(input: Tensor, **keywords: Unpack[Keywords]) -> Tensor:
+    return randn(input.shape, **like(input, keywords))
+
+
+@function()
+def randint(
+    low: int = 0,
+    high: Any = None,
+    size: Any = None,
+    *,
+    generator: Source = None,
+    **keywords: Unpack[Keywords],
+) -> Tensor:
+    """`randint(high, size)` starts at zero."""
+    if size is None:
+        low, high, size = 0, low, high
+    elif high is None:
+        low, high = 0, low
+    with _using(generator):
+        return created("randint", low, high, integers([size]), **keywords)
+
+
+@function()
+def randperm(n: int, *, generator: Source = None, **keywords: Unpack[Keywords]) -> Tensor:
+    with _using(generator):
+        return created("randperm", n, **keywords)
+
+
+@function()
+def normal(
+    mean: Operand = 0.0,
+    std: Operand = 1.0,
+    size: Sequence[int] | None = None,
+    *,
+    generator: Source = None,
+    **keywords: Unpack[Keywords],
+) -> Tensor:
+    """As in PyTorch, the gradient of a sample is zero."""
+    require(isinstance(std, Tensor) or std >= 0, f"normal expects std >= 0.0, but found {std}")
+    with _using(generator):
+        if size is None:
+            return aten("normal", mean, std)
+        return created("normal", mean, std, integers([size]), **keywords)
+
+
+@operator()
+def bernoulli(input: Tensor, p: Operand | None = None, *, generator: Source = None) -> Tensor:
+    with _using(generator):
+        return aten("copy", input, aten("bernoulli", input, p).detach())
+
+
+@operator()
+def multinomial(
+    input: Tensor, num_samples: int, replacement: bool = False, *, generator: Source = None
+) -> Tensor:
+    with _using(generator):
+        return aten("multinomial", input, num_samples, replacement)
+
+
+def _fill(name: str, x: Tensor, generator: Source, *args: Any) -> Tensor:
+    with _using(generator):
+        return in_place(lambda old: aten(name, old, *args).detach(), x)
+
+
+@method()
+def uniform_(self: Tensor, a: float = 0, b: float = 1, *, generator: Source = None) -> Tensor:
+    return _fill("uniform", self, generator, a, b)
+
+
+@method()
+def normal_(self: Tensor, mean: float = 0, std: float = 1, *, generator: Source = None) -> Tensor:
+    return _fill("normal_", self, generator, mean, std)
+
+
+@method()
+def bernoulli_(self: Tensor, p: Operand = 0.5, *, generator: Source = None) -> Tensor:
+    return _fill("bernoulli", self, generator, p)
+
+
+@method()
+def exponential_(self: Tensor, lambd: float = 1, *, generator: Source = None) -> Tensor:
+    return _fill("exponential", self, generator, lambd)

@@ -1,0 +1,141 @@
+"""Activation functions and dropout."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilegrad.eager._core.dispatch import aten, in_place
+from tilegrad.eager._core.tensor import Tensor
+from tilegrad_compiler.operators.table import require
+
+
+def _apply(name: str, x: Tensor, inplace: bool, *args: Any) -> Tensor:
+    return in_place(lambda old: aten(name, old, *args), x) if inplace else aten(name, x, *args)
+
+
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    return _apply("relu", input, inplace)
+
+
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    return hardtanh(input, 0, 6, inplace)
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    return _apply("leaky_relu", input, inplace, negative_slope)
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    shape = (-1, *[1] * (input.ndim - 2)) if input.ndim > 1 else ()
+    return aten("_prelu_kernel", input, weight.reshape(shape))
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    return _apply("elu", input, inplace, alpha)
+
+
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    """With the constants of Klambauer and others, "Self-Normalizing Neural Networks"."""
+    return _apply("elu", input, inplace, 1.6732632423543772, 1.0507009873554805)
+
+
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    return _apply("celu", input, inplace, alpha)
+
+
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    return aten("gelu", input, approximate)
+
+
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    return _apply("silu", input, inplace)
+
+
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    return _apply("mish", input, inplace)
+
+
+def sigmoid(input: Tensor) -> Tensor:
+    return aten("sigmoid", input)
+
+
+def logsigmoid(input: Tensor) -> Tensor:
+    return aten("log_sigmoid_forward", input)
+
+
+def tanh(input: Tensor) -> Tensor:
+    return aten("tanh", input)
+
+
+def hardtanh(
+    input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Tensor:
+    return _apply("hardtanh", input, inplace, min_val, max_val)
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    return _apply("hardsigmoid", input, inplace)
+
+
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    return _apply("hardswish", input, inplace)
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    return aten("softplus", input, beta, threshold)
+
+
+def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    return _apply("threshold", input, inplace, threshold, value)
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    return aten("glu", input, dim)
+
+
+def _softmax_dim(x: Tensor, dim: int | None) -> int:
+    return int(x.ndim not in (0, 1, 3)) if dim is None else dim
+
+
+def softmax(input: Tensor, dim: int | None = None, *, dtype: Any = None) -> Tensor:
+    return input.softmax(_softmax_dim(input, dim), dtype)
+
+
+def log_softmax(input: Tensor, dim: int | None = None, *, dtype: Any = None) -> Tensor:
+    return input.log_softmax(_softmax_dim(input, dim), dtype)
+
+
+def _drops(p: float, training: bool) -> bool:
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
+    return training and p > 0
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    return _apply("dropout", input, inplace, p, True) if _drops(p, training) else input
+
+
+def _drop_channels(x: Tensor, leading: int, p: float, training: bool, inplace: bool) -> Tensor:
+    if not _drops(p, training):
+        return x
+    require(x.ndim >= 2, "Dropping channels needs at least 2 dimensions.")
+    kept = dropout(x.new_ones(*x.shape[:leading], *[1] * (x.ndim - leading)), p)
+    return x.mul_(kept) if inplace else x * kept
+
+
+def dropout1d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    return _drop_channels(input, 1 + (input.ndim == 3), p, training, inplace)
+
+
+def dropout2d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    return _drop_channels(input, 2, p, training, inplace)
+
+
+def dropout3d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    return _drop_channels(input, 1 + (input.ndim == 5), p, training, inplace)

@@ -1,0 +1,115 @@
+"""Loss functions. A model that is being compiled learns from them which value is its loss."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from tilegrad.eager._core.computing import mode
+from tilegrad.eager._core.dispatch import aten
+from tilegrad.eager._core.tensor import Tensor
+
+_REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
+
+
+def _number(reduction: str) -> int:
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"{reduction} is not a valid value for reduction")
+    return _REDUCTIONS[reduction]
+
+
+def _marked(loss: Tensor) -> Tensor:
+    mode().mark_loss(loss)
+    return loss
+
+
+def _regression(name: str, x: Tensor, target: Tensor, reduction: str, *args: Any) -> Tensor:
+    if x.shape != target.shape:
+        warnings.warn(
+            f"The target size {list(target.shape)} is not the input size {list(x.shape)}, so they "
+            "are broadcast, which is likely a mistake.",
+            stacklevel=3,
+        )
+    return _marked(aten(name, x, target, _number(reduction), *args))
+
+
+def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    return _regression("mse_loss", input, target, reduction)
+
+
+def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    return _regression("smooth_l1_loss", input, target, reduction, 0)
+
+
+def smooth_l1_loss(
+    input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0
+) -> Tensor:
+    return _regression("smooth_l1_loss", input, target, reduction, beta)
+
+
+def huber_loss(
+    input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0
+) -> Tensor:
+    return _regression("huber_loss", input, target, reduction, delta)
+
+
+def _binary(name: str, x: Tensor, target: Tensor, *args: Any) -> Tensor:
+    if x.shape != target.shape:
+        raise ValueError(f"Target size ({target.shape}) must be the same as input size ({x.shape})")
+    return _marked(aten(name, x, target, *args))
+
+
+def binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
+) -> Tensor:
+    return _binary("binary_cross_entropy", input, target, weight, _number(reduction))
+
+
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    options = weight, pos_weight, _number(reduction)
+    return _binary("binary_cross_entropy_with_logits", input, target, *options)
+
+
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Tensor:
+    return _marked(
+        aten("nll_loss_forward", input, target, weight, _number(reduction), ignore_index)
+    )
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    options = weight, _number(reduction), ignore_index, label_smoothing
+    return _marked(aten("cross_entropy_loss", input, target, *options))
+
+
+def kl_div(
+    input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False
+) -> Tensor:
+    if log_target:
+        terms = target.exp() * (target - input)
+    else:
+        terms = target * (target.masked_fill(target == 0, 1).log() - input)
+    if reduction == "batchmean":
+        return _marked(terms.sum() / (len(input) if input.ndim else 1))
+    return _marked(getattr(terms, reduction)() if _number(reduction) else terms)

@@ -1,0 +1,155 @@
+"""The optimizers whose steps the compiler's update operators take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+from tilegrad.eager._core.context import enable_grad, no_grad
+from tilegrad.eager._core.dispatch import call
+from tilegrad.eager._core.tensor import Tensor
+from tilegrad.eager._ops.creation import full, zeros_like
+from tilegrad.eager.optim._optimizer import Optimizer
+from tilegrad_compiler.core.dtypes import FLOAT64
+from tilegrad_compiler.core.values import Value, constant
+from tilegrad_compiler.training.optimizers import ALGORITHMS, UpdateRule
+
+
+class _RuleOptimizer(Optimizer):
+    _algorithm: ClassVar[str]
+    _counts_steps = True
+
+    def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
+        for name, value in defaults.items():
+            in_range = all(0 <= beta < 1 for beta in value) if name == "betas" else value >= 0
+            if not in_range:
+                raise ValueError(f"Invalid {name} value: {value}")
+        super().__init__(params, defaults)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates the parameters that have a gradient. Returns the loss that `closure` gives."""
+        with enable_grad():
+            loss = closure() if closure else None
+        with no_grad():
+            for group in self.param_groups:
+                rule = ALGORITHMS[self._algorithm](group)
+                settings = [constant(number, FLOAT64) for number in rule.settings(group)]
+                for weight in group["params"]:
+                    if weight.grad is not None:
+                        self._update(weight, rule, settings)
+        return loss
+
+    def _update(self, weight: Tensor, rule: UpdateRule, settings: list[Value]) -> None:
+        stored = self.state.get(weight, {})
+        # Without a count of its own, an optimizer has started once it has any state.
+        state = {"step": stored.get("step", float(bool(stored)))}
+        if not isinstance(state["step"], Tensor):
+            state["step"] = full((), state["step"], dtype="float32")
+        state |= {key: stored[key] if key in stored else zeros_like(weight) for key in rule.moments}
+        moments = [state[key].to(weight.dtype) for key in rule.moments]
+        results = call(
+            "update", rule.apply, weight, weight.grad, settings, [state["step"], *moments]
+        )
+        for old, new in zip([weight, *state.values()], results, strict=True):
+            old.copy_(new)
+        if not self._counts_steps:
+            del state["step"]
+        if state:
+            self.state[weight].update(state)
+
+
+class SGD(_RuleOptimizer):
+    _algorithm, _counts_steps = "SGD", False
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        if nesterov and (not momentum or dampening):
+            raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+        super().__init__(
+            params,
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            maximize=maximize,
+        )
+
+
+class Adam(_RuleOptimizer):
+    _algorithm = "Adam"
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            maximize=maximize,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+
+
+class AdamW(Adam):
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        settings = lr, betas, eps, weight_decay, amsgrad
+        super().__init__(params, *settings, maximize=maximize, decoupled_weight_decay=True)
+
+
+class RMSprop(_RuleOptimizer):
+    _algorithm = "RMSprop"
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            alpha=alpha,
+            eps=eps,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            centered=centered,
+            maximize=maximize,
+        )

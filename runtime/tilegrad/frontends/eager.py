@@ -1,0 +1,57 @@
+"""`tilegrad.eager` as a front end."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from tilegrad import eager
+from tilegrad.eager._core.computing import mode
+from tilegrad.eager._core.tensor import Tensor, over
+from tilegrad.frontends.interface import Frontend
+from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.errors import Error
+
+
+class Loss(Tensor):
+    """A plain tensor in every way but `backward`."""
+
+    def backward(self, *_: Any, **__: Any) -> None:
+        raise Error(
+            "backward() cannot be called explicitly on the results of a compiled model: calling a "
+            "trainingModel already runs the backward pass and the update. Remove this call."
+        )
+
+
+class Eager(Frontend):
+    library = eager
+
+    def recorder(self, model: eager.nn.Module) -> Any:
+        from tilegrad.eager._core.recording import EagerRecorder  # brings in onnx
+
+        return EagerRecorder(model)
+
+    def to_numpy(self, tensor: Tensor) -> NDArray:
+        return mode().elements(tensor)
+
+    def from_numpy(self, array: NDArray) -> Tensor:
+        return over(array)
+
+    def loss_from_numpy(self, array: NDArray) -> Tensor:
+        return over(array, Loss)
+
+    def entropy(self) -> bytes:
+        return eager.get_rng_state().numpy().tobytes()
+
+    def threads(self) -> int:
+        return eager.get_num_threads()
+
+    def modes(self) -> Hashable:
+        return eager.get_default_dtype()
+
+    def global_hooks(self) -> list[dict[Any, Any]]:
+        return []
+
+    def mark_written(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            tensor._writes.count += 1
