@@ -1,0 +1,17 @@
+"""Tensors by dotted name."""
+
+from __future__ import annotations
+
+from tilegrad.xl.addons.tree import Tree
+from tilegrad.xl.tensor import Tensor
+
+
+class NamedTensors(Tree[Tensor]):
+    @property
+    def named_tensors(self) -> dict[str, Tensor]:
+        return self.to_dict()
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Sorted by the tensors' own names."""
+        return tuple(sorted(self.to_dict().values(), key=lambda t: t.name))

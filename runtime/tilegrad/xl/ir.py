@@ -1,0 +1,68 @@
+"""A whole program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tilegrad.xl import signatures
+from tilegrad.xl.errors import check
+from tilegrad.xl.graph import Graph, Names
+from tilegrad.xl.tensor import Variable, graph_output
+
+
+@dataclass(frozen=True)
+class ReplicaGrouping:
+    """Groups of `group_size` replicas that are `stride` apart. `Ir.replica_grouping` makes one."""
+
+    stride: int
+    group_size: int
+    num_groups: int
+
+    @property
+    def assignment(self) -> list[int]:
+        """The group of each replica."""
+        span = self.stride * self.group_size
+        replicas = range(self.num_groups * self.group_size)
+        return [replica // span * self.stride + replica % self.stride for replica in replicas]
+
+
+class Ir:
+    def __init__(self, replication: int = 1) -> None:
+        self.replication_factor = replication
+        self.num_host_transfers = 1
+        self.main_graph = Graph(self, "main")
+        self._variables: list[Variable] = []
+        self._graph_names = Names()
+        self._graph_names.claim("main")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("replication_factor", "num_host_transfers"):
+            whole = hasattr(value, "__index__")
+            check(whole and value >= 1, f"{name} must be a positive integer, not {value!r}.")
+            value = int(value)
+        super().__setattr__(name, value)
+
+    def create_empty_graph(self, name: str | None = None) -> Graph:
+        return Graph(self, self._graph_names.claim(name or "graph"))
+
+    def create_graph(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
+        """Runs `fn` once in a new graph. Tensors and specs among the arguments become inputs."""
+        call = signatures.bind(fn, args, kwargs)
+        owner = getattr(fn, "__self__", None)
+        name = getattr(fn, "__name__", None) if owner is None else type(owner).__name__
+        with self.create_empty_graph(name) as graph:
+            signatures.replace_tensors(call, signatures.as_input)
+            for y in signatures.returned_tensors(fn(*call.args, **call.kwargs)):
+                graph_output(y)
+        return graph
+
+    def replica_grouping(self, stride: int = 1, group_size: int | None = None) -> ReplicaGrouping:
+        replicas = self.replication_factor
+        size = replicas // max(stride, 1) if group_size is None else group_size
+        check(
+            stride >= 1 and size >= 1 and replicas % (stride * size) == 0,
+            f"Groups of {size} with a stride of {stride} do not divide {replicas} replicas.",
+        )
+        return ReplicaGrouping(stride, size, replicas // size)

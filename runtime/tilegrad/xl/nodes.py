@@ -1,0 +1,144 @@
+"""What a graph is made of, and how an operation is recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from tilegrad.xl.errors import check
+from tilegrad.xl.graph import Graph, gcg
+from tilegrad.xl.ir import ReplicaGrouping
+from tilegrad.xl.streams import DeviceToHostStream, HostToDeviceStream
+from tilegrad.xl.tensor import Constant, Tensor, require_current, spec_of, type_of
+from tilegrad_compiler.capture.origins import current_origin
+from tilegrad_compiler.core.routines import Tracer
+from tilegrad_compiler.core.values import Origin, Value, interpreting
+
+Function = Callable[..., Sequence[Value]]
+
+
+@dataclass(eq=False)
+class Node:
+    name: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    origin: Origin = field(init=False, default_factory=lambda: current_origin({}))
+
+    def __str__(self) -> str:
+        results = ", ".join(f"{y.name}: {y.spec}" for y in self.outputs)
+        call = f"{self.name}({', '.join(x.name for x in self.inputs)})"
+        return f"{results} = {call}" if results else call
+
+    @property
+    def callee(self) -> Graph | None:
+        return None
+
+    def writes(self) -> list[Tensor]:
+        """The tensors that this changes in place."""
+        return [y._storage for y in self.outputs if y._storage is not y]
+
+
+@dataclass(eq=False)
+class Compute(Node):
+    """A pure function of the compiler's operators."""
+
+    function: Function
+
+
+@dataclass(eq=False)
+class AllReduce(Node):
+    reduction: str
+    group: ReplicaGrouping | None
+
+
+@dataclass(eq=False)
+class HostLoad(Node):
+    stream: HostToDeviceStream
+
+
+@dataclass(eq=False)
+class HostStore(Node):
+    stream: DeviceToHostStream
+
+
+@dataclass(eq=False)
+class Call(Node):
+    """`inputs` go with the callee's inputs, and `outputs` with its tensors `fetched`."""
+
+    graph: Graph
+    caller: Graph
+    fetched: list[Tensor] = field(default_factory=list)
+
+    @property
+    def callee(self) -> Graph:
+        return self.graph
+
+    def arguments(self) -> dict[Tensor, Tensor]:
+        """The caller's tensor for each of the callee's inputs."""
+        check(
+            len(self.inputs) == len(self.graph._inputs),
+            f"Not enough inputs: {self.graph} gained some after it was called at {self.origin}.",
+        )
+        return dict(zip(self.graph._inputs, self.inputs, strict=True))
+
+    def writes(self) -> list[Tensor]:
+        arguments = self.arguments()
+        return [arguments[x] for x in self.graph._written_inputs()]
+
+    def fetch(self, inner: Tensor) -> Tensor:
+        """Adds an output that has the value of one of the callee's tensors."""
+        self.fetched.append(inner)
+        self.outputs.append(Tensor(self.caller, inner.spec, inner.name))
+        return self.outputs[-1]
+
+    def outer(self, inner: Tensor) -> Tensor:
+        """The caller's tensor for one of the callee's."""
+        if inner in (arguments := self.arguments()):
+            return arguments[inner]
+        if inner in self.fetched:
+            return self.outputs[self.fetched.index(inner)]
+        return self.fetch(inner)
+
+
+@dataclass(eq=False)
+class Repeat(Call):
+    count: int = field(kw_only=True)
+
+
+def record(node: Node) -> None:
+    require_writable(node)
+    gcg()._nodes.append(node)
+
+
+def require_writable(node: Node) -> None:
+    for t in node.writes():
+        check(
+            not isinstance(t, Constant),
+            f"{node.name} would change {t} in place, but constants are immutable. Use a variable.",
+        )
+
+
+def compute_all(
+    name: str, function: Function, *inputs: Tensor, updates: Sequence[Tensor] = ()
+) -> list[Tensor]:
+    """Records a function of `op`. Its first results are written to `updates`, in place."""
+    require_current(*inputs)
+    with interpreting(Tracer()):
+        specs = [spec_of(y) for y in function(*(type_of(x.spec) for x in inputs))]
+    outputs = []
+    for position, spec in enumerate(specs):
+        target = updates[position] if position < len(updates) else None
+        if target is not None:
+            check(spec == target.spec, f"{name} cannot write {spec} into {target} in place.")
+        outputs.append(Tensor(gcg(), spec, f"{name}_out", target))
+    record(Compute(name, list(inputs), outputs, function))
+    return outputs
+
+
+def compute(name: str, function: Callable[..., Value], *inputs: Tensor) -> Tensor:
+    return compute_all(name, lambda *values: [function(*values)], *inputs)[0]
+
+
+def update(name: str, function: Callable[..., Value], target: Tensor, *others: Tensor) -> Tensor:
+    """Replaces the value of `target` with `function(target, *others)`."""
+    return compute_all(name, lambda *xs: [function(*xs)], target, *others, updates=[target])[0]

@@ -1,0 +1,50 @@
+"""The operations that a network's layers are made of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from tilegrad.xl.errors import check
+from tilegrad.xl.nodes import compute
+from tilegrad.xl.tensor import Operand, Tensor, of_one_dtype
+from tilegrad_compiler.core.values import Value, op
+from tilegrad_compiler.functions import activations, linear, normalization
+
+
+def matmul(lhs: Operand, rhs: Operand) -> Tensor:
+    return compute("matmul", linear.matmul, *of_one_dtype(lhs, rhs))
+
+
+def softmax(t: Tensor, axis: int) -> Tensor:
+    return compute("softmax", lambda x: activations.softmax(x, axis), t)
+
+
+def conv(
+    t: Tensor,
+    weight: Tensor,
+    stride: Sequence[int] | None = None,
+    padding: Sequence[int] | None = None,
+    dilation: Sequence[int] | None = None,
+    groups: int = 1,
+) -> Tensor:
+    """Channels first. `padding` has the amount before each spatial axis, then the amount after."""
+    rank = weight.rank - 2
+    strides, dilations = tuple(stride or [1] * rank), tuple(dilation or [1] * rank)
+    pads = tuple(padding or [0] * 2 * rank)
+    check(
+        (len(strides), len(pads), len(dilations)) == (rank, 2 * rank, rank),
+        f"This convolution needs {rank} strides, {2 * rank} paddings and {rank} dilations.",
+    )
+    geometry = {"strides": strides, "pads": pads, "dilations": dilations}
+    convolve = partial(op.Conv, group=groups, kernel_shape=weight.shape[2:], **geometry)
+    return compute("conv", convolve, *of_one_dtype(t, weight))
+
+
+def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
+    check(t.rank == 2, f"layer_norm takes [rows, features], so reshape {t} first.")
+
+    def normalize(x: Value, scale: Value, shift: Value) -> Value:
+        return normalization.native_layer_norm(x, t.shape[1:], scale, shift, eps)[0]
+
+    return compute("layer_norm", normalize, t, weight, bias)

@@ -1,0 +1,115 @@
+"""Operations that move elements. Each gives a copy, never a view."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilegrad.xl.errors import InvalidTypeError, check
+from tilegrad.xl.nodes import compute, compute_all
+from tilegrad.xl.tensor import Tensor, of_one_dtype
+from tilegrad_compiler.core.dtypes import INT64
+from tilegrad_compiler.core.shapes import axis_of, fixed
+from tilegrad_compiler.core.values import Value, op
+from tilegrad_compiler.errors import OutOfRangeError
+from tilegrad_compiler.functions import shaping
+from tilegrad_compiler.operators.indexing import without_wraparound
+
+Bounds = int | Sequence[int | None] | None
+_WHOLE = builtins.slice(None)
+
+
+def reshape(t: Tensor, shape: Iterable[int]) -> Tensor:
+    sizes = tuple(map(int, shape))
+    check(min(sizes, default=0) >= -1, f"The shape {sizes} has a negative size other than -1.")
+    return compute("reshape", lambda x: shaping.reshape(x, sizes), t)
+
+
+def flatten(t: Tensor) -> Tensor:
+    return reshape(t, [t.nelms])
+
+
+def transpose(t: Tensor, permutation: Iterable[int] | None = None) -> Tensor:
+    order = tuple(reversed(range(t.rank)) if permutation is None else permutation)
+    return compute("transpose", lambda x: shaping.permute(x, order), t)
+
+
+def concat(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
+    return compute("concat", lambda *xs: shaping.cat(xs, axis), *of_one_dtype(*ts))
+
+
+def split(t: Tensor, splits: int | Sequence[int], axis: int = 0) -> list[Tensor]:
+    """`splits` is the number of equal parts, or the size of each part."""
+    if isinstance(splits, int):
+        size = t.shape[axis_of(axis, t.rank)]
+        check(
+            splits > 0 and size % splits == 0, f"{size} does not split into {splits} equal parts."
+        )
+        splits = [size // splits] * splits
+    sizes = tuple(splits)
+    return compute_all("split", lambda x: shaping.split(x, sizes, axis), t)
+
+
+def gather(t: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    """As `numpy.take`, but a negative index is out of range."""
+    along = axis_of(axis, t.rank)
+    if indices.dtype.is_floating_point or indices.dtype.name == "bool":
+        raise InvalidTypeError(f"Indices must be integers, not {indices.dtype}.")
+
+    def take(x: Value, places: Value) -> Value:
+        return op.Gather(x, without_wraparound(places.cast(INT64), x.shape[along]), axis=along)
+
+    return compute("gather", take, t, indices)
+
+
+def slice(
+    t: Tensor, start: Bounds = None, stop: Bounds = None, step: Bounds = None, axis: Bounds = None
+) -> Tensor:
+    """Python's slicing. Each argument is a number, or a list with one for each axis."""
+    columns = [[x] if isinstance(x, int) else x for x in (start, stop, step, axis)]
+    counts = {len(column) for column in columns if column is not None}
+    check(len(counts) <= 1, "start, stop, step and axis must have the same length.")
+    key = [_WHOLE] * t.rank
+    for i in range(max(counts, default=0)):
+        *bounds, along = (None if column is None else column[i] for column in columns)
+        key[axis_of(i if along is None else along, t.rank)] = builtins.slice(*bounds)
+    return subscript(t, tuple(key))
+
+
+def subscript(t: Tensor, key: Any) -> Tensor:
+    """`t[key]`, for numpy's basic indices or one tensor of row numbers."""
+    if isinstance(key, Tensor):
+        return gather(t, key)
+    items = list(key) if isinstance(key, tuple) else [key]
+    for item in items:
+        basic = item is None or item is ... or isinstance(item, int | np.integer | builtins.slice)
+        if not basic or isinstance(item, bool):
+            raise InvalidTypeError(f"Cannot index with {item!r} here. Use `ops.gather`.")
+    spare = t.rank - sum(item is not None and item is not ... for item in items)
+    if spare < 0 or items.count(...) > 1:
+        raise OutOfRangeError(f"Too many indices for {t}.")
+    if ... in items:
+        items[items.index(...) : items.index(...) + 1] = [_WHOLE] * spare
+
+    def index(x: Value) -> Value:
+        axis = 0
+        for item in items:
+            if item is None:
+                x, axis = shaping.unsqueeze(x, axis), axis + 1
+            elif isinstance(item, builtins.slice):
+                x, axis = _sliced(x, axis, item), axis + 1
+            else:
+                x = shaping.select(x, axis, int(item))
+        return x
+
+    return compute("slice", index, t)
+
+
+def _sliced(x: Value, axis: int, bounds: builtins.slice) -> Value:
+    start, stop, step = bounds.indices(fixed(x.shape[axis]))
+    if step < 0:
+        return op.Gather(x, np.arange(start, stop, step), axis=axis)
+    return shaping.slice_(x, axis, start, stop, step)

@@ -1,0 +1,236 @@
+"""Tensors, and the ways to make one without an operation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tilegrad import xl
+from tilegrad.xl import dtypes
+from tilegrad.xl.errors import InvalidTypeError, InvalidValueError, check
+from tilegrad.xl.graph import Graph, gcg
+from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.core.shapes import fixed_shape
+from tilegrad_compiler.core.values import Array, Value
+
+
+@dataclass(frozen=True, init=False)
+class TensorSpec:
+    """A tensor's shape and element type."""
+
+    shape: tuple[int, ...]
+    dtype: dtypes.dtype
+    meta_shape: tuple[int, ...]
+
+    def __init__(self, shape: Iterable[int], dtype: Any, meta_shape: Sequence[int] = ()) -> None:
+        check(not meta_shape, "Sharded tensors are not supported. Leave out `meta_shape`.")
+        sizes = tuple(map(int, shape))
+        check(min(sizes, default=0) >= 0, f"The shape {sizes} has a negative size.")
+        vars(self).update(shape=sizes, dtype=dtypes.as_dtype(dtype), meta_shape=())
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+def type_of(spec: TensorSpec) -> Value:
+    return Value(spec.shape, dtypes.numpy_type(spec.dtype))
+
+
+def spec_of(value: Value) -> TensorSpec:
+    return TensorSpec(fixed_shape(value.shape), value.dtype)
+
+
+class Tensor:
+    """A value in a graph. `==` and `hash` mean the same tensor."""
+
+    __array_ufunc__ = None  # makes `array * tensor` call our `__rmul__`
+    meta_shape: tuple[int, ...] = ()
+
+    def __init__(
+        self, graph: Graph, spec: TensorSpec, name: str, updates: Tensor | None = None
+    ) -> None:
+        self.spec, self.shape, self.dtype = spec, spec.shape, spec.dtype
+        self.name = graph._names.claim("/".join([*graph._scopes, name]))
+        self._graph = graph
+        # The result of an in-place operation is another name for the tensor that it changed.
+        self._storage: Tensor = self if updates is None else updates._storage
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.id}: {self.spec})"
+
+    @property
+    def id(self) -> str:
+        in_main = self._graph is self._graph.ir.main_graph
+        return self.name if in_main else f"{self._graph.name}/{self.name}"
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nelms(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> Tensor:
+        return xl.ops.transpose(self)
+
+    def transpose(self, permutation: Iterable[int] | None = None) -> Tensor:
+        return xl.ops.transpose(self, permutation)
+
+    def reshape(self, shape: Iterable[int]) -> Tensor:
+        return xl.ops.reshape(self, shape)
+
+    def flatten(self) -> Tensor:
+        return xl.ops.flatten(self)
+
+    def detach(self) -> Tensor:
+        return xl.ops.detach(self)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return xl.ops.layout.subscript(self, key)
+
+    def __add__(self, other: Operand) -> Tensor:
+        return xl.ops.add(self, other)
+
+    def __radd__(self, other: Operand) -> Tensor:
+        return xl.ops.add(other, self)
+
+    def __iadd__(self, other: Operand) -> Tensor:
+        return xl.ops.add_(self, other)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return xl.ops.sub(self, other)
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return xl.ops.sub(other, self)
+
+    def __isub__(self, other: Operand) -> Tensor:
+        return self._rebound("-") - other
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return xl.ops.mul(self, other)
+
+    def __rmul__(self, other: Operand) -> Tensor:
+        return xl.ops.mul(other, self)
+
+    def __imul__(self, other: Operand) -> Tensor:
+        return self._rebound("*") * other
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return xl.ops.div(self, other)
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return xl.ops.div(other, self)
+
+    def __itruediv__(self, other: Operand) -> Tensor:
+        return self._rebound("/") / other
+
+    def __matmul__(self, other: Operand) -> Tensor:
+        return xl.ops.matmul(self, other)
+
+    def __rmatmul__(self, other: Operand) -> Tensor:
+        return xl.ops.matmul(other, self)
+
+    def __neg__(self) -> Tensor:
+        return xl.ops.negate(self)
+
+    def _rebound(self, sign: str) -> Tensor:
+        """`w -= step` would look like an update of a weight, and change nothing."""
+        if isinstance(self._storage, Variable) or self._storage in self._graph._by_ref:
+            raise InvalidTypeError(
+                f"Only `+=` works in place, so `{sign}=` would leave {self.name} as it is. Update "
+                f"it with `+=` or `ops.scaled_add_`, or write `y = x {sign} ...` for a new tensor."
+            )
+        return self
+
+
+Operand: TypeAlias = Tensor | NDArray | float
+
+
+class TensorByRef(Tensor):
+    """Annotates a parameter whose in-place changes reach the caller's tensor."""
+
+
+class _Stored(Tensor):
+    def __init__(self, data: NDArray, name: str) -> None:
+        self._value = Array(data)
+        super().__init__(gcg(), spec_of(self._value), name)
+
+
+class Variable(_Stored):
+    """A tensor that keeps its value from run to run."""
+
+
+class Constant(_Stored):
+    """A tensor that never changes."""
+
+
+def variable(data: Any, dtype: dtypes.dtype | None = None, name: str | None = None) -> Variable:
+    graph = gcg()
+    check(
+        graph is graph.ir.main_graph,
+        f"You cannot initialise a variable tensor within a graph ({graph.name}). "
+        "Create it in the main graph, and pass it in as an input.",
+    )
+    result = Variable(dtypes.host_data(data, dtype), name or "t")
+    graph.ir._variables.append(result)
+    return result
+
+
+def constant(data: Any, dtype: dtypes.dtype | None = None, name: str | None = None) -> Constant:
+    return Constant(dtypes.host_data(data, dtype), name or "c")
+
+
+def graph_input(
+    shape: Iterable[int],
+    dtype: dtypes.dtype,
+    name: str | None = None,
+    by_ref: bool = False,
+    meta_shape: Sequence[int] | None = None,
+) -> Tensor:
+    """Appends an input to the current graph."""
+    graph = gcg()
+    check(
+        graph is not graph.ir.main_graph,
+        "The main graph has no inputs. Use `ops.host_load` or `variable`.",
+    )
+    tensor = Tensor(graph, TensorSpec(shape, dtype, meta_shape or ()), name or "input")
+    graph._inputs.append(tensor)
+    if by_ref:
+        graph._by_ref.add(tensor)
+    return tensor
+
+
+def graph_output(t: Tensor) -> None:
+    """Appends an output to the current graph."""
+    require_current(t)
+    gcg()._outputs.append(t)
+
+
+def require_current(*tensors: Tensor) -> None:
+    graph = gcg()
+    for t in tensors:
+        if not isinstance(t, Tensor):
+            raise InvalidTypeError(
+                f"Expected a Tensor, but got {type(t).__name__}. `constant` makes one of host data."
+            )
+        if t not in graph:
+            raise InvalidValueError(
+                f"{t} is not in the current Graph ({graph.name}). "
+                "A graph cannot capture tensors: pass this one in as an input."
+            )
+
+
+def as_tensor(operand: Operand, dtype: dtypes.dtype | None) -> Tensor:
+    return operand if isinstance(operand, Tensor) else constant(operand, dtype)
+
+
+def of_one_dtype(*operands: Operand) -> list[Tensor]:
+    """Host data becomes a constant of the tensors' type."""
+    kinds = list(dict.fromkeys(x.dtype for x in operands if isinstance(x, Tensor)))
+    if len(kinds) > 1:
+        raise InvalidTypeError(f"The operands mix {kinds[0]} and {kinds[1]}. Use `ops.cast`.")
+    return [as_tensor(x, kinds[0] if kinds else None) for x in operands]

@@ -1,0 +1,10 @@
+"""Transforms, which make graphs from graphs."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tilegrad.xl.transforms.autodiff import autodiff
+else:
+    from tilegrad.xl.transforms import autodiff  # a module that can be called
+
+__all__ = ["autodiff"]
