@@ -44,7 +44,7 @@ def scan(
         list(map(repr, new)) == list(map(repr, state)),
         f"A loop must keep the shapes and types that it carries, but {state} became {list(new)}.",
     )
-    if not length:
+    if not length or not (new or outputs):
         return list(carries), [full((0, *y.shape), 0, y.dtype) for y in outputs]
     turns = op.CumSum(full((length,), 1, INT64), axis=0, reverse=False)
     routine = Routine([*state, turn, *one_of_each], tracer.steps, [*new, *outputs])

@@ -18,6 +18,8 @@ _WIDER: dict[DType, tuple[DType, ...]] = {
     dtypes.FLOAT16: (dtypes.FLOAT32,),
     dtypes.BFLOAT16: (dtypes.FLOAT32,),
     dtypes.INT32: (dtypes.INT64, dtypes.FLOAT64),
+    dtypes.UINT16: (dtypes.INT32, dtypes.INT64),
+    dtypes.UINT32: (dtypes.INT64,),
     **dict.fromkeys(
         (dtypes.BOOL, dtypes.UINT8, dtypes.INT8, dtypes.INT16),
         (dtypes.INT32, dtypes.INT64, dtypes.FLOAT32),
