@@ -94,6 +94,8 @@ class _Lowering:
         for stream, runs in self.stored.items():
             buffer = _as_buffer(cat(runs), self.transfers)
             self.program.stores[stream] = self.builder.output(f"{stream.tensor_id}.out", buffer)
+        if not self.builder.graph.outputs:  # onnxruntime loads no empty graph
+            self.builder.output("nothing", constant(0, INT64))
 
     def _open(self, stream: HostToDeviceStream) -> None:
         like = type_of(stream.spec)
@@ -137,7 +139,7 @@ class _Lowering:
         return frame
 
     def _repeat(self, node: nodes.Repeat, frame: _Frame) -> Sequence[Replicated]:
-        """The loop carries the graph's outputs, what it writes by reference, and stream positions."""
+        """Carries the graph's outputs, what it writes by reference, and stream positions."""
         arguments = {x: frame.cell(t) for x, t in node.arguments().items()}
         fed_back = {x: _Cell(arguments[x].values) for x in node.graph.inputs[: len(node.fetched)]}
         written = {x: arguments[x] for x in node.graph._written_inputs()}
