@@ -8,13 +8,12 @@ from tilegrad.eager._core.context import (
     set_grad_enabled,
 )
 from tilegrad.eager.autograd import function, profiler
-from tilegrad.eager.autograd._checks import GradcheckError, gradcheck, gradgradcheck
 from tilegrad.eager.autograd._gradients import backward, grad
 from tilegrad.eager.autograd.function import Function
+from tilegrad.eager.autograd.gradcheck import gradcheck, gradgradcheck
 
 __all__ = [
     "Function",
-    "GradcheckError",
     "backward",
     "detect_anomaly",
     "enable_grad",

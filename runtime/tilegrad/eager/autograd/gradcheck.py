@@ -13,6 +13,8 @@ from tilegrad.eager.autograd._gradients import grad
 from tilegrad_compiler.core.dtypes import FLOAT64, NDArray
 from tilegrad_compiler.errors import Error
 
+__all__ = ["GradcheckError", "gradcheck", "gradgradcheck"]
+
 
 class GradcheckError(Error):
     """A gradient differs from its finite differences."""
