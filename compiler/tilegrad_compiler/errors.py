@@ -30,6 +30,10 @@ class OutOfRangeError(Error, IndexError):
     """An index or dimension that does not exist."""
 
 
+class NoLossError(Error):
+    """A model that is to be trained computes no loss."""
+
+
 class UnsupportedError(Error):
     """An operator, or a use of one, that tilegrad cannot compile."""
 

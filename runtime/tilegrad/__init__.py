@@ -8,20 +8,24 @@ from tilegrad.executor import PoplarExecutor, inferenceModel, trainingModel
 from tilegrad.operators import register_host_operator, register_operator
 from tilegrad.ops import identity_loss, isRunningOnIpu
 from tilegrad.options import Options
+from tilegrad.verification import MismatchError, Verification, verify
 from tilegrad_compiler.errors import Error
 
 __version__ = version("tilegrad")
 
 __all__ = [
     "Error",
+    "MismatchError",
     "Options",
     "PoplarExecutor",
+    "Verification",
     "identity_loss",
     "inferenceModel",
     "isRunningOnIpu",
     "register_host_operator",
     "register_operator",
     "trainingModel",
+    "verify",
 ]
 
 

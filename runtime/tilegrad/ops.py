@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, TypeVar
 
-from tilegrad_compiler.capture.active import active_recorder
+from tilegrad_compiler.capture.active import active_recorder, note_loss
 from tilegrad_compiler.errors import UsageError
 
 Tensor = TypeVar("Tensor")
@@ -15,9 +15,7 @@ def identity_loss(x: Tensor, reduction: Literal["sum", "mean", "none"]) -> Tenso
     if reduction not in ("sum", "mean", "none"):
         raise UsageError(f"reduction must be 'sum', 'mean' or 'none', not {reduction!r}.")
     loss: Tensor = x if reduction == "none" else getattr(x, reduction)()
-    if recorder := active_recorder.get():
-        recorder.mark_loss(loss, explicit=True)
-    return loss
+    return note_loss(loss, explicit=True)
 
 
 def isRunningOnIpu() -> bool:

@@ -316,12 +316,12 @@ def test_reading_a_value_names_the_line(read):
 
 def test_all_unsupported_operators_are_listed_with_their_lines():
     def forward(m):
-        inverse = torch.linalg.inv(m.w)
+        inverse = torch.linalg.pinv(m.w)
         return torch.linalg.qr(inverse).R.sum()
 
     with pytest.raises(tilegrad.Error, match="Unsupported ops found in compiled model") as caught:
         tilegrad.trainingModel(Model(forward, w=torch.eye(2)))()
-    for phrase in ("aten::linalg_inv", "aten::linalg_qr", "inverse = torch.linalg.inv(m.w)"):
+    for phrase in ("aten::linalg_pinv", "aten::linalg_qr", "inverse = torch.linalg.pinv(m.w)"):
         assert phrase in str(caught.value)
 
 

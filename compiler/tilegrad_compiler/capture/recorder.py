@@ -27,6 +27,11 @@ from tilegrad_compiler.training.loss import LossMark
 Tensor = Any
 """A tensor of the front end: a real one on the host, or a stand-in for one while recording."""
 
+VALUE_UNKNOWN = (
+    "aten::item is only supported in eager mode: this reads a tensor's value, which is not known "
+    "while the model is traced. Keep it a tensor (torch.where instead of `if`), or return it and "
+    "read it outside the model."
+)
 _one_at_a_time = threading.RLock()  # recording patches classes that all threads share
 
 
@@ -139,11 +144,7 @@ class Recorder(ABC):
         """For Python code that reads a tensor, which it may if that is the same in every step."""
         if (data := self.builder.known(self.read(tensor))) is None:
             self.locate()
-            raise Error(
-                "aten::item is only supported in eager mode: this reads a tensor's value, which "
-                "is not known while the model is traced. Keep it a tensor (torch.where instead of "
-                "`if`), or return it and read it outside the model."
-            )
+            raise Error(VALUE_UNKNOWN)
         return data
 
     def scalar(self, tensor: Tensor) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import sys
+from itertools import pairwise
 from types import FrameType
 
 
@@ -20,16 +21,27 @@ def harmless_answer() -> bool | None:
     running += code[running].opname == "PRECALL"
     running += code[running].opname == "CALL"
     running += code[running].opname == "TO_BOOL"
-    branch, *following = code[running:]
+    branch = code[running]
     if not (branch.opname.startswith("POP_JUMP") and branch.opname.endswith(("TRUE", "FALSE"))):
         return None
     jumps_on = branch.opname.endswith("TRUE")
-    if _only_raises(following):
+    if _only_raises(code, code[running + 1].offset):
         return jumps_on
-    return not jumps_on if _only_raises([i for i in code if i.offset >= branch.argval]) else None
+    return not jumps_on if _only_raises(code, branch.argval) else None
 
 
-def _only_raises(code: list[dis.Instruction]) -> bool:
-    words = ("JUMP", "RETURN", "RAISE", "YIELD", "FOR_ITER")
-    turn = next((i.opname for i in code if any(word in i.opname for word in words)), "")
-    return turn == "RAISE_VARARGS"
+def _only_raises(code: list[dis.Instruction], start: int) -> bool:
+    """Whether every way on from an offset ends in `raise`."""
+    waiting = {start}
+    for instruction, following in pairwise([*code, code[-1]]):
+        name, offset = instruction.opname, instruction.offset
+        if not any(target <= offset for target in waiting):
+            continue
+        waiting = {target for target in waiting if target > offset}
+        if name.startswith(("RETURN", "YIELD")) or "BACKWARD" in name:
+            return False
+        if instruction.opcode in dis.hasjrel:
+            waiting.add(instruction.argval)
+        if name not in ("RAISE_VARARGS", "RERAISE", "JUMP_FORWARD"):
+            waiting.add(following.offset)
+    return True

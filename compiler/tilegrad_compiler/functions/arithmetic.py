@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from tilegrad_compiler.core.dtypes import FLOAT64, FLOATS, float_limits
-from tilegrad_compiler.core.values import Value, op
+import numpy as np
+
+from tilegrad_compiler.core.dtypes import FLOAT64, FLOATS, INT64, float_limits
+from tilegrad_compiler.core.values import Value, constant, current_interpreter, op
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.functions.promotion import Number, Scalable, promoting
 from tilegrad_compiler.functions.registry import function
@@ -101,7 +103,33 @@ def pow_(base: Scalable, exponent: Scalable) -> Value:
 
 @promoting(2)
 def _power(base: Value, exponent: Value) -> Value:
-    return op.Pow(base, exponent)
+    if base.dtype in FLOATS:
+        return op.Pow(base, exponent)
+    # By squaring, since onnxruntime would round integers through float64.
+    known = current_interpreter().known(exponent)
+    bits = np.iinfo(exponent.dtype).bits if known is None else int(abs(known).max(initial=1)).bit_length()
+    power, square, rest = constant(1, base.dtype), base, op.Abs(exponent)
+    for _ in range(max(bits, 1)):
+        power, square, rest = power * op.Where((rest & 1) > 0, square, 1), square * square, rest / 2
+    return op.Where((exponent < 0) & ~op.Equal(op.Abs(base), 1), 0, power)
+
+
+def _power_of_two(bits: Value) -> Value:
+    return op.Gather((1 << np.arange(64)).astype(bits.dtype), bits.cast(INT64), axis=0)
+
+
+@function("bitwise_left_shift", "__lshift__", "__ilshift__")
+@promoting(2)
+def shift_left(x: Value, bits: Value) -> Value:
+    return op.Where(bits > 63, 0, x * _power_of_two(op.Min(bits, 63)))
+
+
+@function("bitwise_right_shift", "__rshift__", "__irshift__")
+@promoting(2)
+def shift_right(x: Value, bits: Value) -> Value:
+    wide, far = x.cast(INT64), bits > 62
+    shifted = floor_divide(wide, _power_of_two(op.Min(bits, 62).cast(INT64)))
+    return op.Where(far, -(wide < 0).cast(INT64), shifted)
 
 
 def _plain(name: str, floating: bool = True) -> None:

@@ -43,6 +43,9 @@ _filled_with("empty", 0.0)
 _filled_with("ones", 1.0)
 
 
+function("_efficientzerotensor")(lambda size, dtype=None: full(size, 0.0, dtype))
+
+
 @function("empty_strided", "empty_permuted")
 def empty_strided(size: Sequence[Dim], layout: Any, dtype: DType | None = None) -> Value:
     return full(size, 0.0, dtype)
@@ -64,12 +67,18 @@ def arange(*bounds: Number, dtype: DType | None = None) -> Value:
     require(step and (end - start) * step >= 0, "arange's step must lead from start to end.")
     whole = not any(isinstance(bound, float) for bound in bounds)
     dtype = dtype or (INT64 if whole else current_interpreter().default_float)
-    return constant(start + step * np.arange(math.ceil((end - start) / step)), dtype)
+    if dtype == INT64:  # PyTorch cuts off the fractions of the bounds first
+        start, end, step = int(start), int(end), int(step)
+        require(step, "arange's step must be a whole number here.")
+    numbers = np.arange(math.ceil((end - start) / step))
+    return constant(start + step * numbers if dtype in FLOATS else int(start) + int(step) * numbers, dtype)
 
 
 @function("linspace.default")
 def linspace(start: Number, end: Number, steps: int, dtype: DType | None = None) -> Value:
-    return constant(np.linspace(start, end, steps), dtype or current_interpreter().default_float)
+    dtype = dtype or current_interpreter().default_float
+    start, end = (start, end) if dtype in FLOATS else (int(start), int(end))
+    return constant(np.linspace(start, end, steps), dtype)
 
 
 @function()

@@ -8,13 +8,15 @@ from functools import reduce
 
 import numpy as np
 
-from tilegrad_compiler.core.dtypes import FLOAT64, INT32
+from tilegrad_compiler.core.dtypes import FLOAT64, INT32, INT64, DType
 from tilegrad_compiler.core.shapes import axis_of, broadcast, fixed
 from tilegrad_compiler.core.values import Value, apply, constant, full, op
+from tilegrad_compiler.errors import UnsupportedError
 from tilegrad_compiler.functions.linear import addmm, matmul
 from tilegrad_compiler.functions.promotion import Number, promoting
 from tilegrad_compiler.functions.reductions import amax, linalg_vector_norm, sum_
 from tilegrad_compiler.functions.registry import function
+from tilegrad_compiler.functions.scattering import segments
 from tilegrad_compiler.functions.shaping import move_axis, tril, triu, unsqueeze
 from tilegrad_compiler.functions.windows import diagonal
 from tilegrad_compiler.operators.control_flow import scan
@@ -34,6 +36,20 @@ def addbmm(x: Value, a: Value, b: Value, beta: Number = 1, alpha: Number = 1) ->
 @function()
 def addr(x: Value, a: Value, b: Value, beta: Number = 1, alpha: Number = 1) -> Value:
     return addmm(x, a.reshape(a.size, 1), b.reshape(1, b.size), beta, alpha)
+
+
+@function("_grouped_mm")
+def grouped_mm(
+    a: Value, b: Value, offs: Value | None = None, bias: Value | None = None, out_dtype: DType | None = None
+) -> Value:
+    """Each run of rows times a matrix of its own. All rows meet all matrices, to keep sizes fixed."""
+    if bias is not None or b.ndim != 3:
+        raise UnsupportedError("with a bias, or with groups of columns")
+    if offs is None:
+        return matmul(a, b)
+    owners = op.Min(segments(offs.cast(INT64), fixed(a.shape[0])), fixed(b.shape[0]) - 1)
+    places = owners.reshape(1, owners.size, 1).expand(1, owners.size, b.shape[2])
+    return op.GatherElements(matmul(a, b), places, axis=0).reshape(*places.shape[1:])
 
 
 @function()

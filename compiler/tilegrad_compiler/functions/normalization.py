@@ -55,7 +55,10 @@ def native_group_norm(
 ) -> Sequence[Value]:
     shape = (groups, channels // groups, 1)
     grouped = x.reshape(x.shape[0], *shape[:2], plane)
-    y, mean, variance = _normalize(grouped, weight, bias, shape, (2, 3), eps)
+    y, _, _ = _normalize(grouped, weight, bias, shape, (2, 3), eps)
+    # Unlike the other norms' statistics, these have a gradient in PyTorch.
+    centered = grouped - (mean := grouped.mean((2, 3)))
+    variance = (centered * centered).mean((2, 3))
     statistics = (s.reshape(x.shape[0], groups) for s in (mean, 1 / op.Sqrt(variance + eps)))
     return y.reshape(*x.shape), *statistics
 

@@ -9,9 +9,10 @@ from functools import partial, reduce
 
 import numpy as np
 
-from tilegrad_compiler.core.dtypes import INT64, NDArray
+from tilegrad_compiler.core.dtypes import FLOATS, INT64, NDArray
 from tilegrad_compiler.core.shapes import fixed, fixed_shape, numel, replaced
 from tilegrad_compiler.core.values import Value, apply, constant, full, op
+from tilegrad_compiler.errors import UnsupportedError
 from tilegrad_compiler.functions.convolution import Sizes, per_axis
 from tilegrad_compiler.functions.promotion import promoting
 from tilegrad_compiler.functions.registry import function
@@ -72,6 +73,8 @@ def avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Value:
+    if x.dtype not in FLOATS:
+        raise UnsupportedError("averaging integers (convert them to floats)")
     sizes = fixed_shape(x.shape[-rank:])
     windows = _windows(sizes, kernel_size, stride, padding, 1, ceil_mode)
     padded = pad(batched(x, rank), windows.before, windows.after)

@@ -137,6 +137,20 @@ def std(x: Value, dim: Dims = None, correction: float | None = 1, keepdim: bool 
     return safe_root(var(x, dim, correction, keepdim))
 
 
+@function("var_mean.correction")
+def var_mean(
+    x: Value, dim: Dims = None, correction: float | None = 1, keepdim: bool = False
+) -> tuple[Value, Value]:
+    return var(x, dim, correction, keepdim), mean(x, dim, keepdim)
+
+
+@function("std_mean.correction")
+def std_mean(
+    x: Value, dim: Dims = None, correction: float | None = 1, keepdim: bool = False
+) -> tuple[Value, Value]:
+    return std(x, dim, correction, keepdim), mean(x, dim, keepdim)
+
+
 @function()
 def linalg_vector_norm(
     x: Value, ord: float = 2, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None

@@ -128,7 +128,8 @@ ZEROS, BORDER, REFLECTION = range(3)
 def _brought_inside(at: Value, size: int, padding: int, align_corners: bool) -> Value:
     if padding == REFLECTION:
         low, span = (0, size - 1) if align_corners else (-0.5, size)
-        at = span - op.Abs(op.Mod(op.Abs(at - low), 2 * span) - span) + low if span else at * 0
+        way = op.Mod(op.Abs(at - low), 2 * span) if span else at * 0
+        at = op.Where(way < span, way, 2 * span - way) + low
     if padding == ZEROS:
         return at
     return op.Where(at <= 0, 0, op.Where(at >= size - 1, size - 1, at))

@@ -11,7 +11,7 @@ from tilegrad_compiler.core.values import Value, constant, current_interpreter, 
 from tilegrad_compiler.errors import UnsupportedError
 from tilegrad_compiler.functions.arithmetic import floor_divide, mul
 from tilegrad_compiler.functions.indexing import at_least_1d, scatter_with
-from tilegrad_compiler.functions.promotion import Number, Scalable, as_value
+from tilegrad_compiler.functions.promotion import Number, Scalable, as_value, float_type
 from tilegrad_compiler.functions.registry import function
 from tilegrad_compiler.operators.assertions import checked
 from tilegrad_compiler.operators.indexing import without_wraparound
@@ -110,6 +110,16 @@ def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
     if source.size == 0:
         return x.expand(*shape)
     return op.Where(mask, take(source, op.Max(counts - 1, 0)).reshape(*shape), x)
+
+
+@function()
+def histc(x: Value, bins: int = 100, min: Number = 0, max: Number = 0) -> Value:
+    if min == max:
+        raise UnsupportedError("without a range (give min and max)")
+    flat = x.reshape(x.size).cast(float_type(x.dtype))
+    places = op.Min(((flat - min) * bins / (max - min)).cast(INT64), bins - 1)
+    inside = (flat >= min) & (flat <= max)
+    return op.GatherGrad(inside.cast(x.dtype), op.Where(inside, places, 0), axis=0, size=bins)
 
 
 def known_elements(x: Value) -> NDArray:

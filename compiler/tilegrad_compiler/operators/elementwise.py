@@ -96,6 +96,9 @@ def _sigmoid(x: Value) -> Value:
     return 1 / (1 + op.Exp(-x))
 
 
+expansion("Relu")(lambda x: op.Max(x, 0))
+
+
 @composite("ReluGrad", infer=same_type)
 def _relu_grad(g: Value, y: Value) -> Value:
     return op.Where(y <= 0, 0, g)

@@ -45,6 +45,8 @@ def _lapack(routine: Callable[..., NDArray], complaint: str) -> Callable[..., ND
 def _eliminated(table: Value) -> tuple[Value, Value]:
     """Gauss-Jordan with partial pivoting. Gives the pivots too, negated where rows were swapped."""
     size, down, across = fixed(table.shape[-2]), table.ndim - 2, table.ndim - 1
+    if not size:
+        return table, full((1, *table.shape[:-2]), 1, table.dtype)
     numbers = constant(np.arange(size)[:, None])
 
     def eliminate(carries: list[Value], turn: list[Value]) -> tuple[list[Value], list[Value]]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tilegrad_compiler.autodiff.walk import downstream
 from tilegrad_compiler.core.dtypes import FLOATS
 from tilegrad_compiler.core.values import Step, Value
-from tilegrad_compiler.errors import Error
+from tilegrad_compiler.errors import Error, NoLossError
 
 
 class LossMark(NamedTuple):
@@ -62,7 +62,7 @@ def choose_loss(
             f"each be the loss. {_ADVICE}"
         )
     if not final:
-        raise Error(
+        raise NoLossError(
             "Couldn't find a loss in graph: `forward` returns no scalar that depends on a "
             f"trainable weight. Compute the loss in `forward` and return it. {_ADVICE}"
         )

@@ -35,6 +35,13 @@ class RandomState(NamedTuple):
 Slot = HostTensor | OptimizerState | Hyperparameter | RandomState
 
 
+class LossPlace(NamedTuple):
+    """Which of the returned tensors the loss is, or else which of the loss functions' results."""
+
+    is_result: bool
+    position: int
+
+
 @dataclass
 class Program:
     graph: ir.Graph
@@ -45,6 +52,7 @@ class Program:
     results: list[str] = field(default_factory=list)
     """The output for each tensor that `forward` returns."""
     result_tree: Tree = None
+    loss_place: LossPlace | None = None
     written_arguments: dict[int, str] = field(default_factory=dict)
     """The output for each tensor of the call that `forward` changes in place."""
     reads_strides: bool = False

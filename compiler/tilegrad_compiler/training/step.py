@@ -21,6 +21,7 @@ from tilegrad_compiler.training.program import (
     NEXT,
     HostTensor,
     Hyperparameter,
+    LossPlace,
     OptimizerState,
     Program,
     RandomState,
@@ -104,7 +105,10 @@ class _Assembly:
                 stacklevel=2,
             )
         weights = [source.initial for source in learning]
-        return choose_loss(steps_of(self.builder.graph), recorder.losses, results, weights)
+        loss = choose_loss(steps_of(self.builder.graph), recorder.losses, results, weights)
+        among = results if loss in results else [mark.value for mark in recorder.losses]
+        self.program.loss_place = LossPlace(among is results, among.index(loss))
+        return loss
 
     def _trainable(self, groups: Sequence[Group]) -> list[Source]:
         known = self.recorder.state

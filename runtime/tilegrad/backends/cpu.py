@@ -24,6 +24,7 @@ from tilegrad_compiler.passes import loops
 from tilegrad_compiler.passes.pipeline import Observer, passes_for, run_passes
 
 _CPU = ort.OrtDevice(ort.OrtDevice.cpu(), ort.OrtDevice.default_memory(), 0)
+_FAILED = "The step failed and changed nothing"
 _REFUSALS = (RuntimeError, ort.Fail, ort.InvalidArgument, ort.InvalidGraph, ort.NotImplemented)
 
 
@@ -93,15 +94,18 @@ class CpuExecutable:
             for site in self._call_sites:
                 if failure := site.failure:
                     site.failure = None
-                    raise failure from None
-            raise self._explained("The step failed and changed nothing", error) from None
+                    if not isinstance(failure, Exception):  # such as Ctrl-C
+                        raise failure from None
+                    cause = f"{type(failure).__name__}: {failure}"
+                    raise self._explained(_FAILED, error, cause) from failure
+            raise self._explained(_FAILED, error) from None
         return results
 
-    def _explained(self, what: str, error: Exception) -> Error:
+    def _explained(self, what: str, error: Exception, cause: str = "") -> Error:
         text = str(error)
         nodes = re.findall(r"(?:node_\w+_\d+/?)+", text)  # the innermost comes last
         origin = self._origins.get(nodes[-1], Origin()) if nodes else Origin()
-        cause = origin.complaint or text.rpartition("Status Message: ")[2]
+        cause = cause or origin.complaint or text.rpartition("Status Message: ")[2]
         if not origin.complaint and re.search(r"(?i)out of (data bounds|range|bounds)", cause):
             cause = f"an index or a label is out of range ({cause.strip()})"
         return Error(f"{what}: {cause}", str(origin))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from operator import ge
 from pathlib import Path
 
 import onnx
@@ -10,7 +11,7 @@ import onnx_ir as ir
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from tilegrad.backends import _native
-from tilegrad_compiler.core.dtypes import FLOAT32, HALVES, INT64, DType
+from tilegrad_compiler.core.dtypes import BOOL, FLOAT32, HALVES, INT64, DType
 from tilegrad_compiler.core.values import Step
 from tilegrad_compiler.graph.nodes import OPSET, Traced
 from tilegrad_compiler.operators.updates import UPDATES
@@ -52,7 +53,13 @@ def has_standard_kernel(step: Step) -> bool:
     operator = step.operator
     if not operator.is_standard or operator.name in _INACCURATE:
         return False
+    if operator.name == "ConvTranspose" and any(
+        map(ge, step.attributes["output_padding"], step.attributes["strides"])
+    ):
+        return False  # PyTorch allows that with a dilation, and onnxruntime does not
     types = [x and x.dtype for x in step.inputs]
+    if types[0] == BOOL and step.attributes.get("reduction", "none") != "none":
+        return False  # registered, but refused when it runs
     # Where onnxruntime lacks float16 arithmetic it skips the rounding too, so we do the casts.
     if operator.name not in _MOVES_ONLY and not HALVES.isdisjoint(types):
         return False
@@ -84,9 +91,7 @@ def _registry() -> dict[str, list[dict[str, list[str]]]]:
     registry: dict[str, list[dict[str, list[str]]]] = {}
     for kernel in get_all_opkernel_def():
         first, last = kernel.version_range
-        if (kernel.provider, kernel.domain) == (
-            "CPUExecutionProvider",
-            "",
-        ) and first <= OPSET <= last:
+        is_ours = kernel.provider == "CPUExecutionProvider" and not kernel.domain
+        if is_ours and first <= OPSET <= last:
             registry.setdefault(kernel.op_name, []).append(kernel.type_constraints)
     return registry

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.core.shapes import fixed_shape
 
 if TYPE_CHECKING:
     from tilegrad_compiler.capture.recorder import Recorder
@@ -49,6 +54,28 @@ class Frontend(ABC):
 
     @abstractmethod
     def mark_written(self, tensors: list[Tensor]) -> None: ...
+
+    def host_copy(self, tensor: Tensor) -> Tensor:
+        """A copy. While tracing, it is a tensor of the host that each step then fills."""
+        if not (recorder := active_recorder.get()):
+            return tensor.detach().clone()
+        like = recorder.type_of(tensor)
+        with self.outside_trace():
+            copy = self.from_numpy(np.zeros(fixed_shape(like.shape), like.dtype))
+        recorder.state_of(copy).alias.write(recorder.read(tensor), with_gradient=False)
+        return copy
+
+    def outside_trace(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def without_chance(self, model: Any, draws: list[Tensor]) -> AbstractContextManager[Any]:
+        """Turns dropout off, for a copy of a model. `draws` is shared with its eager twin."""
+        for module in model.modules():
+            if "Dropout" in type(module).__name__ and hasattr(module, "p"):
+                module.p = 0.0
+            elif isinstance(getattr(module, "dropout", None), float):
+                module.dropout = 0.0
+        return nullcontext()
 
     def has_step_hooks(self, optimizer: Any) -> bool:
         return False

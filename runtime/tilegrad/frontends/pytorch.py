@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 
 from tilegrad.frontends.interface import Frontend
+from tilegrad.frontends.pytorch_chance import without_chance
 from tilegrad_compiler.capture.pytorch import private, types
 from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
 from tilegrad_compiler.core.dtypes import NDArray
@@ -72,6 +74,14 @@ class PyTorch(Frontend):
 
     def mark_written(self, tensors: list[torch.Tensor]) -> None:
         private.bump_versions(tensors)
+
+    @contextmanager
+    def outside_trace(self) -> Iterator[None]:
+        with private.without_function_modes(), private.without_dispatch_modes():
+            yield
+
+    def without_chance(self, model: Any, draws: list[Any]) -> AbstractContextManager[None]:
+        return without_chance(draws)
 
     def has_step_hooks(self, optimizer: torch.optim.Optimizer) -> bool:
         return private.has_step_hooks(optimizer)

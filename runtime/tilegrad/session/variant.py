@@ -45,7 +45,7 @@ class Variant:
         self._executable = CpuExecutable(graph, frontend.threads())
         slots = {name: slot for name, slot in program.state.items() if self._executable.uses(name)}
         self._binding_arguments = slots, written, frontend, link, random_state
-        self._frontend = frontend
+        self._frontend, self.loss_place = frontend, program.loss_place
         self._arguments, self._written_arguments = program.arguments, program.written_arguments
         self._result_tree, self._reads_strides = program.result_tree, program.reads_strides
         self._results = [

@@ -16,13 +16,14 @@ from torch.utils.hooks import RemovableHandle
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.coarse import COARSE, record_whole
 from tilegrad_compiler.capture.pytorch.custom_gradients import inner_gradients
+from tilegrad_compiler.capture.recorder import VALUE_UNKNOWN
 from tilegrad_compiler.core.values import op
 from tilegrad_compiler.errors import Error
 
 if TYPE_CHECKING:
     from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
 
-_LOSSES = frozenset(
+LOSSES = frozenset(
     getattr(functional, name)
     for name in dir(functional)
     if name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"
@@ -38,19 +39,30 @@ class CallMode(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         recorder = self.recorder
+        if private.in_function_transform():  # torch.func unwraps its tensors below this mode
+            return func(*args, **kwargs or {})
         args, kwargs = recorder.faked(args), recorder.faked(kwargs or {})
-        if func in _SPECIAL and not private.in_function_transform():
+        if func in _SPECIAL:
             recorder.locate()
             return _SPECIAL[func](recorder, *args, **kwargs)
-        if func in COARSE and not private.in_function_transform():
+        if func in COARSE:
             return record_whole(recorder, func, args, kwargs)
         if getattr(func, "__module__", None) != functional.__name__:
-            return func(*args, **kwargs)
+            return _called(func, args, kwargs)
         with self:  # PyTorch turns the mode off for the call, and we want to see inside
             result = redispatch_function(func, types, args, kwargs)
-        if func in _LOSSES:
+        if func in LOSSES:
             recorder.mark_loss(result, explicit=False)
         return result
+
+
+def _called(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError as error:
+        if any(text in str(error) for text in private.READS_STORAGE):
+            raise Error(VALUE_UNKNOWN) from None
+        raise
 
 
 def _register_hook(recorder: TorchRecorder, x: Tensor, hook: Callable[..., Any]) -> RemovableHandle:
@@ -89,6 +101,12 @@ def _refusing(message: str) -> Callable[..., None]:
     return refuse
 
 
+def _multilabel_margin_loss(_: TorchRecorder, x: Tensor, *args: Any) -> Tensor:
+    """On fake tensors, PyTorch gives a single sample's loss a dimension too many."""
+    loss: Tensor = private.multilabel_margin_loss(x, *args)
+    return loss.reshape(()) if x.ndim < 2 else loss
+
+
 _backward = _refusing(
     "backward() cannot be called explicitly in `forward`: trainingModel adds the backward pass. "
     "For a gradient inside `forward`, use torch.autograd.grad."
@@ -108,5 +126,10 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     Tensor.__array__: lambda recorder, x, dtype=None: np.array(recorder.elements(x), dtype),
     Tensor.backward: _backward,
     torch.autograd.backward: _backward,
+    private.multilabel_margin_loss: _multilabel_margin_loss,
+    private.pack_padded_sequence: _refusing(
+        "Packed sequences have a size that depends on the data. Pass them padded, and pick or "
+        "mask the outputs by length."
+    ),
     torch.autograd.grad: inner_gradients,
 }

@@ -47,6 +47,11 @@ def _one_loss_per_sequence(
     return x.sum() if how else x.sum((0, -1))
 
 
+def _one_product(func: Any, a: Tensor, b: Tensor, *_: Any, out_dtype: Any = None, **__: Any) -> Tensor:
+    """On fake tensors, PyTorch would insist on bfloat16."""
+    return (a @ (b[0] if a.ndim < b.ndim else b)).to(out_dtype or a.dtype)
+
+
 class _Coarse(NamedTuple):
     name: str
     parameters: str = ""
@@ -60,6 +65,7 @@ COARSE: dict[Any, _Coarse] = {
         "scaled_dot_product_attention", "query key value"
     ),
     private.cross_entropy_loss: _Coarse("cross_entropy_loss", "input target"),
+    private.grouped_mm: _Coarse("_grouped_mm", "", _one_product),
     private.pad: _Coarse("pad", "input"),
     torch.ctc_loss: _Coarse("ctc_loss", "log_probs", _one_loss_per_sequence),
     torch.dropout: _Coarse("dropout", "input p train"),

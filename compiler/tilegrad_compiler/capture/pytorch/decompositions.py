@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +16,6 @@ aten = torch.ops.aten
 USER_DEFINED: dict[str, Callable[..., Any]] = {}
 """By the name that errors give, such as `aten::igamma`. These come before all others."""
 
-# PyTorch's decompositions of these have the right values but other gradients.
-_MISLEADING: frozenset[str] = frozenset()
-
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
     others = [axis for axis in range(v.ndim) if axis != dim % v.ndim]
@@ -28,21 +26,33 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
 
 def _cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
     lower = factor.mT if upper else factor
-    halfway = torch.linalg.solve_triangular(lower, b, upper=False)
-    return torch.linalg.solve_triangular(lower.mT, halfway, upper=True)
+    lower = lower - lower.detach().triu(1)  # PyTorch ignores that half, but gives it a gradient
+    return torch.linalg.inv(lower @ lower.mT) @ b
+
+
+def _cholesky_inverse(factor: Tensor, upper: bool = False) -> Tensor:
+    return _cholesky_solve(torch.eye(factor.shape[-1], dtype=factor.dtype), factor, upper)
+
+
+def _scattered(view: Callable[..., Tensor], x: Tensor, part: Tensor, *where: Any) -> Tensor:
+    view(y := x.clone(), *where).copy_(part)
+    return y
 
 
 _OWN: dict[Any, Callable[..., Any]] = {
     aten.equal.default: lambda a, b: a.shape == b.shape and bool((a == b).all()),
     aten._is_all_true.default: torch.all,
     aten._is_any_true.default: torch.any,
+    aten.cholesky_inverse.default: _cholesky_inverse,
+    aten.cholesky_solve.default: _cholesky_solve,
+    aten.diagonal_scatter.default: partial(_scattered, torch.diagonal),
+    aten.select_scatter.default: partial(_scattered, torch.select),
+    aten.slice_scatter.default: partial(_scattered, aten.slice),
     aten._weight_norm_interface.default: _weight_norm,
 }
 
 
 def decomposition_of(operator: private.OpOverload) -> Callable[..., Any] | None:
-    if operator.name() in _MISLEADING:
-        return None
     return _OWN.get(operator) or private.decomposition_of(operator)
 
 

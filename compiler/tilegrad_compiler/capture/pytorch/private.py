@@ -19,11 +19,15 @@ without_function_modes = torch._C.DisableTorchFunction
 without_dispatch_modes = _disable_current_modes
 no_torch_function = torch._C._disabled_torch_function_impl
 cross_entropy_loss = torch._C._nn.cross_entropy_loss
+multilabel_margin_loss = torch._C._nn.multilabel_margin_loss
+pack_padded_sequence = torch._pack_padded_sequence
+grouped_mm = torch._grouped_mm
 pad = torch._C._nn.pad
 in_function_transform = torch._C._are_functorch_transforms_active
 BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
 AdaptiveSoftmaxOutput = torch.nn.modules.adaptive._ASMoutput
 CAUSAL_MASK_DETECTOR = "torch.nn.modules.transformer._detect_is_causal_mask"
+READS_STORAGE = ("its data is not allocated yet", "Cannot access data pointer")
 SHAPE_UNKNOWN = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,

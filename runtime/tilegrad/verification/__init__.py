@@ -1,0 +1,5 @@
+"""`verify`: one compiled step, held against eager."""
+
+from tilegrad.verification.comparison import MismatchError, Verification, verify
+
+__all__ = ["MismatchError", "Verification", "verify"]

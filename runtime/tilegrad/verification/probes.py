@@ -1,0 +1,44 @@
+"""Hooks that note what passes through a model, in eager code and in a compiled step alike."""
+
+from __future__ import annotations
+
+from collections import Counter
+from functools import partial
+from typing import Any
+
+from tilegrad.frontends.interface import Frontend, Tensor
+from tilegrad_compiler.capture.trees import flatten
+
+
+class Probes:
+    """Each hook copies into a tensor of the host, which a compiled step treats as its state."""
+
+    def __init__(self, model: Any, frontend: Frontend) -> None:
+        self._frontend = frontend
+        self._calls: Counter[str] = Counter()
+        self.seen: dict[str, Tensor] = {}
+        """By description, in the order of computing."""
+        for path, module in model.named_modules():
+            name = f"{path or 'the model'} ({type(module).__name__})"
+            module.register_forward_hook(partial(self._after_layer, name))
+        for path, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                parameter.register_hook(partial(self._note, gradient_of(path)))
+
+    def _after_layer(self, name: str, module: Any, inputs: Any, result: Any) -> None:
+        tensors: list[Tensor] = []
+        flatten(result, self._frontend.library.Tensor, tensors)
+        for tensor in tensors:
+            self._calls[name] += 1
+            what = "the output" if self._calls[name] == 1 else f"output {self._calls[name]}"
+            self._note(f"{what} of {name}", tensor)
+            if tensor.requires_grad and not tensor.is_leaf:
+                tensor.register_hook(partial(self._note, f"the gradient at {what} of {name}"))
+
+    def _note(self, what: str, tensor: Tensor | None) -> None:
+        if tensor is not None:
+            self.seen[what] = self._frontend.host_copy(tensor)
+
+
+def gradient_of(parameter: str) -> str:
+    return f"the gradient of {parameter}"
