@@ -49,7 +49,7 @@ class Ir:
 
     def create_graph(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
         """Runs `fn` once in a new graph. Tensors and specs among the arguments become inputs."""
-        call = signatures.bind(fn, args, kwargs)
+        call = signatures.bind(getattr(fn, "build", fn), args, kwargs)  # a module's are `build`'s
         owner = getattr(fn, "__self__", None)
         name = getattr(fn, "__name__", None) if owner is None else type(owner).__name__
         with self.create_empty_graph(name) as graph:

@@ -16,7 +16,7 @@ def ir():
 @pytest.fixture(autouse=True)
 def verified_programs(monkeypatch):
     def verify(stage, graph):
-        if stage == "name_outputs_directly":  # the last before the back end's own nodes
+        if stage not in ("write_state_in_place", "lower_loops"):  # these add the back end's nodes
             verify_graph(graph)
 
     monkeypatch.setattr(devices, "unobserved", verify)

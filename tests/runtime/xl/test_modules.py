@@ -75,6 +75,15 @@ def test_a_variable_by_reference_is_updated(ir):
     assert evaluate(state.kept, state.count) == [0, 1]
 
 
+def test_a_module_without_variables_serves_as_a_graphs_function(ir):
+    def build(self, total: xl.TensorByRef):
+        total += 1
+
+    t = xl.variable(1.0)
+    ops.call(ir.create_graph(module_of(build), t), t)
+    assert evaluate(t) == [2]
+
+
 def test_an_inlined_child_is_named_by_the_attributes_that_hold_it(ir):
     inner = module_of(lambda self, x: self.child(x), child=Dense(3))
 

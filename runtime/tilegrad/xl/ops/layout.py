@@ -43,7 +43,7 @@ def concat(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
 
 def split(t: Tensor, splits: int | Sequence[int], axis: int = 0) -> list[Tensor]:
     """`splits` is the number of equal parts, or the size of each part."""
-    if isinstance(splits, int):
+    if not isinstance(splits, Iterable):
         size = t.shape[axis_of(axis, t.rank)]
         check(
             splits > 0 and size % splits == 0, f"{size} does not split into {splits} equal parts."
@@ -69,7 +69,9 @@ def slice(
     t: Tensor, start: Bounds = None, stop: Bounds = None, step: Bounds = None, axis: Bounds = None
 ) -> Tensor:
     """Python's slicing. Each argument is a number, or a list with one for each axis."""
-    columns = [[x] if isinstance(x, int) else x for x in (start, stop, step, axis)]
+    columns = [
+        x if x is None or isinstance(x, Iterable) else [x] for x in (start, stop, step, axis)
+    ]
     counts = {len(column) for column in columns if column is not None}
     check(len(counts) <= 1, "start, stop, step and axis must have the same length.")
     key = [_WHOLE] * t.rank
