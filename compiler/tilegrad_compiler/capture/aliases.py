@@ -40,19 +40,29 @@ class Alias:
         """Without a gradient, as under `no_grad`, the new elements keep the old gradient path."""
         if not with_gradient:
             new = op.StraightThrough(new, self.read())
-        if self.parent:
-            whole = written_through(self.view, self.parent.read(), new)
-            self.parent.write(whole, with_gradient=not self.detached)
-        self.value, self.version = new, self.root.version + (self is self.root)
+        # Views in between are skipped: an expanded one would write back its stale repeats too.
+        alias, views, is_cut = self, list[View](), False
+        while alias.parent:
+            alias, views, is_cut = alias.parent, [alias.view, *views], is_cut or alias.detached
+            if alias.detached or alias is self.root:
+                whole = written_through(views, old := alias.read(), new)
+                alias.value = op.StraightThrough(whole, old) if is_cut else whole
+        self.root.version += 1
+        self.value, self.version = new, self.root.version
 
 
-def written_through(view: View, whole: Value, part: Value) -> Value:
-    """`whole`, with `part` where `view` looks. Viewing the positions finds those for any view."""
+def written_through(views: list[View], whole: Value, part: Value) -> Value:
+    """`whole`, with `part` where `views` look. Viewing the positions finds those for any view."""
     everywhere = np.arange(fixed(whole.size))
-    positions = current_interpreter().known(view(constant(everywhere).reshape(*whole.shape)))
-    assert positions is not None
-    if np.array_equal(positions.ravel(), everywhere):
-        return part.reshape(*whole.shape)
+    positions = constant(everywhere).reshape(*whole.shape)
+    for view in views:
+        positions = view(positions)
+    if (known := current_interpreter().known(positions)) is not None:
+        if np.array_equal(known.ravel(), everywhere):
+            return part.reshape(*whole.shape)
+        positions = constant(known.ravel())
     flat, updates = whole.reshape(whole.size), part.reshape(part.size)
-    result = op.ScatterElements(flat, positions.ravel(), updates, axis=0, reduction="none")
+    result = op.ScatterElements(
+        flat, positions.reshape(part.size), updates, axis=0, reduction="none"
+    )
     return result.reshape(*whole.shape)
