@@ -330,7 +330,7 @@ def test_samples_pass_no_gradient(T):
 
 def test_anomaly_detection_names_the_forward_call(T):
     x = leaf(T, 0)
-    with pytest.warns(UserWarning, match="only for debugging"):
+    with pytest.warns(UserWarning, match="enabled for debugging"):
         detecting = T.autograd.detect_anomaly()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -344,7 +344,7 @@ def test_anomaly_detection_names_the_forward_call(T):
 
 
 def test_an_overwritten_operand_points_to_anomaly_detection(T):
-    x, exponent = leaf(T, 2), T.ones(1)
+    x, exponent = leaf(T, 2), T.ones(1).double()
     y = x**exponent
     exponent.add_(1)
     with pytest.raises(RuntimeError, match="detect_anomaly"):

@@ -85,11 +85,23 @@ def module_hooks(T, x, w):
     return layer(x * w)
 
 
+def write_below_a_detached_expansion(T, x, w):
+    hidden = x * w
+    cut = hidden.expand(2, 3).detach()
+    with T.no_grad():
+        cut[0, 1:].mul_(3)
+    other = (x * 2).detach()
+    other[1:][:1] += w[0]
+    return hidden * hidden + cut * w + other
+
+
 def index_from_the_data(T, x, w):
     y = x * 1
     y[w.argmax()] += w[x.argmin()]
     y[y < 0] = 0.5
-    return y
+    table = x.outer(w).repeat(2, 1, 1)
+    table[1, x.argmin()].mul_(y)
+    return y, table[w.argmin() - 3, :, [1, 0]], table
 
 
 @pytest.mark.parametrize(
@@ -102,6 +114,7 @@ def index_from_the_data(T, x, w):
         detached,
         gradient_penalty,
         module_hooks,
+        write_below_a_detached_expansion,
         index_from_the_data,
     ],
 )
@@ -196,7 +209,6 @@ OUTSIDE = eager.ones(2, requires_grad=True) * 2
         ("outside `forward`", lambda w: w * OUTSIDE),
         ("cannot be compiled", lambda w: (w * 2).grad_fn.register_hook(print)),
         ("cannot be compiled", lambda w: eager.rand(1, generator=eager.Generator())),
-        ("read-only", lambda w: (w * 2)[w.argmax()].zero_()),
     ],
 )
 def test_what_cannot_be_compiled_is_refused_at_its_line(message, body):

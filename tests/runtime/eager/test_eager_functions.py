@@ -62,7 +62,8 @@ def test_a_saved_output_is_differentiable_and_makes_no_cycle(T):
     assert T.autograd.gradgradcheck(lambda x: function(x)[1], leaf(T, 0.5))
     gc.disable()
     try:
-        assert weakref.ref(function(leaf(T, 1))[1].grad_fn)() is None
+        context = weakref.ref(function(leaf(T, 1))[1].grad_fn)
+        assert context() is None
     finally:
         gc.enable()
 
@@ -221,5 +222,5 @@ def test_the_checks_catch_wrong_first_and_second_derivatives(T):
     half_detached = square(lambda x: x + x.detach())
     assert T.autograd.gradcheck(half_detached, x)
     assert not T.autograd.gradgradcheck(half_detached, x, raise_exception=False)
-    assert not T.autograd.gradcheck(lambda x: (x * 1, x.detach() * 2), x, raise_exception=False)
+    assert not T.autograd.gradcheck(lambda x: x.detach() * 2, x, raise_exception=False)
     same(x, leaf(T, 1, 2))

@@ -41,7 +41,10 @@ LAYERS = [
     ("Unflatten(1, (2, 2))", FLAT),
     ("Upsample(scale_factor=2)", PLANE),
     ("Linear(4, 2)", FLAT),
-    ("Sequential(nn.Linear(4, 2, bias=False), nn.ReLU(True), nn.ELU(2, True))", FLAT),
+    (
+        "Sequential(nn.Linear(4, 2, bias=False), nn.ELU(2, True), nn.Linear(2, 2), nn.ReLU(True))",
+        FLAT,
+    ),
     ("Conv1d(4, 2, 3, 2, 1, groups=2)", LINE),
     ("Conv1d(4, 2, 2, padding='same', padding_mode='circular')", LINE),
     ("Conv2d(4, 2, (2, 3), padding=(0, 1), bias=False, padding_mode='reflect')", PLANE),

@@ -36,9 +36,6 @@ class Mode:
     def literal(self, array: NDArray) -> Tensor:
         return over(array)
 
-    def known(self, x: Tensor) -> NDArray | None:
-        return self.elements(x)
-
     def elements(self, x: Tensor) -> NDArray:
         return self.local(x)._array
 
@@ -60,6 +57,10 @@ class Mode:
         if edges := edges_of([x]):
             node_type(label)(edges, inputs, tape.steps, outputs, ()).adopt(results)
         return results
+
+    def select(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
+        """The view at an index that is a scalar tensor."""
+        return x.select(dim, index.item())
 
     def detach(self, x: Tensor) -> Tensor:
         return x._twin(Tensor)

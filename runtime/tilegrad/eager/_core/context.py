@@ -106,7 +106,7 @@ class detect_anomaly(Switch):
     def __init__(self, check_nan: bool = True) -> None:
         super().__init__(anomaly, (True, check_nan))
         warnings.warn(
-            "Anomaly detection slows every operator and should be enabled only for debugging.",
+            "Anomaly detection slows every operator and should only be enabled for debugging.",
             stacklevel=2,
         )
 

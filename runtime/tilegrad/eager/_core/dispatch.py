@@ -122,7 +122,7 @@ def in_place(function: Callable[..., Tensor], x: Tensor, /, *args: Any, **kwargs
 def check_writable(x: Tensor, tracked: bool) -> None:
     """`tracked` says that the write is to be part of the autograd graph."""
     if not x._array.flags.writeable:
-        raise Error("This tensor is read-only. Write to a clone(), or assign to its source.")
+        raise Error("This tensor shares a numpy array that is read-only. Write to a clone().")
     if is_expanded(x._array):
         raise Error(
             "more than one element of the written-to tensor refers to a single memory location. "

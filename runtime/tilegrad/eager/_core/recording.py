@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from linecache import getline
+from traceback import walk_tb
 from typing import Any
 
 import numpy as np
@@ -38,8 +40,16 @@ class EagerRecorder(Recorder):
         self.builder.default_float = Defaults.float_type
         self._mode = _Recording(self)
 
-    def intercepting(self) -> AbstractContextManager[None]:
-        return Switch(tracing, self._mode)
+    @contextmanager
+    def intercepting(self) -> Iterator[None]:
+        try:
+            with Switch(tracing, self._mode):
+                yield
+        except Error as error:  # it may come before the first node of its line
+            line = _last_line_of_user(error)
+            if line and line != self.builder.origin.source:
+                error.location = error.location or line
+            raise
 
     def gradient_mode(self, enabled: bool) -> AbstractContextManager[Any]:
         return Switch(grad_enabled, enabled)
@@ -60,6 +70,15 @@ class EagerRecorder(Recorder):
         alias = self._mode.local(tensor)._alias
         assert alias
         return alias
+
+
+def _last_line_of_user(error: Error) -> str:
+    for frame, number in reversed(list(walk_tb(error.__traceback__))):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("tilegrad", "tilegrad_compiler", "contextlib"):
+            path = frame.f_code.co_filename
+            return f"{path}:{number}: {getline(path, number).strip()}".rstrip(": ")
+    return ""
 
 
 def _holding(value: Value, kind: type[Tensor] = Tensor) -> Tensor:
@@ -93,9 +112,6 @@ class _Recording(Mode):
     def literal(self, array: NDArray) -> Tensor:
         return _holding(op.Identity(constant(array.copy())))
 
-    def known(self, x: Tensor) -> NDArray | None:
-        return self._recorder.builder.known(self._read(x))
-
     def elements(self, x: Tensor) -> NDArray:
         return self._recorder.elements(x).copy()
 
@@ -117,6 +133,13 @@ class _Recording(Mode):
             y._alias = Alias(_own(value), x._alias, partial(pick, i), not grad_enabled.get())
         self._tracked(results, [x])
         return results
+
+    def select(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
+        pick = partial(lambda at, whole: op.Gather(whole, at, axis=dim), self._read(index.long()))
+        y = x.select(dim, 0)  # which has the layout of them all
+        parent = self._recorder.alias_of(x)
+        y._alias = Alias(_own(pick(parent.read())), parent, pick, not grad_enabled.get())
+        return y
 
     def _tracked(self, results: Gradients, inputs: Sequence[Tensor]) -> Gradients:
         node = CompiledBackward(()) if edges_of(inputs) else None

@@ -15,7 +15,7 @@ from tilegrad.eager._ops.creation import tensor
 from tilegrad.eager._ops.registry import Number, Operand, method, operator
 from tilegrad_compiler.core.dtypes import BOOL, UINT8
 from tilegrad_compiler.core.values import Value
-from tilegrad_compiler.errors import OutOfRangeError, UnsupportedError
+from tilegrad_compiler.errors import OutOfRangeError
 from tilegrad_compiler.functions.registry import FUNCTIONS
 
 
@@ -36,8 +36,7 @@ def _item(item: Any) -> Any:
         return builtin_operator.index(item)
     if item.is_floating_point():
         raise OutOfRangeError("tensors used as indices must be long, int, byte or bool tensors")
-    known = None if item.ndim or _is_mask(item) else mode().known(item)
-    return item if known is None else int(known)
+    return item
 
 
 def _items(index: Any, rank: int) -> list[Any]:
@@ -57,8 +56,17 @@ def _items(index: Any, rank: int) -> list[Any]:
     return items
 
 
+def _viewed(x: Tensor, steps: Sequence[tuple[Any, ...]]) -> Tensor:
+    def apply_steps(whole: Value) -> Value:
+        for name, *arguments in steps:
+            whole = FUNCTIONS[name].body(whole, *arguments)
+        return whole
+
+    return views(steps[-1][0] if steps else "alias", apply_steps, x)[0]
+
+
 def _split(x: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None]]:
-    """The view that the integers, slices and None give, and the tensors that index it further."""
+    """The view that the scalars, slices and None give, and the tensors that index it further."""
     steps: list[tuple[Any, ...]] = []
     indices: list[Tensor | None] = []
     dim = 0
@@ -66,42 +74,29 @@ def _split(x: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None]]:
         if isinstance(item, int):
             steps.append(("select", dim, item))
             continue
+        if isinstance(item, Tensor) and not item.ndim and not _is_mask(item):
+            x, steps = mode().select(_viewed(x, steps), dim, item), []
+            continue
         if isinstance(item, slice):
             bounds = (item.start, item.stop, 1 if item.step is None else item.step)
             start, stop, step = (b if b is None else builtin_operator.index(b) for b in bounds)
             if step is not None and step <= 0:
                 raise ValueError("step must be greater than zero")
             steps.append(("slice", dim, start, stop, step))
-        elif item is None or (_is_mask(item) and not item.ndim):
+        elif item is None or not item.ndim:
             steps.append(("unsqueeze", dim))
             item = item if item is None else item.reshape(1)
         indices.append(item if isinstance(item, Tensor) else None)
         dim += item.ndim if _is_mask(item) else 1
-
-    def apply_steps(whole: Value) -> Value:
-        for name, *arguments in steps:
-            whole = FUNCTIONS[name].body(whole, *arguments)
-        return whole
-
     while indices and indices[-1] is None:
         indices.pop()
-    if len({i.ndim > 0 for i in indices if i is not None}) > 1 and any(i is None for i in indices):
-        raise UnsupportedError(
-            "an index that mixes slices, index tensors and a scalar tensor whose value is not "
-            "known when the model is traced (index in two steps)"
-        )
-    return views(steps[-1][0] if steps else "alias", apply_steps, x)[0], indices
+    return _viewed(x, steps), indices
 
 
 @method()
 def __getitem__(self: Tensor, index: Any) -> Tensor:
     part, indices = _split(self, index)
-    if not indices:
-        return part
-    result = aten("index", part, indices)
-    if all(i is None or not i.ndim for i in indices):  # a view, if only the indices were known
-        result._array.flags.writeable = False
-    return result
+    return aten("index", part, indices) if indices else part
 
 
 @method()

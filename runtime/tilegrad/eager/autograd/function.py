@@ -125,6 +125,9 @@ class FunctionCtx(Node):
         if not isinstance(g, Tensor | None):
             raise TypeError(f"{self.name()} returned a {type(g).__name__} as a gradient.")
         if g is not None and (g.shape, g._array.dtype) != (x.shape, x.dtype):
+            sizes = zip(reversed(g.shape), reversed(x.shape), strict=False)
+            if g.ndim < x.ndim or any(wanted not in (1, given) for given, wanted in sizes):
+                raise Error(f"{self.name()} returned a gradient of {_type_of(g)} for a {x}.")
             g = call("sum_to", lambda g: sum_to(g.cast(x.dtype), x, self.name()), g)[0]
         return g if g is None else mode().local(g)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -78,9 +79,16 @@ def gradcheck(
     if any(x._array.dtype != FLOAT64 for x in variables):
         warnings.warn("gradcheck will likely fail on inputs that are not float64.", stacklevel=2)
     edges = np.cumsum([x.numel() for x in variables])[:-1]
-    jacobians = np.split(_analytical(_floats(func(*inputs)), variables), edges, axis=1)
+    outputs = _floats(func(*inputs))
+    # Outputs without a gradient are meant so, unless all are: then the function must be constant.
+    checked = [y.requires_grad or not _variables(outputs) for y in outputs]
+
+    def evaluate() -> NDArray:
+        return _flat(list(compress(_floats(func(*inputs)), checked)))
+
+    jacobians = np.split(_analytical(list(compress(outputs, checked)), variables), edges, axis=1)
     for i, (x, analytical) in enumerate(zip(variables, jacobians, strict=True)):
-        numerical = _numerical(lambda: _flat(_floats(func(*inputs))), x, eps, len(analytical))
+        numerical = _numerical(evaluate, x, eps, len(analytical))
         if not np.allclose(analytical, numerical, rtol, atol):
             if not raise_exception:
                 return False

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from tilegrad.eager._core.context import Switch, timer
 
-__all__ = ["EventList", "FunctionEvent", "FunctionEventAvg", "profile", "record_function"]
+__all__ = ["EventList", "FunctionEvent", "profile", "record_function"]
 
 
 @dataclass
