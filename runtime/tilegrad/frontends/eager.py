@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tilegrad import eager
 from tilegrad.eager._core.computing import mode
+from tilegrad.eager._core.context import Switch
+from tilegrad.eager._core.generator import drawing_from, draws_are_fixed
 from tilegrad.eager._core.tensor import Tensor, over
 from tilegrad.frontends.interface import Frontend
 from tilegrad_compiler.core.dtypes import NDArray
@@ -51,6 +54,12 @@ class Eager(Frontend):
 
     def global_hooks(self) -> list[dict[Any, Any]]:
         return []
+
+    @contextmanager
+    def without_chance(self, model: Any, draws: list[Any]) -> Iterator[None]:
+        """Eager code and a trace hash the same counters, so even their dropout agrees."""
+        with Switch(drawing_from, eager.Generator()), Switch(draws_are_fixed, True):
+            yield
 
     def mark_written(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:

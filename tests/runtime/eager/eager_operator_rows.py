@@ -118,7 +118,7 @@ row("kthvalue", real(3, 2), 2, 0, True)
 
 row("view reshape", real(2, 3), (3, -1))
 row("view_as reshape_as", real(2, 3), Fixed(real(6)))
-row("flatten t squeeze unbind", real(3, 1))
+row("flatten ravel t squeeze unbind", real(3, 1))
 row("flatten", real(2, 1, 3), 1)
 row("unflatten", real(1, 6), -1, (2, 3))
 row("expand broadcast_to", real(2, 1), (2, 2, 3))

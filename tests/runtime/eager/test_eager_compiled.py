@@ -187,6 +187,29 @@ def test_dropout_differs_by_step_and_follows_the_seed():
     assert set(first) == {0, 2} and first != second and masks(1) == [first, second] != masks(2)
 
 
+def test_verify_compares_a_step_with_eager():
+    model = regression()
+    model.body.insert(1, nn.Dropout())
+    model.body[0].register_forward_hook(lambda m, args, y: y + eager.randn_like(y))
+    x, y = eager.randn(4, 2), eager.randn(4, 1)
+    tilegrad.verify(model, x, y, optimizer=eager.optim.SGD(model.parameters(), lr=0.1))
+    model.body.append(Model(lambda m, x: x + tilegrad.isRunningOnIpu()))
+    with pytest.raises(tilegrad.MismatchError, match=r"body\.5"):
+        tilegrad.verify(model, x, y)
+
+
+def test_the_models_own_checks_hold_at_every_step():
+    def forward(m, x):
+        if (x < 0).any():
+            raise ValueError("negative")
+        return x.sqrt()
+
+    run = tilegrad.inferenceModel(Model(forward))
+    assert run(eager.tensor([4.0])).item() == 2
+    with pytest.raises(tilegrad.Error, match="check failed"):
+        run(eager.tensor([-4.0]))
+
+
 def test_threads():
     before = eager.get_num_threads()
     eager.set_num_threads(1)

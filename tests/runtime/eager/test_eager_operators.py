@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from runtime.eager.eager_judge import check_against_pytorch, check_everything, run, same
+from runtime.eager.eager_judge import check_against_pytorch, check_everything, listed, run, same
 from runtime.eager.eager_operator_rows import ROWS, Fixed, solvable
 from tilegrad import eager
 from tilegrad.eager._ops.registry import PUBLIC
@@ -70,6 +70,32 @@ def test_value_gradients_and_compiled_form(row):
     check_everything(calling(first, row), arrays)
     for form in others:
         check_against_pytorch(calling(form, row), arrays)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float16", "float32"])
+def test_no_element_type_gives_a_wrong_number(dtype):
+    """What PyTorch refuses is refused, or else is what it gives in double precision."""
+    for row in ROWS:
+        function, arrays = calling(forms(row.name)[0], row), arrays_in((row.args, row.kwargs))
+        scale = 100 if dtype == "int64" else 1
+        narrow = [(a * scale).astype(dtype) if a.dtype.kind == "f" else a for a in arrays]
+        try:
+            ours = listed(function(eager, *map(eager.tensor, narrow)))
+        except RuntimeError:
+            if dtype != "int64":
+                with pytest.raises(RuntimeError):
+                    function(torch, *map(torch.tensor, narrow))
+            continue
+        try:
+            theirs = listed(function(torch, *map(torch.tensor, narrow)))
+        except RuntimeError:
+            wide = [b.astype(a.dtype) for a, b in zip(arrays, narrow, strict=True)]
+            theirs = listed(function(torch, *map(torch.tensor, wide)))
+        tolerance = 1e-2 if dtype == "float16" else 1e-4
+        for a, b in zip(ours, theirs, strict=True):
+            np.testing.assert_allclose(
+                a.tolist(), b.tolist(), tolerance, tolerance, err_msg=row.name
+            )
 
 
 IN_PLACE = [row for row in ROWS if "." not in row.name and hasattr(eager.Tensor, f"{row.name}_")]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from runtime.eager.eager_judge import check_everything
+from runtime.eager.eager_judge import check_against_pytorch, check_compiled, check_everything
 
 BINARY = ["add", "sub", "mul", "div", "pow", "maximum", "atan2", "remainder"]
 REDUCTIONS = ["sum", "mean", "amax", "logsumexp"]
@@ -90,6 +90,48 @@ def test_writing_by_index(seed):
 
     values = np.asarray(random.normal(size=broadcastable(random, picked)))
     check_everything(function, [random.normal(size=shape), values])
+
+
+def write_without_gradient(T, a, number):
+    with T.no_grad():
+        a.add_(1)
+
+
+def hooked_copy(T, a, number):
+    if (copy := a + 0).requires_grad:
+        copy.register_hook(lambda g: g * 2)
+    return copy
+
+
+MOVES = [
+    lambda T, a, number: a[..., 1:] if a.ndim else a[None],
+    lambda T, a, number: a.transpose(0, -1),
+    lambda T, a, number: a.unsqueeze(0).expand(2, *a.shape)[1],
+    lambda T, a, number: a.detach(),
+    lambda T, a, number: a.clone().sin(),
+    lambda T, a, number: a.add_(number),
+    lambda T, a, number: a.mul_(number),
+    lambda T, a, number: a.copy_(number),
+    lambda T, a, number: a.data.mul_(2),
+    lambda T, a, number: a.unsqueeze_(0),
+    write_without_gradient,
+    hooked_copy,
+]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_programs_of_views_writes_and_hooks(seed):
+    def function(T, x, w):
+        random, pool = np.random.default_rng(seed), [x * 1, w * 2, T.ones(2, 3, dtype=x.dtype)]
+        for move in random.choice(MOVES, 8):
+            a, b = (pool[i] for i in random.integers(len(pool), size=2))
+            if (result := move(T, a, b.sum() * 0.3)) is not None:
+                pool.append(result)
+        return [y * 1 for y in pool]
+
+    arrays = [np.arange(6.0).reshape(2, 3) / 5, np.array([0.3, -0.7, 1.1])]
+    check_against_pytorch(function, arrays)
+    check_compiled(function, arrays)
 
 
 @pytest.mark.filterwarnings("ignore:Using a non-tuple sequence", "ignore:indexing with dtype")

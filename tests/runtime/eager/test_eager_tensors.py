@@ -129,7 +129,8 @@ def test_python_protocols(T):
 def test_text_is_pytorchs():
     def texts(T):
         x = T.tensor([[1.5, -2.25], [3.125, 4.0625]], requires_grad=True)
-        return [repr(y) for y in (x, x * 2 > 0, T.arange(3), T.ones(2), T.nn.Parameter(x), -x)]
+        numbers = [0.5, [0.5, 10.25], [1e-8, 1e8], [float("nan"), 1], [[1, 20]], [1.0, -20], []]
+        return [repr(y) for y in (x, x * 2 > 0, T.nn.Parameter(x), -x, *map(T.tensor, numbers))]
 
     assert texts(eager) == texts(torch)
 
@@ -167,6 +168,27 @@ def test_copies(T):
 def test_bad_indices(T, index):
     with pytest.raises(IndexError):
         T.ones(2, 2)[tuple(T.tensor(i) if isinstance(i, list) else i for i in index)]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "whole.add(1, alpha=0.5)",
+        "whole**-1",
+        "-whole.bool()",
+        "whole.bool() - whole.bool()",
+        "whole.float().bernoulli()",
+        "whole.fill_(whole)",
+        "whole.view(-2, -1)",
+        "whole.split(0)",
+        "whole.mm(whole)",
+        "T.nn.functional.binary_cross_entropy(whole.float(), T.ones(2))",
+        "T.nn.functional.embedding(T.zeros(1), T.ones(2, 2))",
+    ],
+)
+def test_operands_without_a_meaning_are_refused(T, call):
+    with pytest.raises(RuntimeError):
+        eval(call, {"T": T, "whole": T.tensor([1, 2])})
 
 
 def test_seeds_and_generators(T):

@@ -94,8 +94,15 @@ class Mode:
     def finish_function(self, ctx: FunctionCtx, started: Any, outputs: dict[int, Tensor]) -> None:
         """Called once the `outputs` of a custom function have `ctx` as their history."""
 
-    def mark_loss(self, loss: Tensor) -> None:
-        """Notes the result of a loss function."""
+    def truth(self, x: Tensor) -> bool:
+        return bool(self.elements(x).item())
+
+    def expect(self, condition: Tensor, complaint: str) -> None:
+        if not self.elements(condition).all():
+            raise Error(complaint)
+
+    def note_strides(self) -> None:
+        """An operator depends on how its operand lies in memory."""
 
     def gradients(
         self,

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from tilegrad.eager._core.computing import Body, mode
 from tilegrad.eager._core.context import grad_enabled, timer
+from tilegrad.eager._core.refusals import check_factors, check_operands
 from tilegrad.eager._core.strides import is_expanded
 from tilegrad.eager._core.tensor import Tensor
 from tilegrad.eager._core.types import as_dtype
@@ -33,10 +35,18 @@ def call(label: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any)
     tensors: list[Tensor] = []
     operands = [_noted(argument, tensors) for argument in args]
     body = _body(function, operands, kwargs)
-    if timed := timer.get():
-        with timed(f"aten::{label.partition('.')[0]}"):
-            return mode().compute(label, body, tensors)
-    return mode().compute(label, body, tensors)
+    check_operands(label, tensors)
+    with _timed(label):
+        results = mode().compute(label, body, tensors)
+    check_factors(label, operands, results[0])
+    return results
+
+
+_UNTIMED = nullcontext()
+
+
+def _timed(label: str) -> Any:
+    return timed(f"aten::{label.partition('.')[0]}") if (timed := timer.get()) else _UNTIMED
 
 
 def _noted(argument: Any, tensors: list[Tensor]) -> Any:
@@ -69,10 +79,7 @@ def views(label: str, function: Callable[..., Any], x: Tensor, *args: Any) -> Se
     """Applies a function that only picks and rearranges elements. The results share storage."""
     x = mode().local(x)
     body = _body(function, [x, *args], {})
-    if timed := timer.get():
-        with timed(f"aten::{label.partition('.')[0]}"):
-            results = mode().view(label, body, x)
-    else:
+    with _timed(label):
         results = mode().view(label, body, x)
     base = x._base
     for y in results:

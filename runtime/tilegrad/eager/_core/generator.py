@@ -48,6 +48,8 @@ class Generator:
 default_generator = Generator()
 default_generator.seed()
 drawing_from = ContextVar("generator", default=default_generator)
+draws_are_fixed = ContextVar("draws_are_fixed", default=False)
+"""Whether a trace takes its random state from that generator, once and for all its steps."""
 
 
 def manual_seed(seed: int) -> Generator:

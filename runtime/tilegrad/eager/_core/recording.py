@@ -13,6 +13,7 @@ import numpy as np
 
 from tilegrad.eager._core.computing import Body, Mode, edges_of, views_of
 from tilegrad.eager._core.context import Switch, grad_enabled, tracing
+from tilegrad.eager._core.generator import draws_are_fixed
 from tilegrad.eager._core.nodes import Gradients, Hooks, Node
 from tilegrad.eager._core.tape import Tape
 from tilegrad.eager._core.tensor import Tensor, over
@@ -25,10 +26,16 @@ from tilegrad_compiler.core.dtypes import FLOATS, NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
 from tilegrad_compiler.core.values import Array, Inputs, Value, apply, constant, interpreting, op
 from tilegrad_compiler.errors import Error
+from tilegrad_compiler.graph.builder import GraphBuilder
 
 
 class CompiledBackward(Node):
     """The `grad_fn` of a recorded result. The compiler derives the backward pass itself."""
+
+
+class _Builder(GraphBuilder):
+    def random_stream(self) -> tuple[Value, int]:
+        return Tape().random_stream() if draws_are_fixed.get() else super().random_stream()
 
 
 class EagerRecorder(Recorder):
@@ -37,6 +44,7 @@ class EagerRecorder(Recorder):
 
     def __init__(self, model: Module) -> None:
         super().__init__(model)
+        self.builder = _Builder()
         self.builder.default_float = Defaults.float_type
         self._mode = _Recording(self)
 
@@ -195,8 +203,14 @@ class _Recording(Mode):
             else:
                 self._recorder.alias_of(y).value = value
 
-    def mark_loss(self, loss: Tensor) -> None:
-        self._recorder.mark_loss(loss, explicit=False)
+    def truth(self, x: Tensor) -> bool:
+        return bool(self._recorder.scalar(x))
+
+    def expect(self, condition: Tensor, complaint: str) -> None:
+        self._recorder.expect(condition.all(), True, complaint)
+
+    def note_strides(self) -> None:
+        self._recorder.reads_strides = True
 
     def gradients(
         self,

@@ -14,6 +14,7 @@ from tilegrad.eager._ops.registry import Operand, function, method, operator
 from tilegrad_compiler.core.dtypes import BY_NAME
 from tilegrad_compiler.core.values import Value, interpreting
 from tilegrad_compiler.functions import promotion
+from tilegrad_compiler.operators.table import require
 
 
 @operator()
@@ -111,12 +112,13 @@ def copy_(self: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
 
 @method()
 def fill_(self: Tensor, value: Operand) -> Tensor:
+    require(not getattr(value, "ndim", 0), "fill_ takes one value. For a whole tensor use copy_.")
     return copy_(self, value)
 
 
-@method()
-def zero_(self: Tensor) -> Tensor:
-    return copy_(self, 0)
+@operator()
+def zero_(input: Tensor) -> Tensor:
+    return copy_(input, 0)
 
 
 @function()

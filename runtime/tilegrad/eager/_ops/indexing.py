@@ -118,6 +118,8 @@ def index_put(
 
 @operator()
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    if index.ndim > 1:
+        raise OutOfRangeError("index_select(): Index is supposed to be a vector")
     return aten("index_select", input, dim, index)
 
 

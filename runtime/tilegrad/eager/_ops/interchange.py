@@ -13,7 +13,7 @@ from tilegrad.eager._core.context import grad_enabled
 from tilegrad.eager._core.tensor import Tensor
 from tilegrad.eager._ops.creation import tensor
 from tilegrad.eager._ops.registry import function, method
-from tilegrad_compiler.core.dtypes import BOOL, INT64, NDArray, widened
+from tilegrad_compiler.core.dtypes import BOOL, FLOATS, INT64, NDArray
 from tilegrad_compiler.operators.table import require
 
 _INTERNAL = frozenset(Tensor.__annotations__) | frozenset(vars(Tensor))
@@ -125,14 +125,29 @@ def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Tensor:
     return twin
 
 
+def _text(array: NDArray) -> str:
+    """Floats share one format, which is chosen as PyTorch chooses it."""
+    formatter: Any = None
+    if array.dtype in FLOATS:
+        array = array.astype(np.float64)
+        sizes = np.abs(array[np.isfinite(array) & (array != 0)])
+        pattern = ".4f" if (sizes % 1).any() else "#.0f"
+        if sizes.size and (sizes.max() > min(1e8, 1e3 * sizes.min()) or sizes.min() < 1e-4):
+            pattern = ".4e"
+        finite = array[np.isfinite(array)]
+        extremes = (finite.min(), finite.max()) if finite.size else ()
+        width = max((len(format(x, pattern)) for x in extremes), default=0)
+        formatter = {"float": lambda x: format(x, pattern).rjust(width)}
+    return np.array2string(array, 80, separator=", ", prefix="tensor(", formatter=formatter)
+
+
 @method()
 def __repr__(self: Tensor) -> str:
     array, notes = self._array, []
     if self._alias is not None:
         text = f"..., size={array.shape}"
     else:
-        wide = array.astype(widened(array.dtype))
-        text = np.array2string(wide, 80, 4, True, ", ", "tensor(", floatmode="maxprec_equal")
+        text = _text(array)
         notes += [f"size={array.shape}"] if not array.size and array.ndim > 1 else []
     if array.dtype not in (BOOL, INT64, types.Defaults.float_type):
         notes.append(f"dtype={self.dtype}")

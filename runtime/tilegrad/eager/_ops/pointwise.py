@@ -81,6 +81,8 @@ def true_divide(input: Operand, other: Operand) -> Tensor:
 
 @operator(inplace=True)
 def pow(input: Operand, exponent: Operand) -> Tensor:
+    if isinstance(input, Tensor) and isinstance(exponent, int) and exponent < 0:
+        require(input.is_floating_point(), "Integers to negative integer powers are not allowed.")
     return aten("pow", input, exponent)
 
 
@@ -178,7 +180,7 @@ def __contains__(self: Tensor, element: Operand) -> bool:
 def __bool__(self: Tensor) -> bool:
     if self.numel() != 1:
         raise Error(f"Boolean value of Tensor with {self.numel()} values is ambiguous")
-    return bool(mode().elements(self).item())
+    return mode().truth(self)
 
 
 _OPERANDS = (Tensor, int, float, np.generic, np.ndarray)

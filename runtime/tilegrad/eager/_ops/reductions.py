@@ -191,12 +191,12 @@ def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool
 
 @operator()
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Picked:
-    return Picked(*aten_all("topk", input, k, dim, largest))
+    return Picked(*aten_all("topk", input, int(k), dim, largest))
 
 
 @operator()
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Picked:
-    return Picked(*aten_all("kthvalue", input, k, dim, keepdim))
+    return Picked(*aten_all("kthvalue", input, int(k), dim, keepdim))
 
 
 @operator()

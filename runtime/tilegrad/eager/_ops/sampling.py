@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Unpack
 
+from tilegrad.eager._core.computing import mode
 from tilegrad.eager._core.context import Switch, tracing
 from tilegrad.eager._core.dispatch import aten, in_place
-from tilegrad.eager._core.generator import Generator, default_generator, drawing_from
+from tilegrad.eager._core.generator import Generator, drawing_from
 from tilegrad.eager._core.tensor import Tensor
 from tilegrad.eager._ops.creation import Keywords, created, like
 from tilegrad.eager._ops.registry import Operand, function, integers, method, operator
@@ -21,7 +22,7 @@ Source = Generator | None
 def _using(generator: Source) -> AbstractContextManager[None]:
     if generator and tracing.get():
         raise UnsupportedError("A Generator cannot be compiled. Use Options.randomSeed.")
-    return Switch(drawing_from, generator or default_generator)
+    return Switch(drawing_from, generator or drawing_from.get())
 
 
 @function()
@@ -91,8 +92,14 @@ def normal(
         return created("normal", mean, std, integers([size]), **keywords)
 
 
+def _expect_chances(p: Any) -> None:
+    expect = mode().expect if isinstance(p, Tensor) else require
+    expect((p >= 0) & (p <= 1), "bernoulli expects probabilities between 0 and 1.")
+
+
 @operator()
 def bernoulli(input: Tensor, p: Operand | None = None, *, generator: Source = None) -> Tensor:
+    _expect_chances(input if p is None else p)
     with _using(generator):
         return aten("copy", input, aten("bernoulli", input, p).detach())
 
@@ -122,6 +129,7 @@ def normal_(self: Tensor, mean: float = 0, std: float = 1, *, generator: Source 
 
 @method()
 def bernoulli_(self: Tensor, p: Operand = 0.5, *, generator: Source = None) -> Tensor:
+    _expect_chances(p)
     return _fill("bernoulli", self, generator, p)
 
 

@@ -21,6 +21,11 @@ from tilegrad_compiler.functions.registry import FUNCTIONS
 from tilegrad_compiler.operators.table import require
 
 
+def _checked(shape: tuple[int, ...]) -> tuple[int, ...]:
+    require(min(shape, default=0) >= -1, f"The shape {list(shape)} has a negative size.")
+    return shape
+
+
 def _can_view(x: Tensor, shape: tuple[int, ...]) -> bool:
     array = mode().local(x)._array
     try:
@@ -31,7 +36,7 @@ def _can_view(x: Tensor, shape: tuple[int, ...]) -> bool:
 
 @method()
 def view(self: Tensor, *size: Any) -> Tensor:
-    shape = integers(size)
+    shape = _checked(integers(size))
     if not _can_view(self, shape):
         raise Error("view size is not compatible with the tensor's strides. Use reshape instead.")
     return dispatch.view("view.default", self, shape)
@@ -39,7 +44,7 @@ def view(self: Tensor, *size: Any) -> Tensor:
 
 @operator()
 def reshape(input: Tensor, *size: Any, shape: Sequence[int] | None = None) -> Tensor:
-    shape = integers(size if shape is None else shape)
+    shape = _checked(integers(size if shape is None else shape))
     return dispatch.view("view.default", input if _can_view(input, shape) else input.clone(), shape)
 
 
@@ -59,6 +64,11 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     require(start < end, "flatten's start_dim cannot come after end_dim.")
     shape = input.shape
     return reshape(input, *shape[:start], math.prod(shape[start:end]), *shape[end:])
+
+
+@operator()
+def ravel(input: Tensor) -> Tensor:
+    return flatten(input.contiguous())
 
 
 @operator()
@@ -168,6 +178,7 @@ def as_strided(
     x = mode().local(input)
     base = x if x._base is None else x._base
     require(base.is_contiguous(), "as_strided needs a contiguous base. Call contiguous() first.")
+    mode().note_strides()
     offset = x.storage_offset() if storage_offset is None else storage_offset
     return dispatch.view("as_strided", base, tuple(size), tuple(stride), offset)
 
@@ -178,8 +189,14 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
 
 
 @operator()
-def split(tensor: Tensor, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
-    return tuple(dispatch.views("split", FUNCTIONS["split"].body, tensor, split_size, dim))
+def split(
+    tensor: Tensor, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None
+) -> tuple[Tensor, ...]:
+    """PyTorch's function and its method have different names for the sizes."""
+    sizes = split_size_or_sections if split_size is None else split_size
+    sizes = integers([sizes]) if isinstance(sizes, (tuple, list)) else int(sizes)
+    require(sizes != 0 or not tensor.size(dim), "split_size can only be 0 for an empty dimension.")
+    return tuple(dispatch.views("split", FUNCTIONS["split"].body, tensor, sizes, dim))
 
 
 @operator()

@@ -34,6 +34,8 @@ class _Stateless(Module):
         super().__init__()
         bound = self._options.bind(*args, **kwargs)
         bound.apply_defaults()
+        if bound.arguments.get("stride", 1) is None:
+            bound.arguments["stride"] = bound.arguments["kernel_size"]
         for name, value in bound.arguments.items():
             if name.endswith("weight"):
                 self.register_buffer(name, value)

@@ -29,6 +29,7 @@ def embedding(
 ) -> Tensor:
     if sparse:
         raise UnsupportedError("tilegrad.eager has no sparse gradients. Pass sparse=False.")
+    require(not input.is_floating_point(), f"embedding needs integer indices, not {input.dtype}.")
     if max_norm is not None:
         with no_grad():
             weight.copy_(aten("embedding_renorm", weight, input, max_norm, norm_type))

@@ -8,6 +8,7 @@ from typing import Any
 from tilegrad.eager._core.computing import mode
 from tilegrad.eager._core.dispatch import aten
 from tilegrad.eager._core.tensor import Tensor
+from tilegrad_compiler.capture.active import note_loss
 
 _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 
@@ -18,11 +19,6 @@ def _number(reduction: str) -> int:
     return _REDUCTIONS[reduction]
 
 
-def _marked(loss: Tensor) -> Tensor:
-    mode().mark_loss(loss)
-    return loss
-
-
 def _regression(name: str, x: Tensor, target: Tensor, reduction: str, *args: Any) -> Tensor:
     if x.shape != target.shape:
         warnings.warn(
@@ -30,7 +26,7 @@ def _regression(name: str, x: Tensor, target: Tensor, reduction: str, *args: Any
             "are broadcast, which is likely a mistake.",
             stacklevel=3,
         )
-    return _marked(aten(name, x, target, _number(reduction), *args))
+    return note_loss(aten(name, x, target, _number(reduction), *args))
 
 
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
@@ -56,12 +52,13 @@ def huber_loss(
 def _binary(name: str, x: Tensor, target: Tensor, *args: Any) -> Tensor:
     if x.shape != target.shape:
         raise ValueError(f"Target size ({target.shape}) must be the same as input size ({x.shape})")
-    return _marked(aten(name, x, target, *args))
+    return note_loss(aten(name, x, target, *args))
 
 
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
+    mode().expect(~((input < 0) | (input > 1)), "all elements of input should be between 0 and 1")
     return _binary("binary_cross_entropy", input, target, weight, _number(reduction))
 
 
@@ -85,7 +82,7 @@ def nll_loss(
     ignore_index: int = -100,
     reduction: str = "mean",
 ) -> Tensor:
-    return _marked(
+    return note_loss(
         aten("nll_loss_forward", input, target, weight, _number(reduction), ignore_index)
     )
 
@@ -100,7 +97,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     options = weight, _number(reduction), ignore_index, label_smoothing
-    return _marked(aten("cross_entropy_loss", input, target, *options))
+    return note_loss(aten("cross_entropy_loss", input, target, *options))
 
 
 def kl_div(
@@ -111,5 +108,5 @@ def kl_div(
     else:
         terms = target * (target.masked_fill(target == 0, 1).log() - input)
     if reduction == "batchmean":
-        return _marked(terms.sum() / (len(input) if input.ndim else 1))
-    return _marked(getattr(terms, reduction)() if _number(reduction) else terms)
+        return note_loss(terms.sum() / (len(input) if input.ndim else 1))
+    return note_loss((terms.clone, terms.mean, terms.sum)[_number(reduction)]())
