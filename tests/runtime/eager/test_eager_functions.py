@@ -137,6 +137,13 @@ def test_an_input_that_is_returned_gets_a_history_of_its_own(T):
         y.add_(1)
 
 
+def test_an_output_that_is_returned_twice_is_one_tensor(T):
+    function = custom(T, lambda ctx, x: (x * 2,) * 2, lambda ctx, g, h: g + 10 * h)
+    first, second = function.apply(x := leaf(T, 1))
+    (first + second).backward()
+    assert first is second and x.grad.item() == 20
+
+
 def test_mark_dirty(T):
     def forward(ctx, total, x):
         ctx.mark_dirty(total)

@@ -15,7 +15,8 @@ from tilegrad import eager
 
 
 def test_importing_brings_in_neither_pytorch_nor_onnx():
-    code = "import sys, tilegrad.eager; print({'torch', 'onnx', 'onnx_ir'} & set(sys.modules))"
+    code = "import sys, tilegrad; tilegrad.eager.nn.Linear(1, 1).bias.sum().backward(); "
+    code += "print({'torch', 'onnx', 'onnx_ir'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
@@ -149,6 +150,11 @@ def test_pickles(protocol):
         )
         assert old.equal(new) and new.is_leaf
     assert loaded[0] is loaded[1] and loaded[0].note == "kept"
+
+
+def test_functions_pickle_by_name():
+    functions = [eager.tanh, eager.clip, eager.zeros_like, eager.nn.functional.max_pool2d]
+    assert pickle.loads(pickle.dumps(functions)) == functions
 
 
 def test_copies(T):

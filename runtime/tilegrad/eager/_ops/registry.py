@@ -40,6 +40,8 @@ def operator(
 ) -> Callable[[Body], Body]:
     def publish(body: Body) -> Body:
         flexible = _flexible(body)
+        if function:  # where pickle looks for it, in a module that keeps it as its activation
+            flexible.__module__, flexible.__qualname__ = "tilegrad.eager", body.__name__
         for name in (body.__name__, *other_names):
             if function:
                 PUBLIC[name] = flexible

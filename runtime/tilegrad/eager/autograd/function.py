@@ -94,7 +94,9 @@ class FunctionCtx(Node):
                 y._rewrite_history((self, i))
                 tracked[i] = y
             else:
-                outputs[i] = tracked[i] = y = _without_history(mode().local(y), inputs)
+                is_repeat = _among(y, list(tracked.values()))
+                y = y if is_repeat else _without_history(mode().local(y), inputs)
+                outputs[i] = tracked[i] = y
                 y._set_history(self, i)
         if tracked:
             mode().finish_function(self, started, tracked)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 from tilegrad.eager._core.tensor import Tensor
@@ -101,7 +101,7 @@ class _Convolution(Weighted):
         if self.padding_mode != "zeros":
             sides = margins(padding, self.kernel_size, self.stride, self.dilation)
             input, padding = F.pad(input, sides, self.padding_mode), "valid"
-        convolve = (F.conv1d, F.conv2d, F.conv3d)[self._rank - 1]
+        convolve: Callable[..., Tensor] = getattr(F, f"conv{self._rank}d")
         geometry = self.stride, padding, self.dilation, self.groups
         return convolve(input, self.weight, self.bias, *geometry)
 
@@ -129,7 +129,7 @@ class _TransposedConvolution(_Convolution):
         self.output_padding = per_axis(output_padding, self._rank)
 
     def forward(self, input: Tensor) -> Tensor:
-        convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[self._rank - 1]
+        convolve: Callable[..., Tensor] = getattr(F, f"conv_transpose{self._rank}d")
         geometry = self.stride, self.padding, self.output_padding, self.groups, self.dilation
         return convolve(input, self.weight, self.bias, *geometry)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tilegrad.eager._core.dispatch import aten, aten_all, call
@@ -123,11 +123,18 @@ def _adaptive_pooling(rank: int) -> Callable[..., Tensor]:
     return adaptive_avg_pool
 
 
-conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))
-conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed_convolution, (1, 2, 3))
-max_pool1d, max_pool2d, max_pool3d = map(_max_pooling, (1, 2, 3))
-avg_pool1d, avg_pool2d, avg_pool3d = map(_average_pooling, (1, 2, 3))
-adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = map(_adaptive_pooling, (1, 2, 3))
+def _by_rank(make: Callable[[int], Any]) -> Iterator[Callable[..., Any]]:
+    for rank in (1, 2, 3):
+        function = make(rank)
+        function.__name__ = function.__qualname__ = f"{function.__name__}{rank}d"
+        yield function
+
+
+conv1d, conv2d, conv3d = _by_rank(_convolution)
+conv_transpose1d, conv_transpose2d, conv_transpose3d = _by_rank(_transposed_convolution)
+max_pool1d, max_pool2d, max_pool3d = _by_rank(_max_pooling)
+avg_pool1d, avg_pool2d, avg_pool3d = _by_rank(_average_pooling)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _by_rank(_adaptive_pooling)
 
 
 def adaptive_max_pool2d(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
