@@ -1,24 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(shell find runtime/csrc -name '*.cpp' -o -name '*.h')
+NATIVE := $(shell find runtime device_sim -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test lint format
+.PHONY: demo test test-models lint format
 
 demo: .venv/installed
 	$(BIN)/python -m models.digits
 
 test: lint
 	$(BIN)/pytest -q -n auto
+	tools/check_without_torch.sh
+
+test-models: .venv/installed
+	$(BIN)/pytest -q tests/models/pretrained.py
 
 lint: .venv/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python tools/operator_table.py | diff docs/operators.md -
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 format: .venv/installed
 	$(BIN)/ruff format
+	$(BIN)/python tools/operator_table.py > docs/operators.md
 	$(BIN)/ruff check --fix
 	$(BIN)/clang-format -i $(NATIVE)
 

@@ -1,8 +1,13 @@
+import os
+
 import pytest
 import torch
 
 from tilegrad.session import session
 from tilegrad_compiler.graph.checks import verify_graph
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # each core has a worker, and idle threads would spin
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

@@ -57,7 +57,7 @@ class Twins:
         self.eager_optimizer.step()
         result = self.step(*args, **kwargs)
         assert_close(tensors_in(result), expected, equal_nan=True, **self.tolerance)
-        assert_close(self.model.state_dict(), self.eager.state_dict(), equal_nan=True, **self.tolerance)
+        assert_close(self.model.state_dict(), self.eager.state_dict(), **self.tolerance)
         return result
 
 

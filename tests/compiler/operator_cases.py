@@ -74,7 +74,32 @@ POOL = {"kernel_shape": (2, 3), "strides": (2, 1)}
 REDUCE = {"axes": (0, 2), "keepdims": False}
 NORM = {"axes": (0, 2), "epsilon": 1e-5}
 
+
+def recurrence(driven, weight, bias, projection, hidden, cell):
+    """PyTorch's layer, with an identity for the weights of its input."""
+    weights = [torch.eye(8, dtype=bias.dtype), weight, bias * 0, bias, projection]
+    y, *state = torch.lstm(
+        driven, (hidden[None], cell[None]), weights, True, 1, 0, True, False, False
+    )
+    return y, *(x[0] for x in state)
+
+
 CASES = [
+    Case("Erfc", [A], torch.erfc),
+    Case("Erfcx", [A], torch.special.erfcx, low=-1, high=9),
+    Case("Erfinv", [A], torch.erfinv, low=-0.95, high=0.95),
+    Case("LogGamma", [A], torch.lgamma, low=-3, high=6),
+    Case("Polygamma", [A], lambda x: torch.polygamma(2, x), {"order": 2}, low=-3, high=6),
+    Case("Atan2", [A, B], torch.atan2),
+    Case("Solve", [(2, 3, 3), (3, 2)], lambda a, b: torch.linalg.solve(a, b[None])),
+    Case("LogDeterminant", [(2, 3, 3)], lambda a: tuple(torch.linalg.slogdet(a))[::-1]),
+    Case("Cholesky", [np.array([[4.0, 1, 2], [1, 5, 0], [2, 0, 6]])], torch.linalg.cholesky),
+    Case(
+        "Recurrence",
+        [(4, 3, 8), (8, 1), (8,), (1, 2), (3, 1), (3, 2)],
+        recurrence,
+        {"cell": "lstm", "reverse": False},
+    ),
     *(
         Case(name, [A], getattr(torch, name.lower()))
         for name in ["Neg", "Abs", "Exp", "Sin", "Cos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh"]
@@ -226,6 +251,7 @@ CASES = [
 
 # These have no PyTorch function for a judge, and have test files of their own.
 TESTED_APART = {
+    "HostCall": "compiler/test_custom_operators.py",
     "Scan": "compiler/test_loops.py",
     "SeededUniform": "runtime/test_random.py",
     "SeededDropout": "runtime/test_random.py",

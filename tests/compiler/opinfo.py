@@ -20,7 +20,7 @@ OPERATORS = {op.full_name: op for op in op_db if not _NO_SINGLE_ANSWER.search(op
 
 
 def _mixing(y):
-    return torch.arange(y.numel(), dtype=torch.promote_types(y.dtype, torch.float32)).sin()
+    return torch.arange(y.numel()).double().sin().to(torch.promote_types(y.dtype, torch.float32))
 
 
 class Sample(nn.Module):
@@ -70,6 +70,8 @@ def comparisons(op, dtype, count, seed=0, in_place=False):
     samples = list(op.sample_inputs("cpu", dtype, requires_grad=learns and dtype.is_floating_point))
     random.Random(seed).shuffle(samples)
     for sample in samples:
+        if in_place and sample.broadcasts_input:
+            continue
         try:
             model = Sample(op.inplace_variant if in_place else op.op, sample, in_place)
             expected = _eagerly(copy.deepcopy(model))

@@ -109,6 +109,12 @@ def written_through_views(m, x):
     return y + column[:, None] + flat.view(2, 3)
 
 
+def written_below_an_expansion(m, x):
+    y = m.w[0] * x[0]
+    y.expand(2, 3)[1].mul_(m.w[1])
+    return y
+
+
 def written_to_a_split(m, x):
     y = m.w * x
     y.unsqueeze_(0)
@@ -174,6 +180,7 @@ def known_values(m, x):
         data_assigned,
         parameter_clamped,
         written_through_views,
+        written_below_an_expansion,
         written_to_a_split,
         written_by_mask,
         written_to_out,

@@ -67,7 +67,9 @@ def test_a_missing_operator_can_be_said_in_others():
 
     def series(x):
         k = torch.arange(12)
-        return ((x[..., None] / 2) ** k / torch.lgamma(k + 1).exp()).square().sum(-1) / x.abs().exp()
+        return ((x[..., None] / 2) ** k / torch.lgamma(k + 1).exp()).square().sum(
+            -1
+        ) / x.abs().exp()
 
     tilegrad.register_operator("aten::special_i0e", series)
     check_training(model, torch.rand(3))

@@ -21,7 +21,9 @@ def detached(nested):
 def trained_on_everything(layer, sample):
     """The layer's float inputs are weights too, so that their gradients are compared."""
     given = [*sample.args, *sample.kwargs.values()]
-    learned = {str(i): x.detach() for i, x in enumerate(given) if getattr(x, "requires_grad", False)}
+    learned = {
+        str(i): x.detach() for i, x in enumerate(given) if getattr(x, "requires_grad", False)
+    }
 
     def forward(m, *inputs):
         inputs = [m.learned[str(i)] * 1 if str(i) in learned else x for i, x in enumerate(inputs)]
@@ -53,12 +55,17 @@ def test_layer(info):
         if is_packed or not all(x.numel() for x in tensors_in(given)):
             continue
         with torch.no_grad():  # gives lazy layers their weights
-            layer(*copy.deepcopy(detached(sample.forward_input.args)), **sample.forward_input.kwargs)
+            layer(
+                *copy.deepcopy(detached(sample.forward_input.args)), **sample.forward_input.kwargs
+            )
         for part in layer.modules():
             part.train(not any(word in type(part).__name__ for word in RANDOM))
-            part.__dict__.update({"dropout": 0.0} if isinstance(vars(part).get("dropout"), float) else {})
-        if "LPPool" in info.name:  # an odd root of a negative sum is NaN
-            sample.forward_input.args[0].data.abs_()
+            part.__dict__.update(
+                {"dropout": 0.0} if isinstance(vars(part).get("dropout"), float) else {}
+            )
+        if "LPPool" in info.name or "KLDiv" in info.name:  # these are defined for positive numbers
+            for x in tensors_in(given):
+                x.data.abs_().add_(0.1)
         model, inputs = trained_on_everything(layer, sample.forward_input)
         Twins(model, rtol=1e-3, atol=1e-4).check(*inputs)
         compared += 1
@@ -92,7 +99,9 @@ def test_a_packed_sequence_is_refused_with_advice():
         return m.layer(nn.utils.rnn.pack_padded_sequence(x, lengths))[0].data.sum()
 
     with pytest.raises(tilegrad.Error, match=r"(?i)packed sequences.*padded"):
-        tilegrad.trainingModel(Model(forward, layer=nn.GRU(3, 4)))(torch.ones(4, 2, 3), torch.tensor([4, 2]))
+        tilegrad.trainingModel(Model(forward, layer=nn.GRU(3, 4)))(
+            torch.ones(4, 2, 3), torch.tensor([4, 2])
+        )
 
 
 @pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.SyncBatchNorm])
@@ -136,8 +145,14 @@ def test_ctc_with_lengths_that_change(zero_infinity, joined):
     def forward(m, x, *rest):
         return m.loss(m.layer(x).log_softmax(-1), *rest)
 
-    twins = Twins(Model(forward, layer=nn.Linear(3, 5), loss=nn.CTCLoss(zero_infinity=zero_infinity)))
-    for frames, lengths in [([9, 7], [4, 2]), ([5, 9], [2, 4]), ([2 if zero_infinity else 8, 9], [3, 3])]:
+    twins = Twins(
+        Model(forward, layer=nn.Linear(3, 5), loss=nn.CTCLoss(zero_infinity=zero_infinity))
+    )
+    for frames, lengths in [
+        ([9, 7], [4, 2]),
+        ([5, 9], [2, 4]),
+        ([2 if zero_infinity else 8, 9], [3, 3]),
+    ]:
         targets = torch.randint(1, 5, (6,) if joined else (2, 4))
         twins.check(torch.randn(9, 2, 3), targets, torch.tensor(frames), torch.tensor(lengths))
 

@@ -80,7 +80,10 @@ def test_nan_to_num_stops_the_gradient_where_it_replaces():
         error = (m.w + x).nan_to_num(0, 5, -5) - y.nan_to_num()
         return (error.square() * ~y.isnan()).sum()
 
-    x, y = torch.tensor([torch.nan, torch.inf, -torch.inf, 1, 2]), torch.tensor([1, 1, 1, torch.nan, 1])
+    x, y = (
+        torch.tensor([torch.nan, torch.inf, -torch.inf, 1, 2]),
+        torch.tensor([1, 1, 1, torch.nan, 1]),
+    )
     model = check_training(Model(forward, w=torch.zeros(5)), x, y).model
     assert model.w.nonzero().tolist() == [[4]]
 
@@ -88,7 +91,10 @@ def test_nan_to_num_stops_the_gradient_where_it_replaces():
 def test_many_lookups_of_one_row_add_up_exactly():
     model = Model(lambda m, ids: m.table(ids).sum(), table=nn.Embedding(3, 64))
     for native in (True, False):
-        options, sgd = tilegrad.Options().useNativeKernels(native), torch.optim.SGD(model.parameters(), 1)
+        options, sgd = (
+            tilegrad.Options().useNativeKernels(native),
+            torch.optim.SGD(model.parameters(), 1),
+        )
         step = tilegrad.trainingModel(model, options, sgd)
         for _ in range(10):
             nn.init.zeros_(model.table.weight)

@@ -47,7 +47,10 @@ class UNet(nn.Module):
         super().__init__()
         self.down = nn.ModuleList([self.block(3, 4), self.block(4, 8)])
         self.middle, self.grow = self.block(8, 8), nn.ConvTranspose2d(8, 8, 2, stride=2)
-        self.up, self.head = nn.ModuleList([self.block(16, 4), self.block(8, 4)]), nn.Conv2d(4, 2, 1)
+        self.up, self.head = (
+            nn.ModuleList([self.block(16, 4), self.block(8, 4)]),
+            nn.Conv2d(4, 2, 1),
+        )
 
     @staticmethod
     def block(inputs, outputs):
@@ -109,7 +112,12 @@ SMALL = {
     ),
     "vit": (
         lambda: from_config(
-            "ImageClassification", "vit", **LAYERS, intermediate_size=24, image_size=16, patch_size=4
+            "ImageClassification",
+            "vit",
+            **LAYERS,
+            intermediate_size=24,
+            image_size=16,
+            patch_size=4,
         ),
         lambda: images(16),
     ),

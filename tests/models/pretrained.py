@@ -2,8 +2,15 @@
 
 import pytest
 import transformers
+
+import tilegrad
 from tests.models.architectures import images, text, with_lora, without_dropout
 from tests.models.following import check_follows_eager
+
+
+@pytest.fixture(autouse=True)
+def verified_stages():
+    """Replaces the check after every pass, which the small models have had."""
 
 
 def load(head, name):
@@ -22,13 +29,37 @@ CASES = {
         lambda: text(30000, "classes", 4, 32),
         1e-3,
     ),
-    "distilgpt2": (lambda: load("CausalLM", "distilbert/distilgpt2"), lambda: text(50000, length=32), 1e-4),
-    "resnet-50": (lambda: load("ImageClassification", "microsoft/resnet-50"), lambda: images(128), 1e-5),
-    "vit": (lambda: load("ImageClassification", "google/vit-base-patch16-224"), lambda: images(224, 2), 1e-5),
+    "distilgpt2": (
+        lambda: load("CausalLM", "distilbert/distilgpt2"),
+        lambda: text(50000, length=32),
+        1e-4,
+    ),
+    "resnet-50": (
+        lambda: load("ImageClassification", "microsoft/resnet-50"),
+        lambda: images(128),
+        1e-5,
+    ),
+    "vit": (
+        lambda: load("ImageClassification", "google/vit-base-patch16-224"),
+        lambda: images(224, 2),
+        1e-5,
+    ),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_it_follows_eager_for_twenty_steps(name):
     make_model, make_batch, rate = CASES[name]
-    check_follows_eager(make_model(), make_batch, rate)
+    check_follows_eager(make_model(), make_batch, rate, is_chaotic=name == "resnet-50")
+
+
+@pytest.mark.parametrize("name", ["distilbert", "resnet-50"])
+def test_verify_agrees(name):
+    make_model, make_batch, _ = CASES[name]
+    assert tilegrad.verify(make_model(), **make_batch()).trained
+
+
+def test_the_lora_example_learns_its_facts():
+    from models import lora
+
+    assert lora.fine_tune() == lora.FACTS

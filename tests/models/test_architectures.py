@@ -1,9 +1,9 @@
 import pytest
 import torch
-from tests.models.architectures import SMALL
-from tests.models.following import check_follows_eager
 
 import tilegrad
+from tests.models.architectures import SMALL
+from tests.models.following import check_follows_eager
 
 
 @pytest.mark.parametrize("name", SMALL)

@@ -44,7 +44,10 @@ def test_without_a_loss_it_compares_the_forward_pass():
 
 @pytest.mark.parametrize(
     "finish",
-    [lambda y: (F.mse_loss(y, y.detach() + 1), y)[1], lambda y: (tilegrad.identity_loss(y, "sum"), y)[1]],
+    [
+        lambda y: (F.mse_loss(y, y.detach() + 1), y)[1],
+        lambda y: (tilegrad.identity_loss(y, "sum"), y)[1],
+    ],
 )
 def test_a_loss_that_is_not_returned(finish):
     model = Model(lambda m, x: finish(m.w * x), w=torch.randn(3))
@@ -83,5 +86,5 @@ def test_it_finds_a_wrong_update(monkeypatch):
         return w - g * lr.cast(w.dtype) * 1.1, step + 1
 
     monkeypatch.setattr(OPERATORS["SgdUpdate"], "expansion", wrong)
-    with pytest.raises(tilegrad.MismatchError, match="the new value of body.0.weight"):
+    with pytest.raises(tilegrad.MismatchError, match=r"the new value of body.0.weight"):
         tilegrad.verify(network(), *batch(), options=tilegrad.Options().useNativeKernels(False))

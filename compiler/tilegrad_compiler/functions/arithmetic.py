@@ -107,7 +107,11 @@ def _power(base: Value, exponent: Value) -> Value:
         return op.Pow(base, exponent)
     # By squaring, since onnxruntime would round integers through float64.
     known = current_interpreter().known(exponent)
-    bits = np.iinfo(exponent.dtype).bits if known is None else int(abs(known).max(initial=1)).bit_length()
+    bits = (
+        np.iinfo(exponent.dtype).bits
+        if known is None
+        else int(abs(known).max(initial=1)).bit_length()
+    )
     power, square, rest = constant(1, base.dtype), base, op.Abs(exponent)
     for _ in range(max(bits, 1)):
         power, square, rest = power * op.Where((rest & 1) > 0, square, 1), square * square, rest / 2

@@ -71,7 +71,9 @@ def arange(*bounds: Number, dtype: DType | None = None) -> Value:
         start, end, step = int(start), int(end), int(step)
         require(step, "arange's step must be a whole number here.")
     numbers = np.arange(math.ceil((end - start) / step))
-    return constant(start + step * numbers if dtype in FLOATS else int(start) + int(step) * numbers, dtype)
+    return constant(
+        start + step * numbers if dtype in FLOATS else int(start) + int(step) * numbers, dtype
+    )
 
 
 @function("linspace.default")

@@ -40,7 +40,7 @@ def randint(*bounds: int | Sequence[Dim], dtype: DType | None = None) -> Value:
     require(low < high, f"randint expects low to be less than high, but got {low} >= {high}.")
     span = min(high - low, 2**63 - 1)
     upper, lower = ((_fine(size) * 2**n).cast(INT64) for n in (31, 32))
-    bits = upper * 2**32 + lower
+    bits: Value = upper * 2**32 + lower
     return (bits - bits / span * span + low).cast(dtype or INT64)
 
 

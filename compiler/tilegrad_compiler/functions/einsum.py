@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilegrad_compiler.core.shapes import numel
+from tilegrad_compiler.core.shapes import Dim, numel
 from tilegrad_compiler.core.values import Value
 from tilegrad_compiler.functions.linear import matmul
 from tilegrad_compiler.functions.promotion import promoted
@@ -23,7 +23,7 @@ class _Term(NamedTuple):
         moved = self.value.permute(*map(self.labels.index, "".join(groups)))
         return moved.reshape(*(numel(self.sizes(group)) for group in groups))
 
-    def sizes(self, labels: str) -> list:  # type: ignore[type-arg]
+    def sizes(self, labels: str) -> list[Dim]:
         return [self.value.shape[self.labels.index(label)] for label in labels]
 
     def keeping(self, wanted: str) -> _Term:
@@ -64,9 +64,9 @@ def einsum(equation: str, tensors: Sequence[Value], path: Sequence[int] | None =
     sources, arrow, target = equation.replace(" ", "").partition("->")
     require(sources.count(",") + 1 == len(tensors), f"'{equation}' needs one term per operand.")
     terms = list(map(_term, promoted(*tensors), sources.split(",")))
-    sizes = {label: 1 for term in terms for label in term.labels}
+    sizes: dict[str, Dim] = {label: 1 for term in terms for label in term.labels}
     for term in terms:
-        sizes |= {k: n for k, n in zip(term.labels, term.value.shape, strict=True) if n != 1}  # type: ignore[misc]
+        sizes |= {k: n for k, n in zip(term.labels, term.value.shape, strict=True) if n != 1}
     terms = [_Term(t.value.expand(*map(sizes.__getitem__, t.labels)), t.labels) for t in terms]
     if not arrow:
         target = "..." + "".join(sorted(k for k in sizes if sources.count(k) == 1))

@@ -40,9 +40,13 @@ def addr(x: Value, a: Value, b: Value, beta: Number = 1, alpha: Number = 1) -> V
 
 @function("_grouped_mm")
 def grouped_mm(
-    a: Value, b: Value, offs: Value | None = None, bias: Value | None = None, out_dtype: DType | None = None
+    a: Value,
+    b: Value,
+    offs: Value | None = None,
+    bias: Value | None = None,
+    out_dtype: DType | None = None,
 ) -> Value:
-    """Each run of rows times a matrix of its own. All rows meet all matrices, to keep sizes fixed."""
+    """Each run of rows times its own matrix. All rows meet all matrices, for fixed sizes."""
     if bias is not None or b.ndim != 3:
         raise UnsupportedError("with a bias, or with groups of columns")
     if offs is None:

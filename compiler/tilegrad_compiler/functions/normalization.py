@@ -109,7 +109,7 @@ def batch_norm_alone(
 @function("_batch_norm_with_update", writes=(3, 4))
 def batch_norm_with_update(x: Value, *operands: Any) -> Sequence[Value | None]:
     *tensors, momentum, eps = operands
-    results = native_batch_norm(x, *tensors, True, momentum, eps)  # type: ignore[call-arg, arg-type]
+    results = native_batch_norm(x, *tensors, True, momentum, eps)  # type: ignore[call-arg]
     return *results[:3], None, *results[3:]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -27,15 +28,18 @@ class Function(NamedTuple):
 _signature = cache(inspect.signature)
 
 FUNCTIONS: dict[str, Function] = {}
+FAMILIES: dict[str, str] = {}
+"""The module that registers each, for the manual."""
 
 
 def function(*names: str, writes: tuple[int, ...] = ()) -> Callable[[Body], Body]:
     """Registers a function under the given names, or else its own less a trailing underscore."""
+    family = sys._getframe(1).f_globals["__name__"].rpartition(".")[2]
 
     def register(body: Body) -> Body:
         for name in names or (body.__name__.rstrip("_"),):
             assert name not in FUNCTIONS, name
-            FUNCTIONS[name] = Function(body, writes)
+            FUNCTIONS[name], FAMILIES[name] = Function(body, writes), family
         return body
 
     return register

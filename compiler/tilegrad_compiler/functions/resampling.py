@@ -104,7 +104,7 @@ def _interpolate(
 
 def _keys(distances: NDArray) -> NDArray:
     far, near, *_ = _cubic_weights(distances % 1, -0.5)
-    return np.where(distances < 1, near, far)
+    return np.asarray(np.where(distances < 1, near, far))
 
 
 for _rank in "123":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-
 import numpy as np
 
 from tilegrad_compiler.core.dtypes import BOOL, FLOATS, INT64, NDArray

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -44,7 +45,7 @@ def _lower_scan(graph: ir.Graph, node: ir.Node, lower_body: Lowering) -> None:
             body.inputs.remove(source)
     _prefix_names(body, f"{node.name}/")
     direction, stacked = int(step.attributes["reverse"]), sum(i >= carries for i in outputs)
-    attributes = {"body": body, "num_scan_inputs": len(used_rows)}
+    attributes: dict[str, Any] = {"body": body, "num_scan_inputs": len(used_rows)}
     attributes["scan_input_directions"] = [direction] * len(used_rows)
     attributes |= {"scan_output_directions": [direction] * stacked} if stacked else {}
     loop = ir.node("Scan", [node.inputs[i] for i in inputs], attributes, num_outputs=len(outputs))

@@ -47,12 +47,13 @@ def _type_of(source: ir.Value) -> Value:
 
 
 def _array_at(address: int | None, like: Value) -> NDArray:
-    memory = (ctypes.c_char * (fixed(like.size) * like.dtype.itemsize)).from_address(address or 0)
+    memory: Any = (ctypes.c_char * (fixed(like.size) * like.dtype.itemsize)).from_address(
+        address or 0
+    )
     return np.frombuffer(memory, like.dtype).reshape(fixed_shape(like.shape))
 
 
-@ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))
-def _callback(number: int, addresses: Any) -> bool:
+def _dispatch(number: int, addresses: Any) -> bool:
     if (site := _sites.get(number)) is None:
         return False
     try:
@@ -60,6 +61,10 @@ def _callback(number: int, addresses: Any) -> bool:
     except BaseException as failure:  # it cannot cross C++, so the caller of the step raises it
         site.failure = failure
     return site.failure is None
+
+
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))
+_callback = _SIGNATURE(_dispatch)
 
 
 @cache

@@ -68,14 +68,9 @@ class Frontend(ABC):
     def outside_trace(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
+    @abstractmethod
     def without_chance(self, model: Any, draws: list[Tensor]) -> AbstractContextManager[Any]:
-        """Turns dropout off, for a copy of a model. `draws` is shared with its eager twin."""
-        for module in model.modules():
-            if "Dropout" in type(module).__name__ and hasattr(module, "p"):
-                module.p = 0.0
-            elif isinstance(getattr(module, "dropout", None), float):
-                module.dropout = 0.0
-        return nullcontext()
+        """Makes a trace as random as the eager run before it, with which it shares `draws`."""
 
     def has_step_hooks(self, optimizer: Any) -> bool:
         return False

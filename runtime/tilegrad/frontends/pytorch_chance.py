@@ -43,11 +43,11 @@ class _WithoutDropout(TorchFunctionMode):
 
 
 class _SharedDraws(private.TorchDispatchMode):
-    """Eager code leaves its random tensors in `draws`, and a trace takes them from there."""
+    """The first run leaves its random tensors in `draws`, and later ones take them from there."""
 
     def __init__(self, draws: list[torch.Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._draws, self._left = draws, iter(draws)
+        self._draws, self._left, self._is_first = draws, iter(draws), not draws
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -55,7 +55,7 @@ class _SharedDraws(private.TorchDispatchMode):
         name = private.names_of(func)[0]
         if name.removesuffix("_") not in _DRAWS:
             return func(*args, **kwargs or {})
-        if not active_recorder.get():
+        if self._is_first:
             self._draws.append((result := func(*args, **kwargs or {})).detach().clone())
             return result
         return args[0].copy_(next(self._left)) if name.endswith("_") else next(self._left).clone()

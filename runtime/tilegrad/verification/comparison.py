@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,10 @@ from tilegrad.executor import PoplarExecutor
 from tilegrad.frontends import frontend_of
 from tilegrad.frontends.interface import Frontend, Tensor
 from tilegrad.options import Options
-from tilegrad.verification.probes import Probes, gradient_of
+from tilegrad.verification.probes import Probes, gradient_of, is_gradient
 from tilegrad_compiler.capture.active import noting_losses
 from tilegrad_compiler.capture.trees import flatten
-from tilegrad_compiler.core.dtypes import FLOATS, NDArray, float_limits
+from tilegrad_compiler.core.dtypes import FLOAT32, FLOAT64, FLOATS, NDArray, float_limits
 from tilegrad_compiler.errors import Error, NoLossError
 
 
@@ -83,52 +84,89 @@ class _Side:
 
 
 class _Trial:
-    def __init__(self, frontend: Frontend, model: Any, optimizer: Any, options: Options | None) -> None:
+    def __init__(
+        self, frontend: Frontend, model: Any, optimizer: Any, options: Options | None
+    ) -> None:
         draws: list[Any] = []
         self._frontend, self._trains = frontend, optimizer is not None
-        self._eager, self._compiled = (_Side(frontend, model, optimizer, draws) for _ in range(2))
+        self._new_side = partial(_Side, frontend, model, optimizer, draws)
+        self._eager, self._compiled = self._new_side(), self._new_side()
         self._options = (options or Options()).clone()
 
     def run(self, call: Any) -> Verification:
-        eager, compiled = self._eager, self._compiled
+        compiled, losses = self._compiled, self._forward(self._eager, call)
         step = PoplarExecutor(compiled.model, self._options, self._trains, compiled.optimizer)
+        args, kwargs = copy.deepcopy(call)
+        step(*args, **kwargs)
+        place = step._open().variants[0][1].loss_place
+        if place:
+            losses[place.is_result][place.position].backward()
+        expected = self._arrays(self._eager.probes.seen)
+        floats = [x.dtype for x in expected.values() if x.dtype in FLOATS] or [FLOAT32]
+        tolerance = max(float(float_limits(dtype).eps) for dtype in floats) ** (1 / 3)
+        errors = dict((*self._probed_errors(compiled, expected), *self._state_errors(tolerance)))
+        differing = [what for what, error in errors.items() if not error <= tolerance]
+        if differing:  # a deep model may be that sensitive to rounding, in eager code too
+            losses = self._forward(shaken := self._shaken(), call)
+            if place:
+                losses[place.is_result][place.position].backward()
+            spread = {k: e for k, e in self._probed_errors(shaken, expected) if math.isfinite(e)}
+            differing = [k for k in differing if not errors[k] <= tolerance + 3 * spread.get(k, 0)]
+        # Inner tensors only locate a difference: a sort may order ties freely, for instance.
+        if not self._eager.probes.inner.issuperset(differing):
+            raise MismatchError(differing[0], f"the relative error is {errors[differing[0]]:.1e}")
+        return Verification({k: e for k, e in errors.items() if k not in differing}, self._trains)
+
+    def _forward(self, side: _Side, call: Any) -> tuple[list[Tensor], list[Tensor]]:
+        """The results of an eager run's loss functions, and of the run."""
         args, kwargs = copy.deepcopy(call)
         results: list[Tensor] = []
         with noting_losses() as marks, self._frontend.library.enable_grad():
-            flatten(eager.model(*args, **kwargs), self._frontend.library.Tensor, results)
-        args, kwargs = copy.deepcopy(call)
-        step(*args, **kwargs)
-        if place := step._open().variants[0][1].loss_place:
-            (results if place.is_result else marks)[place.position].backward()
-        return Verification(dict(self._errors()), self._trains)
+            flatten(side.model(*args, **kwargs), self._frontend.library.Tensor, results)
+        return marks, results
 
-    def _errors(self) -> Iterator[tuple[str, float]]:
-        eager, compiled = self._eager, self._compiled
-        expected, actual = self._arrays(eager.probes.seen), self._arrays(compiled.probes.seen)
-        gradients = [x for what, x in expected.items() if what.startswith("the gradient")]
+    def _shaken(self) -> _Side:
+        """A copy whose weights are off in their last bits."""
+        side, random = self._new_side(), np.random.default_rng(0)
+        for x in map(self._frontend.to_numpy, side.model.parameters()):
+            if x.dtype in FLOATS:
+                x[...] = x * (1 + random.uniform(-4, 4, x.shape) * float(float_limits(x.dtype).eps))
+        return side
+
+    def _probed_errors(
+        self, side: _Side, expected: Mapping[str, NDArray]
+    ) -> Iterator[tuple[str, float]]:
+        actual = self._arrays(side.probes.seen)
+        sizes = [_rms(x) for what, x in expected.items() if is_gradient(what)]
         # A gradient that is zero on paper is all rounding, which is as large as the others'.
-        noise = max((_rms(x) for x in gradients if np.isfinite(_rms(x))), default=0) * 1e-2
-        floats = [x.dtype for x in expected.values() if x.dtype in FLOATS] or [np.dtype("f4")]
-        tolerance = max(float(float_limits(dtype).eps) for dtype in floats) ** (1 / 3)
+        noise = max(filter(math.isfinite, sizes), default=0) * 1e-2
         for what, want in expected.items():
-            # A compiled step has no gradients that no trained weight needs.
-            if what in actual or not what.startswith("the gradient"):
-                floor = noise if what.startswith("the gradient") else 0
-                yield what, _compared(what, actual.get(what), want, tolerance, floor)
-        before = {name: x.copy() for name, x in self._state(eager).items()}
+            if not is_gradient(what):
+                yield what, _error(actual.get(what), want, 0)
+            elif what in actual or what in self._trained_gradients():  # no others are computed
+                yield what, _error(actual.get(what), want, noise)
+
+    def _trained_gradients(self) -> set[str]:
+        groups = self._eager.optimizer.param_groups if self._trains else []
+        trained = {id(p) for group in groups for p in group["params"]}
+        return {gradient_of(k) for k, p in self._eager.model.named_parameters() if id(p) in trained}
+
+    def _state_errors(self, tolerance: float) -> Iterator[tuple[str, float]]:
+        eager, parameters = self._eager, dict(self._eager.model.named_parameters())
+        before = {name: x.astype(FLOAT64) for name, x in self._state(eager).items()}
         if self._trains:  # from the same gradients, since Adam turns their rounding into steps
-            for name, parameter in eager.model.named_parameters():
-                parameter.grad = compiled.probes.seen.get(gradient_of(name), parameter.grad)
+            for name, parameter in parameters.items():
+                parameter.grad = self._compiled.probes.seen.get(gradient_of(name), parameter.grad)
             eager.optimizer.step()
-        now = self._state(compiled)
+        now = self._state(self._compiled)
         for name, want in self._state(eager).items():
-            what, old = f"the new value of {name}", before[name]
-            if want.dtype in FLOATS and not np.array_equal(want, old):
-                floor = _rms(want) * float(float_limits(want.dtype).eps) / tolerance
-                want, now[name] = want.astype("f8") - old, now[name].astype("f8") - old
-                yield what, _compared(what, now[name], want, tolerance, floor)
-            else:
-                yield what, _compared(what, now[name], want, tolerance, 0)
+            got, floor = now[name], 0.0
+            if want.dtype in FLOATS:
+                scale = max(_rms(want), 1e-6 if name in parameters else 1)
+                floor = scale * float(float_limits(want.dtype).eps) / tolerance
+            if name in parameters and np.isfinite(before[name]).all():  # it is the step that counts
+                got, want = got - before[name], want - before[name]
+            yield f"the new value of {name}", _error(got, want, floor)
 
     def _state(self, side: _Side) -> dict[str, NDArray]:
         return self._arrays(dict((*side.model.named_parameters(), *side.model.named_buffers())))
@@ -138,19 +176,16 @@ class _Trial:
 
 
 def _rms(x: NDArray) -> float:
-    return float(np.sqrt(np.square(x.astype("f8")).sum() / max(x.size, 1)))
+    return float(np.sqrt(np.square(x.astype(FLOAT64)).sum() / max(x.size, 1)))
 
 
-def _compared(what: str, got: NDArray | None, want: NDArray, tolerance: float, floor: float) -> float:
-    """The root mean square of the error, over that of the expected tensor."""
+def _error(got: NDArray | None, want: NDArray, floor: float) -> float:
+    """The root mean square of the difference, over that of the expected tensor or `floor`."""
     if got is None or got.shape != want.shape:
-        raise MismatchError(what, f"eager's has the shape {want.shape}, and the step's does not")
-    is_exact, got, want = want.dtype not in FLOATS, got.astype("f8"), want.astype("f8")
-    finite = np.isfinite(want)
-    if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
-        raise MismatchError(what, "their infinities and NaNs differ")
-    gap = _rms(got[finite] - want[finite])
-    error = gap and gap / max(_rms(want[finite]), floor, np.finfo("f8").tiny)
-    if not error <= (0 if is_exact else tolerance):
-        raise MismatchError(what, f"the relative error is {error:.1e}, and may be {tolerance:.0e}")
-    return error
+        return math.inf
+    inexact = np.isfinite(want) & (want.dtype in FLOATS)
+    got, want = got.astype(FLOAT64), want.astype(FLOAT64)
+    if not np.array_equal(got[~inexact], want[~inexact], equal_nan=True):
+        return math.inf
+    gap, size = _rms(got[inexact] - want[inexact]), max(_rms(want[inexact]), floor)
+    return gap and (gap / size if size else math.inf)

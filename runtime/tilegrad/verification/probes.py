@@ -18,22 +18,28 @@ class Probes:
         self._calls: Counter[str] = Counter()
         self.seen: dict[str, Tensor] = {}
         """By description, in the order of computing."""
+        self.inner: set[str] = set()
+        """Those that are neither the model's results nor its weights' gradients."""
         for path, module in model.named_modules():
             name = f"{path or 'the model'} ({type(module).__name__})"
-            module.register_forward_hook(partial(self._after_layer, name))
+            module.register_forward_hook(partial(self._after_layer, name, bool(path)))
         for path, parameter in model.named_parameters():
             if parameter.requires_grad:
                 parameter.register_hook(partial(self._note, gradient_of(path)))
 
-    def _after_layer(self, name: str, module: Any, inputs: Any, result: Any) -> None:
+    def _after_layer(
+        self, name: str, is_inner: bool, module: Any, inputs: Any, result: Any
+    ) -> None:
         tensors: list[Tensor] = []
         flatten(result, self._frontend.library.Tensor, tensors)
         for tensor in tensors:
             self._calls[name] += 1
             what = "the output" if self._calls[name] == 1 else f"output {self._calls[name]}"
-            self._note(f"{what} of {name}", tensor)
+            output, gradient = f"{what} of {name}", f"the gradient at {what} of {name}"
+            self.inner.update([gradient, output] if is_inner else [gradient])
+            self._note(output, tensor)
             if tensor.requires_grad and not tensor.is_leaf:
-                tensor.register_hook(partial(self._note, f"the gradient at {what} of {name}"))
+                tensor.register_hook(partial(self._note, gradient))
 
     def _note(self, what: str, tensor: Tensor | None) -> None:
         if tensor is not None:
@@ -42,3 +48,7 @@ class Probes:
 
 def gradient_of(parameter: str) -> str:
     return f"the gradient of {parameter}"
+
+
+def is_gradient(what: str) -> bool:
+    return what.startswith("the gradient")

@@ -47,7 +47,9 @@ def _one_loss_per_sequence(
     return x.sum() if how else x.sum((0, -1))
 
 
-def _one_product(func: Any, a: Tensor, b: Tensor, *_: Any, out_dtype: Any = None, **__: Any) -> Tensor:
+def _one_product(
+    func: Any, a: Tensor, b: Tensor, *_: Any, out_dtype: Any = None, **__: Any
+) -> Tensor:
     """On fake tensors, PyTorch would insist on bfloat16."""
     return (a @ (b[0] if a.ndim < b.ndim else b)).to(out_dtype or a.dtype)
 

@@ -36,6 +36,8 @@ class CustomFunctions:
         args = recorder.faked(args)
         if kind is CheckpointFunction:
             return _inline_checkpoint(*args)
+        if kind is private.DirichletSample:  # our sampler has a gradient of its own
+            return private.sample_dirichlet(*args)
         sources = {i: recorder.read(x) for i, x in enumerate(args) if isinstance(x, Tensor)}
         # Plain saving, or an enclosing checkpoint would trace its function again in the backward.
         with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):

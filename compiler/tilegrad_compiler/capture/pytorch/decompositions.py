@@ -27,7 +27,7 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
 def _cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
     lower = factor.mT if upper else factor
     lower = lower - lower.detach().triu(1)  # PyTorch ignores that half, but gives it a gradient
-    return torch.linalg.inv(lower @ lower.mT) @ b
+    return torch.inverse(lower @ lower.mT) @ b
 
 
 def _cholesky_inverse(factor: Tensor, upper: bool = False) -> Tensor:

@@ -34,7 +34,12 @@ aten = torch.ops.aten
 Keywords = dict[str, Any]
 
 _PLACEMENT = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking"})
-_METADATA = (torch.ops.prim.device, aten.is_same_size, aten._assert_tensor_metadata, aten._has_same_storage_numel)
+_METADATA = (
+    torch.ops.prim.device,
+    aten.is_same_size,
+    aten._assert_tensor_metadata,
+    aten._has_same_storage_numel,
+)
 
 
 @dataclass
@@ -171,7 +176,9 @@ class LoweringMode(private.TorchDispatchMode):
             self._write(target, value.cast(numpy_type(target.dtype)))
         for fake, value in zip(_listed(result), values, strict=True) if not call.targets else ():
             if fake is not None and not fake.numel():  # such as statistics that were not taken
-                value = value if value and not value.size else zeros_like(self.recorder.type_of(fake))
+                value = (
+                    value if value and not value.size else zeros_like(self.recorder.type_of(fake))
+                )
             if fake is not None and value is not None and not any(fake is x for x in call.args):
                 self.recorder.bind(fake, Alias(self._own(call.label, value, fake)))
         return result

@@ -1,0 +1,1 @@
+"""The IPU simulator. Private: users import `tilegrad`."""

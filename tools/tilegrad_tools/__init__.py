@@ -1,0 +1,1 @@
+"""The `tilegrad` command. Private as a package."""

@@ -1,0 +1,3 @@
+from tilegrad_tools.aliases import alias
+
+alias(__name__, "tilegrad.popdist")
