@@ -27,7 +27,7 @@ class Loss(torch.Tensor):
             "trainingModel already runs the backward pass and the update. Remove this call."
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.detach())
 
     def __format__(self, specification: str) -> str:
