@@ -14,6 +14,11 @@ find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_native runtime/csrc/module.cpp)
 install(TARGETS _native DESTINATION tilegrad/backends)
 
+pybind11_add_module(simulator device_sim/csrc/module.cpp device_sim/csrc/planner.cpp
+                    device_sim/csrc/tiles.cpp)
+set_target_properties(simulator PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY simulator)
+install(TARGETS simulator DESTINATION tilegrad_sim)
+
 # One library per instruction set, so that no inline function built for a wider one can be
 # linked into a narrower one.
 file(GLOB KERNELS CONFIGURE_DEPENDS runtime/csrc/kernels/*.cpp)

@@ -1,0 +1,53 @@
+"""The cost of running something on the tiles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+
+class Cycles(NamedTuple):
+    """Bulk-synchronous phases by kind, each as long as its slowest tile takes."""
+
+    compute: float = 0
+    exchange: float = 0
+    sync: float = 0
+    links: float = 0
+    host: float = 0
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+    def plus(self, other: Cycles) -> Cycles:
+        return Cycles(*(a + b for a, b in zip(self, other, strict=True)))
+
+    def times(self, factor: float) -> Cycles:
+        return Cycles(*(a * factor for a in self))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    cycles: Cycles = field(default_factory=Cycles)
+    scratch: int = 0
+    """Bytes on each of `tiles` tiles while it runs."""
+    tiles: int = 0
+    exchanges: int = 0
+    """Exchanges are timed at compile time, so each needs code of its own."""
+
+    def then(self, other: Kernel) -> Kernel:
+        larger = max(self, other, key=lambda kernel: kernel.scratch)
+        exchanges = self.exchanges + other.exchanges
+        return Kernel(self.cycles.plus(other.cycles), larger.scratch, larger.tiles, exchanges)
+
+    def feeding(self, other: Kernel) -> Kernel:
+        """As `then`, but this one's scratch is the other's operand and so stays live."""
+        tiles = max(self.tiles, other.tiles)
+        return replace(self.then(other), scratch=self.scratch + other.scratch, tiles=tiles)
+
+    def repeated(self, count: float) -> Kernel:
+        return replace(self, cycles=self.cycles.times(count))
+
+
+def divide_up(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,98 @@
+"""Matrix products and convolutions, as the C++ planner sees them."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from tilegrad_compiler.core.shapes import fixed_shape
+from tilegrad_compiler.core.values import Step
+from tilegrad_compiler.errors import UnsupportedError
+from tilegrad_sim import _native
+from tilegrad_sim.costs.kernel import Cycles, Kernel
+from tilegrad_sim.targets.target import Target
+
+Pair = tuple[int, int]
+_PANEL_ROW_BYTES = 32
+
+
+class Product(NamedTuple):
+    """`groups` of [batch, inputs] @ [inputs, outputs], at each tap of each window of `field`."""
+
+    groups: int
+    batch: int
+    inputs: int
+    outputs: int
+    field: Pair = (1, 1)
+    kernel: Pair = (1, 1)
+    stride: Pair = (1, 1)
+    transposed: bool = False
+
+    @property
+    def macs(self) -> int:
+        return math.prod((*self[:4], *self.field, *self.kernel))
+
+
+def product_of(step: Step) -> tuple[Product, tuple[bool, bool]]:
+    """The product, and for each operand whether it sums over another axis than its innermost."""
+    a, b, y = (fixed_shape(x.shape) for x in (*step.inputs[:2], step.outputs[0]) if x)
+    name, attributes = step.operator.name, step.attributes
+    if name == "Gemm":
+        turned = bool(attributes["transA"]), not attributes["transB"]
+        return Product(1, y[0], a[0] if turned[0] else a[1], y[1]), turned
+    if name == "MatMul":
+        groups = math.prod(b[:-2]) if math.prod(b[:-2]) == 1 else math.prod(y[:-2])
+        return Product(groups, math.prod(y[:-1]) // groups, a[-1], y[-1]), (False, True)
+    groups = attributes["group"]
+    if name == "ConvGradWeight":
+        return Product(groups, math.prod(y[1:]), math.prod(b) // b[1], y[0] // groups), (True, True)
+    transposed = name == "ConvTranspose"
+    geometry = map(_pair, ((a if transposed else y)[2:], b[2:], attributes["strides"]))
+    field, kernel, stride = geometry
+    channels = a[1] // groups, y[1] // groups
+    if kernel == (1, 1):  # without neighbours the field is only more rows
+        return Product(groups, a[0] * math.prod(field), *channels), (False, transposed)
+    return Product(groups, a[0], *channels, field, kernel, stride, transposed), (False, transposed)
+
+
+def _pair(sizes: tuple[int, ...]) -> Pair:
+    return math.prod(sizes[:-1]), sizes[-1]
+
+
+def machine(target: Target, width: int, partials: int) -> _native.Machine:
+    """The target's figures for elements of `width` bytes, summed in `partials` bytes."""
+    half = target.half_macs if partials == 2 else target.half_macs_float_partials
+    if not (macs := {1: target.quarter_macs, 2: half, 4: target.float_macs}[width]):
+        raise UnsupportedError(f"The target {target.name} cannot multiply {8 * width}-bit floats.")
+    inputs, row_cycles = _PANEL_ROW_BYTES // width, 8 if width == 4 else 4
+    return _native.Machine(
+        tiles=target.tiles,
+        workers=target.workers,
+        element_bytes=width,
+        partial_bytes=partials,
+        panel_inputs=inputs,
+        panel_outputs=max(1, macs * row_cycles // inputs),
+        row_cycles=row_cycles,
+        panel_cycles=target.panel_cycles,
+        run_cycles=target.run_cycles,
+        launch_cycles=target.matrix_launch_cycles,
+        sync_cycles=target.sync_cycles,
+        vector_macs=target.vector_macs * 2 / width,
+        exchange_bytes=target.exchange_bytes_per_cycle,
+        copy_bytes=target.copy_bytes_per_cycle,
+        reduction_bytes=target.reduction_bytes_per_cycle,
+    )
+
+
+@lru_cache(maxsize=4096)
+def plan_of(
+    target: Target, product: Product, width: int, partials: int, proportion: float
+) -> _native.Plan:
+    limit = int(proportion * target.tile_bytes)
+    return _native.plan_product(machine(target, width, partials), _native.Product(*product), limit)
+
+
+def kernel_of(plan: _native.Plan) -> Kernel:
+    cycles = Cycles(plan.multiply + plan.reduce, plan.exchange, plan.sync)
+    return Kernel(cycles, plan.scratch, plan.tiles, exchanges=2 + (plan.input_split > 1))

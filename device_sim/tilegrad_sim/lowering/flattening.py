@@ -1,0 +1,118 @@
+"""Reduces a step to operators that have a cost class, without what is repeated or unused."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from tilegrad_compiler.core.values import (
+    Array,
+    Attributes,
+    Inputs,
+    Interpreter,
+    Operator,
+    Step,
+    Value,
+    interpreting,
+)
+from tilegrad_compiler.errors import UnsupportedError
+from tilegrad_compiler.graph.nodes import steps_of, value_of
+from tilegrad_compiler.training.program import NEXT
+from tilegrad_sim.costs.classes import cost_class
+
+
+class FlatStep(NamedTuple):
+    """One micro-batch's forward pass, backward pass and update."""
+
+    steps: Sequence[Step]
+    arguments: dict[Value, str]
+    state: dict[Value, str]
+    results: Sequence[Value]
+    successors: dict[Value, Value]
+    """The next value of the state that changes."""
+
+
+def flatten(graph: ir.Graph, arguments: Collection[str]) -> FlatStep:
+    """Inputs other than `arguments` are state. The graph is left as it is."""
+    flattener = Flattener()
+    outputs = flattener.replay(steps_of(graph), [value_of(y) for y in graph.outputs])
+    named = {str(y.name): value for y, value in zip(graph.outputs, outputs, strict=True)}
+    inputs = {value_of(x): str(x.name) for x in graph.inputs}
+    state = {x: name for x, name in inputs.items() if name not in arguments}
+    successors = {x: named.pop(name + NEXT) for x, name in state.items() if name + NEXT in named}
+    given = {x: name for x, name in inputs.items() if name in arguments}
+    return FlatStep(needed(flattener.steps, outputs), given, state, [*named.values()], successors)
+
+
+class Flattener(Interpreter):
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._seen: dict[Hashable, Sequence[Value]] = {}
+        self._constants: dict[Hashable, Value] = {}
+
+    def apply(self, operator: Operator, inputs: Inputs, attributes: Attributes) -> Sequence[Value]:
+        return self._add(operator, inputs, attributes, None)
+
+    def replay(self, steps: Iterable[Step], outputs: Sequence[Value]) -> list[Value]:
+        """Flattens the steps, and gives what stands for `outputs` afterwards."""
+        renamed: dict[Value, Value] = {}
+        with interpreting(self):
+            for step in steps:
+                self.origin = step.origin
+                inputs = [x and renamed.get(x, x) for x in step.inputs]
+                results = self._add(step.operator, inputs, step.attributes, step.outputs)
+                renamed.update(zip(step.outputs, results, strict=True))
+        return [renamed.get(y, y) for y in outputs]
+
+    def _add(
+        self,
+        operator: Operator,
+        inputs: Inputs,
+        attributes: Attributes,
+        types: Sequence[Value] | None,
+    ) -> Sequence[Value]:
+        if operator.name == "After":  # merges the CPU's recomputation away: the IPU has its own
+            return [x for x in inputs[:1] if x]
+        if cost_class(operator) is None:
+            if operator.expansion is None:
+                raise UnsupportedError(
+                    f"The simulator has no cost for {operator.name}. Give the operator an "
+                    "expansion, or a class in tilegrad_sim/costs/classes.py.",
+                    str(self.origin),
+                )
+            return operator.expand(inputs, attributes)
+        inputs = [self._shared(x) if isinstance(x, Array) else x for x in inputs]
+        types = types or operator.output_types(inputs, attributes)
+        if (same := _unchanged(operator.name, inputs, types[0])) is not None:
+            return [same]
+        key = (operator, *inputs, *sorted(attributes.items()))
+        if key not in self._seen:
+            self._seen[key] = outputs = [Value(y.shape, y.dtype) for y in types]
+            self.steps.append(Step(operator, inputs, attributes, outputs, self.origin))
+        return self._seen[key]
+
+    def _shared(self, x: Array) -> Value:
+        return self._constants.setdefault((x.dtype, x.shape, hash(x.data.tobytes())), x)
+
+
+def _unchanged(name: str, inputs: Inputs, y: Value) -> Value | None:
+    if name == "Identity":
+        return inputs[0]
+    if name == "Mul":
+        for x, factor in (inputs, inputs[::-1]):
+            is_one = isinstance(factor, Array) and factor.size == 1 and factor.data.item() == 1
+            if is_one and x and x.shape == y.shape:
+                return x
+    return None
+
+
+def needed(steps: Sequence[Step], outputs: Iterable[Value]) -> list[Step]:
+    wanted: set[Value | None] = set(outputs)
+    kept = []
+    for step in reversed(steps):
+        if not wanted.isdisjoint(step.outputs):
+            wanted.update(step.inputs)
+            kept.append(step)
+    return kept[::-1]

@@ -1,0 +1,260 @@
+"""Maps each value onto tiles, and makes a task of each step that computes or moves something."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilegrad_compiler.core.dtypes import FLOATS
+from tilegrad_compiler.core.routines import Routine
+from tilegrad_compiler.core.shapes import fixed, fixed_shape
+from tilegrad_compiler.core.values import Array, Origin, Step, Value
+from tilegrad_compiler.graph.builder import RANDOM_STATE
+from tilegrad_sim.costs import tiles
+from tilegrad_sim.costs.classes import CostClass, cost_class
+from tilegrad_sim.costs.kernel import Kernel, divide_up
+from tilegrad_sim.costs.products import kernel_of, plan_of, product_of
+from tilegrad_sim.lowering.flattening import FlatStep, Flattener, needed
+from tilegrad_sim.lowering.operators import Costs, count, in_turn, operands
+from tilegrad_sim.lowering.storage import Widths
+from tilegrad_sim.lowering.tasks import BACKWARD, FORWARD, UPDATE, Place, Task, Tensor
+from tilegrad_sim.settings import DEFAULT_PROPORTION, Role, Settings
+
+LINEAR = "linear"
+"""The layout of what comes from the host: consecutive elements on consecutive tiles."""
+_IN_PLACE = (CostClass.ELEMENTWISE, CostClass.UPDATE)
+
+
+class View(NamedTuple):
+    tensor: Tensor
+    path: Hashable = ()
+    """The permutations and slices that lead to it."""
+    turned: bool = False
+
+
+def map_step(step: FlatStep, settings: Settings, place: Callable[[Origin], Place]) -> list[Task]:
+    """The tasks in the order of the trace, with those that talk to the host."""
+    mapper = _Mapper(step, settings, place)
+    for one in step.steps:
+        mapper.add(one)
+    for old, new in step.successors.items():
+        if old in mapper.views and (written := mapper.view(new).tensor) in mapper.makers:
+            written.replaces = mapper.views[old].tensor
+    for y in step.results:
+        mapper.send(y)
+    return mapper.tasks
+
+
+class _Mapper:
+    def __init__(
+        self, step: FlatStep, settings: Settings, place: Callable[[Origin], Place]
+    ) -> None:
+        self._step, self._settings, self._place_of = step, settings, place
+        self._target = settings.compute_target
+        self._width = Widths(step.steps, [*step.results, *step.successors.values()])
+        self._costs = Costs(self._target, self._width)
+        self._known: dict[Hashable, Kernel] = {}
+        self._homes: dict[Tensor, Place] = {}
+        self._streams: set[tuple[str, int]] = set()
+        self._origin, self._place = Origin(), Place()
+        self.tasks: list[Task] = []
+        self.views: dict[Value, View] = {}
+        self.makers: dict[Tensor, Task] = {}
+
+    def add(self, step: Step) -> None:
+        self._origin, self._place = step.origin, self._place_of(step.origin)
+        kind, name, y = cost_class(step.operator), step.operator.name, step.outputs[0]
+        if name == "Shape" or not any(map(count, step.outputs)):
+            self.views.update({y: View(self._tensor(y, name, Role.CONSTANT)) for y in step.outputs})
+            return
+        views = [self.view(x) for x in operands(step)]
+        if kind is CostClass.VIEW or self._is_free_cast(step):
+            self.views[y] = _viewed(views[0], step)
+            return
+        role = Role.ACTIVATION if step.origin.phase == FORWARD else Role.GRADIENT
+        if kind is not CostClass.HOST and all(v.tensor.role is Role.CONSTANT for v in views):
+            role = Role.CONSTANT if count(y) <= sum(v.tensor.elements for v in views) else role
+        writes = [self._tensor(y, name, role) for y in step.outputs]
+        self.views.update(zip(step.outputs, map(View, writes), strict=True))
+        if role is Role.CONSTANT:  # computed when compiling
+            return
+        if name == "MaxPooling":  # a position within a window needs one byte
+            writes[1].size = writes[1].elements
+        reads = tuple(view.tensor for view in views)
+        if step.origin.phase == UPDATE and reads:  # goes to where its tensors are
+            self._place = self._homes.get(max(reads, key=lambda t: t.elements), self._place)
+        code = self._signature(step)
+        kernel = self._kernel(step, kind, code, views, writes)
+        self._emit(name, kernel, reads, writes, code).in_place = kind in _IN_PLACE
+
+    def view(self, x: Value) -> View:
+        if x not in self.views:
+            if x in self._step.arguments:
+                tensor = self._tensor(x, self._step.arguments[x], Role.INPUT)
+                tensor.layout = LINEAR
+                self._emit("FromHost", self._stream("in", tensor), (), [tensor], tensor.name)
+            elif name := self._step.state.get(x):
+                is_ours = name.startswith("optimizer.") or name == RANDOM_STATE
+                tensor = self._tensor(x, name, Role.OPTIMIZER if is_ours else Role.WEIGHT)
+            else:
+                tensor = self._tensor(x, "constant", Role.CONSTANT)
+            self.views[x] = View(tensor)
+        return self.views[x]
+
+    def send(self, y: Value) -> None:
+        """Results leave as soon as they are made, in the micro-batches that return theirs."""
+        tensor, settings = self.view(y).tensor, self._settings
+        if maker := self.makers.get(tensor):
+            self._origin, self._place = maker.origin, maker.place
+        returning = settings.returned / (settings.device_iterations * settings.accumulation)
+        self._emit("ToHost", self._stream("out", tensor).repeated(returning), (tensor,), [], y)
+
+    def _stream(self, direction: str, tensor: Tensor) -> Kernel:
+        first = (direction, self._place.ipu) not in self._streams
+        self._streams.add((direction, self._place.ipu))
+        kernel = tiles.host_transfer(self._target, tensor.size, first)
+        return Kernel() if self._settings.synthetic_data else kernel
+
+    def _tensor(self, x: Value, name: str, role: Role) -> Tensor:
+        width, size = self._width(x), self._costs.size(x)
+        dtype = x.dtype.name
+        if width != x.dtype.itemsize:
+            dtype = f"{'float' if x.dtype in FLOATS else 'int'}{8 * width}"
+        held_by = tiles.spread(self._target, size)
+        return Tensor(name, fixed_shape(x.shape), dtype, size, held_by, role, self._origin)
+
+    def _emit(
+        self,
+        name: str,
+        kernel: Kernel,
+        reads: tuple[Tensor, ...],
+        writes: Sequence[Tensor],
+        code: Hashable,
+    ) -> Task:
+        phase = self._origin.phase if self._origin.phase in (FORWARD, UPDATE) else BACKWARD
+        task = Task(name, kernel, reads, tuple(writes), self._origin, phase, self._place, code)
+        self.tasks.append(task)
+        self.makers.update(dict.fromkeys(writes, task))
+        for tensor in (*reads, *writes):
+            self._homes.setdefault(tensor, self._place)
+        return task
+
+    def _is_free_cast(self, step: Step) -> bool:
+        x, y = operands(step)[0] if step.inputs else None, step.outputs[0]
+        if step.operator.name != "Cast" or x is None:
+            return False
+        return self._width(x) == self._width(y) and (x.dtype in FLOATS) == (y.dtype in FLOATS)
+
+    def _signature(self, step: Step) -> Hashable:
+        """All that a kernel depends on, besides layouts."""
+        values = (*operands(step), *step.outputs)
+        types = [(x.shape, self._width(x), isinstance(x, Array) and id(x)) for x in values]
+        attributes = sorted(item for item in step.attributes.items() if item[0] != "stream")
+        return step.operator.name, *types, *attributes
+
+    def _kernel(
+        self,
+        step: Step,
+        kind: CostClass | None,
+        code: Hashable,
+        views: Sequence[View],
+        writes: Sequence[Tensor],
+    ) -> Kernel:
+        if kind is CostClass.PRODUCT:
+            return self._product(step, views, writes[0])
+        if kind is CostClass.LOOP:
+            return self._loop(step, writes)
+        for tensor in writes:
+            tensor.layout = (step.operator.name, tensor.shape)
+        follows = kind in _IN_PLACE or step.operator.name.startswith("Normalization")
+        moves = self._align(step, views, writes) if follows else Kernel()
+        if (key := (code, writes[0].tiles)) not in self._known:
+            is_plain = kind is CostClass.ELEMENTWISE
+            self._known[key] = (
+                self._costs.elementwise(step, key[1]) if is_plain else self._costs(step)
+            )
+        return moves.feeding(self._known[key])
+
+    def _align(self, step: Step, views: Sequence[View], writes: Sequence[Tensor]) -> Kernel:
+        """The result lies like its first full operand, and the others are brought to that."""
+        y = writes[0]
+        pairs = zip(operands(step), views, strict=True)
+        full = [v for x, v in pairs if count(x) == y.elements <= v.tensor.elements]
+        placed = [v for v in full if v.tensor.layout is not None]
+        if not placed:
+            return Kernel()
+        lead = placed[0]
+        layout, turned = _layout(lead), lead.turned != lead.tensor.turned
+        held_by = min(lead.tensor.tiles, y.tiles) if lead.tensor.size >= y.size else y.tiles
+        undecided = [v.tensor for v in full if v.tensor.layout is None]
+        for tensor in (*undecided, *(w for w in writes if w.shape == y.shape)):
+            tensor.layout, tensor.turned, tensor.tiles = layout, turned, held_by
+        moves = Kernel()
+        for view in placed:
+            if _layout(view) != layout:
+                size = view.tensor.size * y.elements // max(view.tensor.elements, 1)
+                if turned != (view.turned != view.tensor.turned):
+                    moves = moves.feeding(tiles.rearrange(self._target, size, turned=True))
+                else:
+                    held = tiles.share(size, held_by)
+                    moves = moves.feeding(tiles.receive(self._target, held, held_by))
+        return moves
+
+    def _product(self, step: Step, views: Sequence[View], y: Tensor) -> Kernel:
+        product, turns = product_of(step)
+        settings, hints = self._settings, dict(step.origin.hints)
+        width = max(2, self._width(step.outputs[0]))
+        partials = 2 if width == 2 and settings.half_partials else 4
+        proportion = settings.proportions.get(self._place.ipu, DEFAULT_PROPORTION)
+        proportion = hints.get("available_memory", proportion)
+        plan = plan_of(self._target, product, width, partials, proportion)
+        kernel = kernel_of(plan)
+        for side, (x, view, turn) in enumerate(zip(operands(step), views, turns, strict=False)):
+            tensor, turned = view.tensor, turn != view.turned
+            if tensor.layout is None:  # it is stored as its first product likes it
+                tensor.layout, tensor.turned = (product, side), turned
+                tensor.tiles = min(tensor.tiles, plan.tiles)
+            elif turned != tensor.turned or tensor.layout == LINEAR:
+                copy = tiles.rearrange(self._target, self._costs.size(x), turned != tensor.turned)
+                kernel = copy.feeding(kernel)
+        y.layout, y.tiles = product, min(y.tiles, plan.tiles)
+        if len(views) > 2:  # the bias
+            add = tiles.elementwise(self._target, y.elements, y.tiles, 0.375 * width)
+            kernel = kernel.then(add)
+        return kernel
+
+    def _loop(self, step: Step, writes: Sequence[Tensor]) -> Kernel:
+        """One turn's tasks, times the turns. All that a turn makes counts as scratch."""
+        body: Routine = step.attributes["body"]
+        flattener = Flattener()
+        outputs = flattener.replay(body.steps, body.outputs)
+        state = dict.fromkeys(body.inputs, "operand")
+        turn = FlatStep(needed(flattener.steps, outputs), {}, state, outputs, {})
+        mapper = _Mapper(turn, self._settings, lambda _: self._place)
+        for one in turn.steps:
+            mapper.add(one)
+        carries, rows = step.attributes["carries"], step.attributes["rows"]
+        moved = (*body.inputs[carries : carries + rows], *body.outputs)
+        slicing = tiles.rearrange(self._target, sum(map(self._costs.size, moved)))
+        kernel = slicing.then(in_turn(task.kernel for task in mapper.tasks))
+        made = divide_up(sum(tensor.size for tensor in mapper.makers), self._target.tiles)
+        for tensor in writes:
+            tensor.layout = (step.operator.name, tensor.shape)
+        kernel = replace(kernel, scratch=kernel.scratch + made, tiles=self._target.tiles)
+        return kernel.repeated(fixed(operands(step)[carries].shape[0]))
+
+
+def _layout(view: View) -> Hashable:
+    return hash((view.tensor.layout, view.path)) if view.path else view.tensor.layout
+
+
+def _viewed(view: View, step: Step) -> View:
+    name = step.operator.name
+    if name == "Checkpoint":
+        view.tensor.checkpoint = True
+    if name not in ("Transpose", "Slice"):
+        return view
+    perm = step.attributes.get("perm")
+    turns = perm is not None and perm[-1] != len(perm) - 1
+    return View(view.tensor, hash((view.path, *step.attributes.values())), view.turned != turns)

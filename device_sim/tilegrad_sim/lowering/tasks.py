@@ -1,0 +1,77 @@
+"""The lowered program: tensors mapped onto tiles, and the tasks that read and write them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tilegrad_compiler.core.values import Origin
+from tilegrad_sim.costs.kernel import Kernel
+from tilegrad_sim.settings import Role
+
+FORWARD, RECOMPUTE, BACKWARD, UPDATE = "forward", "recompute", "backward", "update"
+PERSISTENT = frozenset({Role.WEIGHT, Role.OPTIMIZER, Role.ACCUMULATOR, Role.CONSTANT, Role.STASH})
+
+
+class Place(NamedTuple):
+    stage: int = 0
+    ipu: int = 0
+
+
+@dataclass(eq=False)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    size: int
+    """In bytes, divided evenly over `tiles` tiles."""
+    tiles: int
+    role: Role
+    origin: Origin
+    layout: Hashable = None
+    """Tensors with equal layouts have matching elements on the same tiles. None is undecided."""
+    turned: bool = False
+    """Whether a product chose to store another axis innermost than the last."""
+    checkpoint: bool = False
+    replaces: Tensor | None = None
+    """The state that this is the next value of, and is written over."""
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def storage(self) -> Tensor:
+        return self.replaces or self
+
+    def copy(self, role: Role) -> Tensor:
+        return replace(self, role=role, checkpoint=False, replaces=None)
+
+
+@dataclass(eq=False)
+class Task:
+    name: str
+    kernel: Kernel
+    reads: tuple[Tensor, ...]
+    writes: tuple[Tensor, ...]
+    origin: Origin
+    phase: str
+    place: Place
+    code: Hashable = None
+    """Tasks with equal code share one copy of it."""
+    in_place: bool = False
+    """Whether it can write over an operand that it is the last to read."""
+
+
+def producers(tasks: Iterable[Task]) -> dict[Tensor, Task]:
+    return {tensor: task for task in tasks for tensor in task.writes}
+
+
+def readers(tasks: Iterable[Task]) -> dict[Tensor, list[Task]]:
+    found: dict[Tensor, list[Task]] = {}
+    for task in tasks:
+        for tensor in dict.fromkeys(task.reads):
+            found.setdefault(tensor, []).append(task)
+    return found

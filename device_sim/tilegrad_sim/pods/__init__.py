@@ -1,0 +1,1 @@
+"""Several IPUs: pipelines, replicas and streaming memory."""

@@ -1,0 +1,1 @@
+"""What the simulator found, as numbers, text, a page and a trace."""

@@ -1,0 +1,106 @@
+"""A report as one page, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+import html
+from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+
+from tilegrad_sim.report import text
+from tilegrad_sim.report.report import Report, Span
+
+WIDTH, HEIGHT = 1000, 100
+"""The coordinates of every chart, which the page stretches."""
+_SHOWN_REPEATS = 3
+_SHOWN_LAYERS = 12
+_SHOWN_IPUS = 16
+
+
+class Bar(NamedTuple):
+    span: Span
+    left: float
+    width: float
+    """Both in percent."""
+
+
+def render(report: Report) -> str:
+    source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters.update(
+        bytes=text.in_bytes,
+        seconds=text.in_seconds,
+        count="{:,.0f}".format,
+        percent="{:.0%}".format,
+        short=lambda place: place.partition(": ")[0].rpartition("/")[2],
+    )
+    top = 1.12 * max(report.tile_bytes, report.peak_tile_bytes)
+    by_fullness = sorted(report.memory, key=lambda memory: -memory.peak_tile_bytes)
+    bars, omitted = _bars(report.timeline)
+    return environment.from_string(source).render(
+        report=report,
+        verdict=text.verdict(report),
+        headline=text.fullest_tile(report),
+        top=top,
+        area=lambda values: _area(values, top),
+        ipus=sorted(by_fullness[:_SHOWN_IPUS], key=lambda memory: memory.ipu),
+        layers=_layers(report),
+        bars=bars,
+        omitted=omitted,
+    )
+
+
+def inline(report: Report) -> str:
+    """In a frame, so that the page and the notebook keep their own styles."""
+    page = html.escape(render(report))
+    return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:900px;border:0"></iframe>'
+
+
+def _area(values: Sequence[int], top: float) -> str:
+    """An SVG path under a staircase."""
+    path, done = [f"M0 {HEIGHT}"], 0
+    for value, run in groupby(round(HEIGHT * (1 - value / top), 1) for value in values):
+        done += len(list(run))
+        path.append(f"V{value}H{WIDTH * done / len(values):.1f}")
+    return "".join((*path, f"V{HEIGHT}Z"))
+
+
+def _layers(report: Report) -> list[tuple[str, int]]:
+    """The costliest, with repeated layers as one."""
+    members: dict[str, list[str]] = {}
+    for layer in filter(report.cycles_by_layer.get, report.cycles_by_layer):
+        pattern = ".".join("*" if part.isdigit() else part for part in layer.split("."))
+        members.setdefault(layer if pattern.endswith("*") else pattern, []).append(layer)
+    totals = Counter(
+        {
+            pattern if len(layers) > 1 else layers[0]: sum(
+                report.cycles_by_layer[k] for k in layers
+            )
+            for pattern, layers in members.items()
+        }
+    )
+    shown = totals.most_common(_SHOWN_LAYERS)
+    rest = report.cycles - sum(cycles for _, cycles in shown)
+    return [*shown, ("all others", rest)] if rest else shown
+
+
+def _bars(timeline: Sequence[Span]) -> tuple[list[Bar], int]:
+    """A long steady state is cut short. Also gives the number of beats left out."""
+    longest = max(timeline, key=lambda span: span.repeats, default=None)
+    if longest is None:
+        return [], 0
+    omitted = max(0, longest.repeats - _SHOWN_REPEATS)
+    resumes = longest.start + (longest.repeats - 0.5) * longest.period
+    placed = []
+    for span in timeline:
+        is_cut = span.repeats == longest.repeats
+        start = span.start - omitted * longest.period * (not is_cut and span.start > resumes)
+        placed += [(span, start + i * span.period) for i in range(span.repeats - omitted * is_cut)]
+    end = max(1, *(start + span.cycles for span, start in placed))
+    return [
+        Bar(span, 100 * start / end, 100 * span.cycles / end) for span, start in placed
+    ], omitted

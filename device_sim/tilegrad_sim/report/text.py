@@ -1,0 +1,91 @@
+"""A report in words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+
+from tilegrad_sim.report.report import Report
+
+_LISTED = 5
+
+
+def in_bytes(size: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} B"
+
+
+def in_seconds(seconds: float) -> str:
+    unit, scale = next((u for u in (("s", 1), ("ms", 1e-3)) if seconds >= u[1]), ("us", 1e-6))
+    return f"{seconds / scale:.3g} {unit}" if seconds < 1000 else f"{seconds:,.0f} s"
+
+
+def verdict(report: Report) -> str:
+    chips = f"{report.ipus} {report.target} IPU{'s' * (report.ipus > 1)}"
+    return f"Fits on {chips}" if report.fits else f"Does not fit on {chips}"
+
+
+def fullest_tile(report: Report) -> str:
+    memory = report.fullest
+    return (
+        f"tile {memory.tile} of IPU {memory.ipu} needs {memory.peak_tile_bytes:,} of its "
+        f"{report.tile_bytes:,} bytes ({memory.peak_tile_bytes / report.tile_bytes:.0%})"
+    )
+
+
+def describe(report: Report) -> str:
+    speed = (
+        f"Estimate for a call of {report.samples:,} samples: {report.cycles:,} cycles, "
+        f"{in_seconds(report.seconds)}, {report.samples_per_second:,.0f} samples/s"
+    )
+    lines = [
+        f"{verdict(report)}: {fullest_tile(report)}",
+        speed,
+        f"  by kind:  {_shares(report.cycles_by_kind)}",
+        f"  by phase: {_shares(report.cycles_by_phase)}",
+        f"  by layer: {_shares(report.cycles_by_layer)}",
+    ]
+    return "\n".join((*lines, *_memory(report), *_advice(report)))
+
+
+def explain_overflow(report: Report) -> str:
+    memory = max(report.memory, key=lambda ipu: ipu.streaming_bytes)
+    headline = f"Out of memory: {fullest_tile(report)}."
+    if report.peak_tile_bytes <= report.tile_bytes:
+        headline = (
+            f"Out of memory: IPU {memory.ipu} needs {in_bytes(memory.streaming_bytes)} of its "
+            f"{in_bytes(report.streaming_capacity)} of streaming memory."
+        )
+    return "\n".join((headline, *_memory(report), *_advice(report)))
+
+
+def _shares(cycles: Mapping[str, int]) -> str:
+    largest = sorted(filter(cycles.__getitem__, cycles), key=lambda name: -cycles[name])
+    return ", ".join(f"{k} {cycles[k] / sum(cycles.values()):.0%}" for k in largest[:_LISTED])
+
+
+def _memory(report: Report) -> Iterable[str]:
+    memory = report.fullest
+    if len(report.memory) > 1:
+        used = (f"{ipu.peak_tile_bytes / report.tile_bytes:.0%}" for ipu in report.memory)
+        yield f"Fullest tile of each IPU: {', '.join(used)}"
+    yield f"Memory peaks at step {memory.step} ({memory.step_name}). That tile then holds"
+    for role, size in sorted(memory.bytes_by_role.items(), key=lambda item: -item[1]):
+        yield f"  {in_bytes(size):>9}  {role}"
+    if not report.fits:
+        yield "Its largest tensors are"
+        for x in islice(memory.largest, _LISTED):
+            yield (
+                f"  {in_bytes(x.tile_bytes):>9}  {x.name} {x.type}".rstrip()
+                + f" ({x.role}) in {x.layer}"
+            )
+            if x.source:
+                yield f"{'':13}at {x.source}"
+
+
+def _advice(report: Report) -> Iterable[str]:
+    if report.advice:
+        yield "What would help"
+        yield from (f"  - {line}" for line in report.advice)

@@ -1,0 +1,70 @@
+"""What the simulator needs to know besides the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+from tilegrad_sim.targets.target import Target
+
+DEFAULT_PROPORTION = 0.6
+
+
+class Role(Enum):
+    """What memory is used for."""
+
+    CODE = "code and stacks"
+    WEIGHT = "weights"
+    OPTIMIZER = "optimizer state"
+    ACCUMULATOR = "gradient accumulators"
+    CONSTANT = "constants"
+    STASH = "pipeline stashes"
+    INPUT = "inputs"
+    ACTIVATION = "activations"
+    GRADIENT = "gradients"
+    SCRATCH = "scratch"
+
+
+class Execution(Enum):
+    PIPELINED = "pipelined"
+    SHARDED = "sharded"
+    PHASED = "phased"
+
+
+class Location(NamedTuple):
+    """Where the tensors of one role live. Those with fewer elements than given stay as they are."""
+
+    off_chip: bool = False
+    sharded: bool = False
+    least_off_chip: int = 2
+    least_sharded: int = 8192
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: Target
+    device_iterations: int = 1
+    accumulation: int = 1
+    replicas: int = 1
+    returned: int = 1
+    """The micro-batches of one replica whose results go to the host in a call."""
+    half_partials: bool = False
+    accumulator_bytes: int = 0
+    """Per element, where the optimizer sets it. Otherwise it is the gradient's."""
+    proportions: Mapping[int, float] = field(default_factory=dict)
+    """The available memory proportion by IPU."""
+    execution: Execution = Execution.PIPELINED
+    recompute: bool | None = None
+    """None recomputes in a pipeline, and wherever there are checkpoints."""
+    locations: Mapping[Role, Location] = field(default_factory=dict)
+    io_tiles: int = 0
+    overlap_io: bool = False
+    synthetic_data: bool = False
+    dithering: bool = False
+
+    @property
+    def compute_target(self) -> Target:
+        """The target without its I/O tiles."""
+        return self.target.replace(tiles=self.target.tiles - self.io_tiles)

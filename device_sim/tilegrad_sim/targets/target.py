@@ -1,0 +1,106 @@
+"""A chip's figures, from a TOML file."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tilegrad_compiler.errors import Error
+
+BUILT_IN = ("mk1", "mk2", "bow", "c600")
+_MAY_BE_ZERO = ("_cycles", "_seconds", "code_bytes", "reserved_bytes", "streaming_bytes")
+_MOST_TILES = 2**16
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """One kind of IPU. `targets/mk2.toml` explains each figure and gives its source."""
+
+    name: str
+    tiles: int
+    tile_bytes: int
+    clock_hz: float
+    workers: int
+    half_macs: int
+    half_macs_float_partials: int
+    float_macs: int
+    quarter_macs: int
+    exchange_bytes_per_cycle: float
+    copy_bytes_per_cycle: float
+    sync_cycles: float
+    launch_cycles: float
+    matrix_launch_cycles: float
+    panel_cycles: float
+    run_cycles: float
+    vector_macs: float
+    transpose_bytes_per_cycle: float
+    reduction_bytes_per_cycle: float
+    reserved_bytes: int
+    kernel_code_bytes: int
+    exchange_code_bytes: int
+    call_code_bytes: int
+    link_bytes_per_second: float
+    link_seconds: float
+    pod_ipus: int
+    gateway_bytes_per_second: float
+    host_bytes_per_second: float
+    host_seconds: float
+    streaming_bytes_per_second: float
+    streaming_bytes: float
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise Error(f"A target's name must be a string, not {self.name!r}.")
+        for field in dataclasses.fields(self)[1:]:
+            value, whole = getattr(self, field.name), field.type == "int"
+            zero = field.name.endswith(_MAY_BE_ZERO) or field.name == "quarter_macs"
+            is_number = type(value) is int or (isinstance(value, float) and not whole)
+            if not (is_number and math.isfinite(value) and (value >= 0 if zero else value > 0)):
+                wanted = f"{'whole ' * whole}number {'from' if zero else 'above'} 0"
+                raise Error(f"A target's {field.name} must be a {wanted}, not {value!r}.")
+        if self.tiles > _MOST_TILES:
+            raise Error(f"A target may have at most {_MOST_TILES} tiles, not {self.tiles}.")
+
+    @staticmethod
+    def load(source: Target | str | os.PathLike[str]) -> Target:
+        """A built-in target by name, or a TOML file's. A file states what differs from `base`."""
+        if isinstance(source, Target):
+            return source
+        if source in BUILT_IN:
+            return _built_in(source)
+        if not (isinstance(source, str | os.PathLike) and Path(source).is_file()):
+            raise Error(
+                f"Unknown IPU target {source!r}. Give one of {', '.join(BUILT_IN)}, "
+                "a tilegrad.Target, or the path of a TOML file."
+            )
+        figures = _read(Path(source))
+        base = figures.pop("base", "mk2")
+        if base not in BUILT_IN:
+            raise Error(f"The base of {source} must be one of {', '.join(BUILT_IN)}, not {base!r}.")
+        return _built_in(base).replace(**{"name": Path(source).stem, **figures})
+
+    def replace(self, /, **figures: Any) -> Target:
+        """A copy with other figures, for asking "what if"."""
+        known = [field.name for field in dataclasses.fields(self)]
+        if unknown := [name for name in figures if name not in known]:
+            raise Error(f"A target has no {', '.join(unknown)}. It has {', '.join(known)}.")
+        return dataclasses.replace(self, **figures)
+
+
+@cache
+def _built_in(name: str) -> Target:
+    figures = _read(Path(__file__).with_name(f"{name}.toml"))
+    base = figures.pop("base", None)
+    return _built_in(base).replace(**figures) if base else Target(**figures)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise Error(f"Cannot read the target {path}: {error}") from None
