@@ -22,6 +22,10 @@ class UsageError(Error, AssertionError):
     """A call that breaks the interface. PopTorch asserts these, and scripts catch that."""
 
 
+class InvalidValueError(Error, ValueError):
+    """An argument of the right type, whose value is not allowed."""
+
+
 class FrozenError(Error, AttributeError):
     """An edit of options that are already in use."""
 

@@ -4,33 +4,159 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
+from tilegrad.enums import (
+    AutoStage,
+    CommGroupType,
+    ConnectionType,
+    DataLoaderMode,
+    HalfFloatCastingBehavior,
+    Liveness,
+    MatMulSerializationMode,
+    MeanReductionStrategy,
+    MultiConvPlanType,
+    OutputMode,
+    OverlapMode,
+    ReductionType,
+    SharingStrategy,
+    SyncPattern,
+    VariableRetrievalMode,
+)
 from tilegrad.executor import PoplarExecutor, inferenceModel, trainingModel
+from tilegrad.extensions import (
+    ICustomArgParser,
+    registerCustomArgParser,
+    registerPostCompileHook,
+    registerPreCompileHook,
+)
+from tilegrad.hardware import ipuHardwareIsAvailable, ipuHardwareVersion
+from tilegrad.logs import setLogLevel
 from tilegrad.operators import register_host_operator, register_operator
-from tilegrad.ops import identity_loss, isRunningOnIpu
+from tilegrad.ops import (
+    CPU,
+    Attribute,
+    BeginBlock,
+    Block,
+    BlockFunction,
+    MultiConv,
+    NameScope,
+    cond,
+    ctc_beam_search_decoder,
+    custom_op,
+    dynamic_slice,
+    dynamic_update,
+    for_loop,
+    fps,
+    identity_loss,
+    ipu_print_tensor,
+    isRunningOnIpu,
+    nearest,
+    nop,
+    recomputationCheckpoint,
+    removeBlocks,
+    serializedMatMul,
+    set_available_memory,
+    set_overlap_for_input,
+    set_overlap_for_output,
+)
 from tilegrad.options import Options
+from tilegrad.placement import (
+    ParallelPhasedExecution,
+    Phase,
+    PipelinedExecution,
+    SerialPhasedExecution,
+    ShardedExecution,
+    Stage,
+)
+from tilegrad.poptorch_core import RecoverableError, UnrecoverableError
+from tilegrad.saving import load
+from tilegrad.settings.groups import TensorLocationSettings
+from tilegrad.simulation import OutOfMemoryError, Plan, Report, Target, estimate, plan
 from tilegrad.verification import MismatchError, Verification, verify
 from tilegrad_compiler.errors import Error
 
 __version__ = version("tilegrad")
 
 __all__ = [
+    "CPU",
+    "Attribute",
+    "AutoStage",
+    "BeginBlock",
+    "Block",
+    "BlockFunction",
+    "CommGroupType",
+    "ConnectionType",
+    "DataLoaderMode",
     "Error",
+    "HalfFloatCastingBehavior",
+    "ICustomArgParser",
+    "Liveness",
+    "MatMulSerializationMode",
+    "MeanReductionStrategy",
     "MismatchError",
+    "MultiConv",
+    "MultiConvPlanType",
+    "NameScope",
     "Options",
+    "OutOfMemoryError",
+    "OutputMode",
+    "OverlapMode",
+    "ParallelPhasedExecution",
+    "Phase",
+    "PipelinedExecution",
+    "Plan",
     "PoplarExecutor",
+    "RecoverableError",
+    "ReductionType",
+    "Report",
+    "SerialPhasedExecution",
+    "ShardedExecution",
+    "SharingStrategy",
+    "Stage",
+    "SyncPattern",
+    "Target",
+    "TensorLocationSettings",
+    "UnrecoverableError",
+    "VariableRetrievalMode",
     "Verification",
+    "cond",
+    "ctc_beam_search_decoder",
+    "custom_op",
+    "dynamic_slice",
+    "dynamic_update",
+    "estimate",
+    "for_loop",
+    "fps",
     "identity_loss",
     "inferenceModel",
+    "ipuHardwareIsAvailable",
+    "ipuHardwareVersion",
+    "ipu_print_tensor",
     "isRunningOnIpu",
+    "load",
+    "nearest",
+    "nop",
+    "plan",
+    "recomputationCheckpoint",
+    "registerCustomArgParser",
+    "registerPostCompileHook",
+    "registerPreCompileHook",
     "register_host_operator",
     "register_operator",
+    "removeBlocks",
+    "serializedMatMul",
+    "setLogLevel",
+    "set_available_memory",
+    "set_overlap_for_input",
+    "set_overlap_for_output",
     "trainingModel",
     "verify",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    """The other front ends load on first use."""
-    if name in ("eager", "xl"):
+    """The other front ends, and what needs PyTorch, load on first use."""
+    if name in ("eager", "optim", "popdist", "profiling", "xl"):
         return import_module(f"{__name__}.{name}")
+    if name in ("AsynchronousDataAccessor", "DataLoader"):
+        return getattr(import_module(f"{__name__}.loading"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import gc
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
+from tilegrad import saving
+from tilegrad.enums import ConnectionType
 from tilegrad.frontends import frontend_of
+from tilegrad.in_forward.blocks import repr_with_blocks
 from tilegrad.options import Options
 from tilegrad.session.optimizer import OptimizerLink
-from tilegrad_compiler.errors import Error
+from tilegrad.timing import Timed
+from tilegrad_compiler.errors import Error, UsageError
 
 if TYPE_CHECKING:
     from tilegrad.session.session import Session
@@ -35,7 +41,7 @@ def inferenceModel(model: Any, options: Options | None = None) -> PoplarExecutor
     return PoplarExecutor(model, options, training=False)
 
 
-class PoplarExecutor:
+class PoplarExecutor(Timed):
     """A compiled model. Attributes that it lacks are read from the model."""
 
     def __init__(
@@ -43,11 +49,14 @@ class PoplarExecutor:
     ) -> None:
         if not isinstance(options, Options | None):
             raise Error(f"Invalid type {type(options).__name__} for options: expected Options.")
+        options = options or Options()
+        if not training and options.Training.gradient_accumulation != 1:
+            raise Error("There are no gradients in inference: set gradientAccumulation to 1.")
         self._model = model.model if isinstance(model, PoplarExecutor) else model
         self._frontend = frontend_of(self._model)
         self._link: OptimizerLink | None = None
         self._session: Session | None = None
-        self._lock = threading.RLock()
+        self._lock, self._is_attached = threading.RLock(), False
         if training:
             if optimizer is None:
                 if not (parameters := list(self._model.parameters())):
@@ -55,7 +64,9 @@ class PoplarExecutor:
                 optimizer = self._frontend.library.optim.SGD(parameters, lr=0.01)
             self._link = OptimizerLink(optimizer, self._frontend)
             self._claim()
-        self._options = (options or Options())._freeze()
+        self._options = options._freeze(training)
+        self._may_run = options.connection_type != ConnectionType.Never
+        self._rounds = options.device_iterations * options.Training.gradient_accumulation
 
     @property
     def model(self) -> Any:
@@ -68,10 +79,14 @@ class PoplarExecutor:
         return self._options
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Runs one step and returns what `forward` returns, from before the update."""
+        """Runs the steps of one batch, and returns what `forward` returns before each update."""
+        self._require_runnable()
         with self._lock:
             variant, tensors = self._prepare(args, kwargs)
-            return variant.run(tensors)
+            self._is_attached, start = True, perf_counter()
+            results = variant.run(tensors)
+            self._latest = start, perf_counter(), self._rounds, len(tensors), variant.result_count
+            return results
 
     def __getattr__(self, name: str) -> Any:
         if name == "_model" or name.startswith("__"):
@@ -79,16 +94,22 @@ class PoplarExecutor:
         return getattr(self._model, name)
 
     def __repr__(self) -> str:
-        return repr(self._model)
+        return repr_with_blocks(self._model)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the model, the options and the optimizer, and compiles for itself."""
+        optimizer = self._link.optimizer if self._link else None
+        return PoplarExecutor, (self._model, self._options, self._link is not None, optimizer)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compiles for these arguments without running a step."""
         with self._lock:
             self._prepare(args, kwargs)
+            self._is_attached = self._may_run
 
     def isCompiled(self) -> bool:
         """False before the first call and after `destroy`."""
-        return bool(self._session and self._session.variants)
+        return bool(self._session and (self._session.variants or self._session.saved_entry))
 
     def compilationStages(self, *args: Any, **kwargs: Any) -> list[tuple[str, str]]:
         """Compiles for these arguments, and gives the name and text of the graph at every stage."""
@@ -101,6 +122,46 @@ class PoplarExecutor:
             )
         return stages
 
+    def compilationTime(self) -> timedelta:
+        """How long the latest compilation took."""
+        if not self.isCompiled():
+            raise Error("Please compile the model before obtaining its compilation time.")
+        return timedelta(seconds=self._open().compilation_seconds)
+
+    def cycleCount(self) -> int:
+        """The simulator's estimate of the latest call's cycles."""
+        if not self._options.log_cycle_count:
+            raise Error("Cycle count logging is disabled. Turn it on with logCycleCount(True).")
+        if not self._latest:
+            raise Error("Please run the model at least once before obtaining its cycle count.")
+        raise Error("Only the simulator counts cycles. Turn it on with useIpuModel(True).")
+
+    def getTensorNames(self) -> list[str]:
+        """The names that `Options.anchorTensor` takes."""
+        return list(self._variant("getTensorNames").tensor_names)
+
+    def getAnchoredTensor(self, short_name: str) -> Any:
+        """An anchored tensor's value in the latest call."""
+        if short_name not in (anchored := self._variant("getAnchoredTensor").anchored):
+            raise UsageError(
+                f"No tensor {short_name!r} has been fetched. Anchor it, and run the model."
+            )
+        return anchored[short_name]
+
+    @property
+    def rng_state(self) -> list[int]:
+        """The seed, then the count of steps. Assigning an earlier value replays the random numbers."""
+        self._require_compiled()
+        return [int(number) for number in self._open().random_state]
+
+    @rng_state.setter
+    def rng_state(self, state: Sequence[int]) -> None:
+        self._require_compiled()
+        if len(state) != 2 or not all(0 <= number < 2**63 for number in state):
+            raise UsageError("rng_state takes two numbers from 0, as reading it gives.")
+        with self._lock:
+            self._open().random_state[:] = state
+
     def setOptimizer(self, optimizer: Any) -> None:
         """Changes the optimizer. Edits to the present one reach the next call without this."""
         if self._link is None:
@@ -112,20 +173,71 @@ class PoplarExecutor:
         """Makes the model show the current weights, which on the CPU it always does."""
         self._require_compiled()
 
+    def copyWeightsToHostIfNeeded(self) -> bool:
+        """Whether weights had to be copied, which on the CPU they never have."""
+        return False
+
     def copyWeightsToDevice(self) -> None:
         """Makes the next call use the model's weights, which on the CPU it always does."""
         self._require_compiled()
+
+    def copyNamedBuffersToDevice(self) -> None:
+        """`copyWeightsToDevice`, for the buffers in `Options.updatableNamedBuffers`."""
+        self._require_compiled()
+        if not self._options.updatable_named_buffers:
+            raise Error("No named buffers marked as updatable. List them in updatableNamedBuffers.")
+        self.copyWeightsToDevice()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Loads weights into the model, between two steps."""
         with self._lock:
             return self._model.load_state_dict(state_dict, strict)
 
+    def isAttachedToDevice(self) -> bool:
+        """True from compiling until `detachFromDevice` or `destroy`."""
+        return self._is_attached
+
+    def detachFromDevice(self) -> None:
+        """Stays compiled, with all state on the host. The next call attaches again."""
+        self._require_compiled()
+        if not self._is_attached:
+            raise Error("Device is not attached.")
+        self._is_attached = False
+
+    def attachToDevice(self) -> None:
+        """Undoes `detachFromDevice`."""
+        self._require_compiled()
+        self._require_runnable()
+        if self._is_attached:
+            raise Error("Device is already attached.")
+        self._is_attached = True
+
+    def save(
+        self, filename: saving.Filename, export_model: bool = True, save_rng_state: bool = True
+    ) -> None:
+        """Writes the compiled program, and with `export_model` all that `tilegrad.load` needs."""
+        self._require_compiled()
+        with self._lock:
+            saving.save(self, filename, export_model, save_rng_state)
+
+    def compileAndExport(
+        self, filename: saving.Filename, *args: Any, export_model: bool = True, **kwargs: Any
+    ) -> None:
+        """`compile`, then `save`."""
+        self.compile(*args, **kwargs)
+        self.save(filename, export_model)
+
+    def loadExecutable(self, filename: saving.Filename) -> None:
+        """Takes the program and the random state from a saved file, and keeps its own weights."""
+        with self._lock:
+            saving.install(self, filename)
+
     def destroy(self) -> None:
         """Frees the compiled programs, and the model for another `trainingModel`."""
         with self._lock:
             if self._session:
-                self._session.variants.clear()
+                self._session.clear()
+            self._is_attached = False
             self._release()
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Variant, list[Any]]:
@@ -145,9 +257,18 @@ class PoplarExecutor:
             self._session = Session(self._model, self._frontend, self._options, self._link)
         return self._session
 
+    def _variant(self, purpose: str) -> Variant:
+        if not (self._session and self._session.variants):
+            raise UsageError(f"The model must be compiled before {purpose}. Call it first.")
+        return self._session.variants[0][1]
+
     def _require_compiled(self) -> None:
         if not self.isCompiled():
             raise Error("The model has not been compiled or has been destroyed. Call it first.")
+
+    def _require_runnable(self) -> None:
+        if not self._may_run:
+            raise UsageError("Trying to run a model on an offline device: it can only be compiled.")
 
     def _claim(self) -> None:
         key = id(self._model)

@@ -251,6 +251,15 @@ CASES = [
 
 # These have no PyTorch function for a judge, and have test files of their own.
 TESTED_APART = {
+    "After": "runtime/test_recomputation.py",
+    "Branch": "runtime/test_ops.py",
+    "Checkpoint": "runtime/test_recomputation.py",
+    **dict.fromkeys(
+        ("AdadeltaUpdate", "AdagradUpdate", "AdamaxUpdate", "NAdamUpdate", "RAdamUpdate"),
+        "runtime/test_optimizers.py",
+    ),
+    "LambUpdate": "runtime/test_poptorch_optimizers.py",
+    "TensorFlowRmsPropUpdate": "runtime/test_poptorch_optimizers.py",
     "HostCall": "compiler/test_custom_operators.py",
     "Scan": "compiler/test_loops.py",
     "SeededUniform": "runtime/test_random.py",

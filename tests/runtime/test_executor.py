@@ -185,7 +185,7 @@ def test_a_step_is_one_run_on_the_hosts_own_storage(monkeypatch):
     )
     twins.check(*batch())
     assert len(runs) == 1
-    bound = twins.step._session.variants[0][1]._executable._bound
+    bound = twins.step._session.variants[0][1].executable._bound
     assert bound["body.0.weight"].ctypes.data == twins.model.body[0].weight.data_ptr()
 
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +32,11 @@ class Alias:
         self.root: Alias = parent.root if parent else self
         self.version: int = parent.root.version if parent else 0
 
+    def __setattr__(self, name: str, new: object) -> None:
+        if (journal := _journal.get()) is not None and self not in journal:
+            journal[self] = dict(vars(self))  # empty for an alias that is just being made
+        super().__setattr__(name, new)
+
     def read(self) -> Value:
         if self.parent and self.version != self.root.version:
             fresh = self.view(self.parent.read())
@@ -49,6 +57,31 @@ class Alias:
                 alias.value = op.StraightThrough(whole, old) if is_cut else whole
         self.root.version += 1
         self.value, self.version = new, self.root.version
+
+
+_journal: ContextVar[dict[Alias, dict[str, Any]] | None] = ContextVar("journal", default=None)
+
+
+@contextmanager
+def undone() -> Iterator[list[Alias]]:
+    """Afterwards older aliases are as they were, and the list has the roots that were written to."""
+    written: list[Alias] = []
+    token = _journal.set(journal := dict[Alias, dict[str, Any]]())
+    try:
+        yield written
+    finally:
+        _journal.reset(token)
+        for alias, old in journal.items():
+            written += (
+                [alias] if old and alias is alias.root and alias.version > old["version"] else []
+            )
+            vars(alias).update(old)
+
+
+def lasting(alias: Alias) -> Alias:
+    """For an input's alias, which counts as older even if a loop's body is the first to use it."""
+    (_journal.get() or {}).pop(alias, None)
+    return alias
 
 
 def written_through(views: list[View], whole: Value, part: Value) -> Value:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -12,15 +13,18 @@ from functools import partial
 from inspect import BoundArguments
 from typing import Any, ClassVar
 
+import onnx_ir as ir
+
 from tilegrad_compiler.capture.active import active_recorder
-from tilegrad_compiler.capture.aliases import Alias
+from tilegrad_compiler.capture.aliases import Alias, lasting
 from tilegrad_compiler.capture.attributes import AttributeRead, noting_reads, restored
 from tilegrad_compiler.capture.origins import current_origin
 from tilegrad_compiler.capture.validation import harmless_answer
 from tilegrad_compiler.core.dtypes import BOOL, NDArray
-from tilegrad_compiler.core.values import Value, interpreting
+from tilegrad_compiler.core.values import Placement, Value, current_interpreter, interpreting, op
 from tilegrad_compiler.errors import Error, unsupported_operators
 from tilegrad_compiler.graph.builder import GraphBuilder
+from tilegrad_compiler.graph.nodes import Traced, origin_of
 from tilegrad_compiler.operators.assertions import confirmed
 from tilegrad_compiler.training.loss import LossMark
 
@@ -63,6 +67,11 @@ class Recorder(ABC):
         """Values that a step must compute, because doing so fails if a condition is broken."""
         self.update_conditions: dict[Value, Value] = {}
         self.reads_strides = False
+        self.placement: Placement | None = Placement()
+        """None after a block has ended."""
+        self.excluded_paths: Sequence[str] = ()
+        self.names_have_modules = True
+        self.hints: tuple[tuple[str, Any], ...] = ()
         self._paths = {id(module): path for path, module in self.modules.items()}
 
     @abstractmethod
@@ -84,6 +93,10 @@ class Recorder(ABC):
 
     def prepare(self, call: BoundArguments) -> None:  # noqa: B027
         """Does to the model what must last beyond the recording."""
+
+    def differentiable(self, value: Value) -> Tensor:
+        """A stand-in that the front end takes for the result of trainable weights."""
+        return self.stand_in(op.Identity(value))
 
     def hooks_of(self, host: Tensor) -> dict[Any, Any]:
         return dict(host._backward_hooks or {})
@@ -121,14 +134,45 @@ class Recorder(ABC):
         if self.unsupported:
             raise unsupported_operators(self.unsupported) from None
 
-    def locate(self) -> None:
+    def locate(self, outside_blocks: bool = False) -> None:
         """Attributes the next nodes to the running line."""
-        self.builder.origin = current_origin(self._paths)._replace(phase=self.builder.origin.phase)
+        before, origin = self.builder.origin, current_origin(self._paths, self.excluded_paths)
+        if before.phase != "forward":  # a hook or custom backward stays with its forward step
+            self.builder.origin = before._replace(module=origin.module, source=origin.source)
+        elif self.placement is None and not outside_blocks:
+            raise Error(
+                "No active Block: put this line in one, as the lines before it are.", str(origin)
+            )
+        else:
+            self.builder.origin = origin._replace(
+                placement=self.placement or before.placement, hints=self.hints
+            )
+
+    def add_hint(self, node: ir.Node, key: str, value: Any) -> None:
+        origin = origin_of(node)
+        node.meta["origin"] = origin._replace(
+            hints=tuple({**dict(origin.hints), key: value}.items())
+        )
+
+    def hint_producer(self, tensor: Tensor, key: str, value: Any) -> None:
+        """Hints the nearest product, convolution or lookup before a tensor."""
+        x = self.read(tensor)
+        waiting = deque([x.source] if isinstance(x, Traced) else [])
+        seen = set(waiting)
+        while waiting:
+            if node := waiting.popleft().producer():
+                if node.op_type.startswith(("Conv", "Gemm", "MatMul", "Gather", "Scatter")):
+                    return self.add_hint(node, key, value)
+                waiting += (new := [x for x in node.inputs if x and x not in seen])
+                seen.update(new)
+        return None
 
     def source(self, host: Tensor, name: str) -> Source:
         value = self.builder.input(name, self.type_of(host))
         stand_in = self.stand_in(value, like=host)
-        return Source(str(value.source.name), host, stand_in, value, self.alias_of(stand_in))
+        return Source(
+            str(value.source.name), host, stand_in, value, lasting(self.alias_of(stand_in))
+        )
 
     def state_of(self, host: Tensor, name: str = "captured") -> Source:
         if id(host) not in self.state:
@@ -142,7 +186,7 @@ class Recorder(ABC):
 
     def elements(self, tensor: Tensor) -> NDArray:
         """For Python code that reads a tensor, which it may if that is the same in every step."""
-        if (data := self.builder.known(self.read(tensor))) is None:
+        if (data := current_interpreter().known(self.read(tensor))) is None:
             self.locate()
             raise Error(VALUE_UNKNOWN)
         return data
@@ -150,7 +194,7 @@ class Recorder(ABC):
     def scalar(self, tensor: Tensor) -> Any:
         """A read that only guards a `raise` gets the other answer, which each step then checks."""
         if (
-            self.builder.known(self.read(tensor)) is None
+            current_interpreter().known(self.read(tensor)) is None
             and (answer := harmless_answer()) is not None
         ):
             self.expect(tensor, answer)
@@ -170,7 +214,7 @@ class Recorder(ABC):
         self.update_conditions[key] = earlier | condition if earlier else condition
 
     def mark_loss(self, tensor: Tensor, explicit: bool) -> None:
-        self.locate()
+        self.locate(outside_blocks=True)
         self.losses.append(LossMark(self.read(tensor), explicit, str(self.builder.origin)))
 
     def gradients(

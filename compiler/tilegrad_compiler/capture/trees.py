@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -32,7 +33,20 @@ class Branch(NamedTuple):
     attributes: list[tuple[str, Tree]]
 
 
-Tree = Branch | Constant | None
+class Parsed:
+    """An object that a user's parser takes apart. `contents` is what we can see in it ourselves."""
+
+    def __init__(self, parser: Any, original: Any, count: int, contents: Tree) -> None:
+        self.parser, self.original, self.count = parser, original, count
+        self._identity = type(original), count, contents if isinstance(contents, Branch) else None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Parsed) and self._identity == other._identity
+
+
+PARSERS: dict[type, Any] = {}
+
+Tree = Branch | Constant | Parsed | None
 """A structure without its tensors. None stands where one was."""
 
 
@@ -41,6 +55,13 @@ def flatten(node: Any, tensor_type: type, found: list[Any], above: tuple[int, ..
     if isinstance(node, tensor_type):
         found.append(node)
         return None
+    if PARSERS and (kind := next((k for k in type(node).__mro__ if k in PARSERS), None)):
+        found += (tensors := list(PARSERS[kind].yieldTensors(node)))
+        return Parsed(PARSERS[kind], node, len(tensors), _opened(node, tensor_type, [], above))
+    return _opened(node, tensor_type, found, above)
+
+
+def _opened(node: Any, tensor_type: type, found: list[Any], above: tuple[int, ...]) -> Tree:
     items: Iterable[tuple[Any, Any]] = ()
     if isinstance(node, dict):
         items = node.items()
@@ -65,6 +86,8 @@ def unflatten(tree: Tree, tensors: Iterator[Any]) -> Any:
         return next(tensors)
     if isinstance(tree, Constant):
         return tree.value
+    if isinstance(tree, Parsed):
+        return tree.parser.reconstruct(tree.original, iter(list(islice(tensors, tree.count))))
     kind: Any = tree.kind
     items = {key: unflatten(child, tensors) for key, child in tree.items}
     if issubclass(kind, (tuple, list)):
@@ -82,6 +105,8 @@ def tensor_names(tree: Tree, prefix: str) -> Iterator[str]:
     """A dotted name for each tensor, in order."""
     if tree is None:
         yield prefix
+    elif isinstance(tree, Parsed):
+        yield from (f"{prefix}.{i}" for i in range(tree.count))
     elif isinstance(tree, Branch):
         for key, child in (*tree.items, *tree.attributes):
             yield from tensor_names(child, f"{prefix}.{key}")

@@ -8,10 +8,13 @@ from functools import cached_property
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.shapes import Symbol
 from tilegrad_compiler.core.values import (
+    NUMPY,
+    Array,
     Attributes,
     Inputs,
     Interpreter,
     Operator,
+    Origin,
     Step,
     Value,
     current_interpreter,
@@ -68,6 +71,14 @@ class Tracer(Interpreter):
         self.default_float = self.outer.default_float
         self.steps: list[Step] = []
 
+    @property
+    def origin(self) -> Origin:
+        return self.outer.origin
+
+    @origin.setter
+    def origin(self, origin: Origin) -> None:
+        self.outer.origin = origin
+
     def apply(self, operator: Operator, inputs: Inputs, attributes: Attributes) -> Sequence[Value]:
         outputs = [Value(y.shape, y.dtype) for y in operator.output_types(inputs, attributes)]
         self.steps.append(Step(operator, inputs, attributes, outputs, self.origin))
@@ -75,7 +86,17 @@ class Tracer(Interpreter):
 
     def known(self, value: Value) -> NDArray | None:
         step = next((step for step in reversed(self.steps) if value in step.outputs), None)
-        return self.outer.known(value) if step is None else None
+        if step is None:
+            return self.outer.known(value)
+        inputs: list[Value | None] = []
+        for x in step.inputs:
+            data = self.known(x) if x and step.operator.widens else None
+            if x and data is None:
+                return None
+            inputs.append(None if data is None else Array(data))
+        return NUMPY.known(
+            NUMPY.apply(step.operator, inputs, step.attributes)[step.outputs.index(value)]
+        )
 
     def size_of(self, symbol: Symbol) -> Value:
         with interpreting(self.outer):

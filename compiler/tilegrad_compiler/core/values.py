@@ -163,6 +163,15 @@ class Operator:
             raise type(error)(f"{self.name}({', '.join(operands)}): {error.message}") from None
 
 
+class Placement(NamedTuple):
+    """The user's block that a step is in, and where the execution strategy puts that."""
+
+    block: str = ""
+    ipu: int = 0
+    stage: int = 0
+    """The pipeline stage, or in phased execution the phase."""
+
+
 class Origin(NamedTuple):
     """Where a step comes from: the module's path, the user's line, and the part of training."""
 
@@ -171,6 +180,9 @@ class Origin(NamedTuple):
     phase: str = "forward"
     complaint: str = ""
     """What it means if the step fails."""
+    placement: Placement = Placement()
+    hints: tuple[tuple[str, Any], ...] = ()
+    """Advice for a back end, by name, such as `available_memory`."""
 
     def __str__(self) -> str:
         return f"{self.source} (in {self.module})" if self.module else self.source

@@ -36,7 +36,7 @@ def _nearest(exact: bool, x: Value, output_size: Sequence[int], *scales: float |
     return x
 
 
-def _cubic_weights(t: Any, a: float = -0.75) -> list[Any]:
+def cubic_weights(t: Any, a: float = -0.75) -> list[Any]:
     """Keys' kernel at the four neighbours of a point that lies `t` past the second."""
 
     def near(d: Any) -> Any:
@@ -65,7 +65,7 @@ def _linear(size: int, count: int, ratio: Any, align_corners: bool) -> Taps:
 def _cubic(size: int, count: int, ratio: Any, align_corners: bool) -> Taps:
     sources = _sources(size, count, ratio, align_corners)
     below = np.minimum(np.floor(sources).astype(INT64), size - 1)
-    weights = np.stack(_cubic_weights((sources - below).clip(0, 1)), 1)
+    weights = np.stack(cubic_weights((sources - below).clip(0, 1)), 1)
     return (below[:, None] + (-1, 0, 1, 2)).clip(0, size - 1), weights
 
 
@@ -103,7 +103,7 @@ def _interpolate(
 
 
 def _keys(distances: NDArray) -> NDArray:
-    far, near, *_ = _cubic_weights(distances % 1, -0.5)
+    far, near, *_ = cubic_weights(distances % 1, -0.5)
     return np.asarray(np.where(distances < 1, near, far))
 
 
@@ -145,7 +145,7 @@ def _grid_taps(
     below = (op.Round if mode == NEAREST else op.Floor)(at)
     t = at - below
     if mode == BICUBIC:
-        taps = [(inside(below + k), w) for k, w in enumerate(_cubic_weights(t), -1)]
+        taps = [(inside(below + k), w) for k, w in enumerate(cubic_weights(t), -1)]
     else:
         taps = (
             [(below, op.Sign(t) * 0 + 1)] if mode == NEAREST else [(below, 1 - t), (below + 1, t)]

@@ -51,7 +51,9 @@ class GraphBuilder(Interpreter):
         self.cursor: ir.Node | None = None
         """New nodes go after this one, or at the end."""
         self.random_state: Value | None = None
-        self._streams = 0
+        self.streams = 0
+        self.reached: set[Value] = set()
+        """What the steps that were differentiated take and give."""
         self._names = {value.name for value in (*graph.inputs, *graph.outputs)}
         self._constants = {_content(value_of(c)): c for c in graph.initializers.values()}
 
@@ -110,8 +112,14 @@ class GraphBuilder(Interpreter):
     def random_stream(self) -> tuple[Value, int]:
         if self.random_state is None:
             self.random_state = self.input(RANDOM_STATE, Value((2,), INT64))
-        self._streams += 1
-        return self.random_state, self._streams
+        self.streams += 1
+        return self.random_state, self.streams
+
+    def continue_random_streams(self, taken: int) -> Value:
+        """The generator's state, for steps that were traced with these many streams."""
+        state, _ = self.random_stream()
+        self.streams = taken
+        return state
 
     def backward(
         self,
@@ -123,6 +131,7 @@ class GraphBuilder(Interpreter):
 
         def attribute(step: Step) -> None:
             self.origin = step.origin._replace(phase="backward")
+            self.reached.update(step.outputs, filter(None, step.inputs))
 
         with interpreting(self):
             return backward(steps_of(self.graph), seeds, wrt, hooks, attribute)

@@ -2,6 +2,7 @@
 
 from tilegrad_compiler.operators import (  # noqa: F401  (importing a family fills the table)
     attention,
+    branching,
     control_flow,
     convolution,
     elementwise,
@@ -11,6 +12,7 @@ from tilegrad_compiler.operators import (  # noqa: F401  (importing a family fil
     layout,
     linear_systems,
     matmul,
+    more_updates,
     normalization,
     pooling,
     random,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tilegrad_compiler.core.values import Thunks, Value
+from tilegrad_compiler.core.values import Thunks, Value, op
 from tilegrad_compiler.operators.table import composite, gradient, no_gradient, same_type
 
 
@@ -41,6 +41,18 @@ def _custom_rule(
 ) -> Thunks:
     gradients = backward([g] if isinstance(g, Value) else g)
     return [*[None] * results, *(partial(_given, x) for x in gradients)]
+
+
+@composite("Checkpoint", infer=same_type, gradient=lambda g, y, x: [lambda: g])
+def _checkpoint(x: Value) -> Value:
+    """A value that is kept, where those before it are computed again for the backward pass."""
+    return x
+
+
+@composite("After", infer=same_type, gradient=lambda g, y, x, other: [lambda: g])
+def _after(x: Value, other: Value) -> Value:
+    """`x`, but not before `other` is computed."""
+    return op.Where(op.Equal(op.Shape(other, start=0, end=0).sum((0,), keepdims=False), 0), x, 0)
 
 
 def _given(gradient: Value | None) -> Value | None:

@@ -13,12 +13,12 @@ from tilegrad_compiler.core.values import Value, op
 from tilegrad_compiler.operators.table import composite, no_gradient
 
 
-def _decayed(g: Value, w: Value, decay: Value) -> Value:
+def decayed(g: Value, w: Value, decay: Value) -> Value:
     """Without decay an infinite weight, such as a mask's, must not make the gradient NaN."""
     return op.Where(op.Equal(decay, 0), g, g + w * decay.cast(w.dtype))
 
 
-def _average(old: Value, new: Value, keep: Value) -> Value:
+def average(old: Value, new: Value, keep: Value) -> Value:
     return old * keep.cast(old.dtype) + new * (1 - keep).cast(old.dtype)
 
 
@@ -34,7 +34,7 @@ def _sgd(
     *moments: Value,
     nesterov: bool,
 ) -> Sequence[Value]:
-    g = _decayed(g, w, weight_decay)
+    g = decayed(g, w, weight_decay)
     if moments:
         gain = op.Where(step > 0, 1 - dampening, 1)
         velocity = moments[0] * momentum.cast(w.dtype) + g * gain.cast(w.dtype)
@@ -62,9 +62,9 @@ def _adam(
     if decoupled:
         w = w * (1 - lr * weight_decay).cast(w.dtype)
     else:
-        g = _decayed(g, w, weight_decay)
+        g = decayed(g, w, weight_decay)
     step = step + 1
-    mean, square = _average(mean, g, beta1), _average(square, g * g, beta2)
+    mean, square = average(mean, g, beta1), average(square, g * g, beta2)
     peak = tuple(op.Max(old, square) for old in peak)
     size = lr / (1 - op.Pow(beta1, step.cast(FLOAT64)))
     correction = 1 / op.Sqrt(1 - op.Pow(beta2, step.cast(FLOAT64)))
@@ -87,10 +87,10 @@ def _rms_prop(
     centered: bool,
 ) -> Sequence[Value]:
     """`rest` holds the mean gradient if centered, then the velocity if there is momentum."""
-    g = _decayed(g, w, weight_decay)
-    moments = [variance := _average(square, g * g, alpha)]
+    g = decayed(g, w, weight_decay)
+    moments = [variance := average(square, g * g, alpha)]
     if centered:
-        moments.append(mean := _average(rest[0], g, alpha))
+        moments.append(mean := average(rest[0], g, alpha))
         variance = variance - mean * mean
     move = g / (op.Sqrt(variance) + eps.cast(w.dtype))
     if len(rest) > centered:

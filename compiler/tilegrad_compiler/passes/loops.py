@@ -1,4 +1,4 @@
-"""Turns our loops into ONNX's. Other passes do not see into subgraphs, so this one comes last."""
+"""Turns our loops and branches into ONNX's. Other passes do not see into those, so this is last."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ Lowering = Callable[[ir.Graph], None]
 
 
 def lower_loops(graph: ir.Graph, lower_body: Lowering) -> None:
-    loops = [node for node in graph if node.op_type == "Scan" and node.domain]
+    loops = [node for node in graph if node.op_type in ("Scan", "Branch") and node.domain]
     for node in reversed(loops):  # so that a later loop has let go of what it does not need
-        _lower_scan(graph, node, lower_body)
+        (_lower_scan if node.op_type == "Scan" else _lower_branch)(graph, node, lower_body)
     for name in [name for name, value in graph.initializers.items() if not value.uses()]:
         del graph.initializers[name]
 
@@ -43,19 +43,44 @@ def _lower_scan(graph: ir.Graph, node: ir.Node, lower_body: Lowering) -> None:
         if position not in inputs:
             source.replace_all_uses_with(node.inputs[position] or source)
             body.inputs.remove(source)
-    _prefix_names(body, f"{node.name}/")
+    prefix_names(body, f"{node.name}/")
     direction, stacked = int(step.attributes["reverse"]), sum(i >= carries for i in outputs)
     attributes: dict[str, Any] = {"body": body, "num_scan_inputs": len(used_rows)}
     attributes["scan_input_directions"] = [direction] * len(used_rows)
     attributes |= {"scan_output_directions": [direction] * stacked} if stacked else {}
     loop = ir.node("Scan", [node.inputs[i] for i in inputs], attributes, num_outputs=len(outputs))
-    loop.meta["origin"] = origin_of(node)
-    graph.insert_after(node, loop)
-    for old, new in zip((node.outputs[i] for i in outputs), loop.outputs, strict=True):
+    _replace(graph, node, loop, outputs)
+
+
+def _lower_branch(graph: ir.Graph, node: ir.Node, lower_body: Lowering) -> None:
+    step, ways = step_of(node), {}
+    outputs = [i for i, y in enumerate(node.outputs) if y.uses() or y.is_graph_output()]
+    for ours, theirs in (("then", "then_branch"), ("otherwise", "else_branch")):
+        builder = GraphBuilder()
+        inputs = [
+            builder.input(f"input_{i}", x) for i, x in enumerate(step.attributes[ours].inputs)
+        ]
+        with interpreting(builder):
+            results = step.attributes[ours](*inputs)
+        for position in outputs:
+            builder.output(f"output_{position}", results[position])
+        lower_body(builder.graph)
+        for x, outer in zip(inputs, node.inputs[1:], strict=True):
+            x.source.replace_all_uses_with(outer or x.source)
+        builder.graph.inputs.clear()
+        prefix_names(builder.graph, f"{node.name}/{ours}/")
+        ways[theirs] = builder.graph
+    _replace(graph, node, ir.node("If", node.inputs[:1], ways, num_outputs=len(outputs)), outputs)
+
+
+def _replace(graph: ir.Graph, ours: ir.Node, theirs: ir.Node, outputs: Sequence[int]) -> None:
+    theirs.meta["origin"] = origin_of(ours)
+    graph.insert_after(ours, theirs)
+    for old, new in zip((ours.outputs[i] for i in outputs), theirs.outputs, strict=True):
         new.type, new.shape, new.name = old.type, old.shape, old.name
         new.meta.update(old.meta)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
-    graph.remove(node, safe=True)
+    graph.remove(ours, safe=True)
 
 
 def _body_of(step: Step) -> tuple[ir.Graph, dict[int, ir.Value]]:
@@ -84,7 +109,7 @@ def _with_needed_carries(body: ir.Graph, wanted: set[int], carries: int) -> Sequ
         wanted = wanted | more
 
 
-def _prefix_names(body: ir.Graph, prefix: str) -> None:
+def prefix_names(body: ir.Graph, prefix: str) -> None:
     """ONNX wants names that are unique across all scopes."""
     for graph in (body, *body.subgraphs()):
         produced = (y for node in graph for y in node.outputs)

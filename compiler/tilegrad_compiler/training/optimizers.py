@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tilegrad_compiler.core.values import OPERATORS, Value, apply, in_full_precision, op
+from tilegrad_compiler.core.dtypes import FLOAT32, DType, widened
+from tilegrad_compiler.core.values import OPERATORS, Value, apply, op
 
 Settings = Mapping[str, Any]
 """A parameter group, with the keys of `torch.optim`."""
+
+SHARED_SETTINGS = ("loss_scaling", "max_grad_norm")
+_SCALAR_STATE = ("step", "mu_product")
 
 
 class UpdateRule(NamedTuple):
@@ -19,10 +23,19 @@ class UpdateRule(NamedTuple):
     moments: tuple[str, ...]
     attributes: dict[str, bool]
     maximize: bool
+    initial: Mapping[str, float] = {}
+    """State that does not start at zero."""
+    storage: Mapping[str, DType] = {}
+    """Moments that are not stored in their weight's type."""
 
     @property
     def state(self) -> tuple[str, ...]:
         return "step", *self.moments
+
+    def type_of(self, key: str, weight: Value) -> Value:
+        if key in _SCALAR_STATE:
+            return Value((), FLOAT32)
+        return Value(weight.shape, self.storage.get(key, weight.dtype))
 
     def apply(
         self,
@@ -33,16 +46,22 @@ class UpdateRule(NamedTuple):
         condition: Value | None = None,
     ) -> Sequence[Value]:
         """The new weight, then the new state. Nothing changes where `condition` is false."""
-        step, *moments = state
-        inputs = weight, -gradient if self.maximize else gradient, step, *settings, *moments
+        old, wide = (weight, *state), widened(weight.dtype)
+        keys = ("weight", *self.state)
+        w, step, *moments = (
+            x if k in _SCALAR_STATE else x.cast(wide) for k, x in zip(keys, old, strict=True)
+        )
+        inputs = w, (-gradient if self.maximize else gradient).cast(wide), step, *settings, *moments
         if condition is None:
-            return apply(self.operator, *inputs, **self.attributes)
-        operator = OPERATORS[self.operator]  # expanded, for the native kernel always writes
-        new = in_full_precision(operator, inputs, self.attributes, operator.expand)
-        return [op.Where(condition, *pair) for pair in zip(new, (weight, *state), strict=True)]
+            new = apply(self.operator, *inputs, **self.attributes)
+        else:  # expanded, for a native kernel always writes
+            new = OPERATORS[self.operator].expand(inputs, self.attributes)
+        pairs = [(y.cast(x.dtype), x) for y, x in zip(new, old, strict=True)]
+        return [op.Where(condition, y, x) if condition else y for y, x in pairs]
 
     def settings(self, group: Settings) -> list[float]:
-        named = {**group, **dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))}
+        betas = dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
+        named = {"max_weight_norm": 0, **group, **betas}
         return [float(named[name]) for name in self.hyperparameters]
 
 
@@ -51,7 +70,17 @@ class Group(NamedTuple):
     parameters: Sequence[Any]
 
 
-def _rule(
+class Training(NamedTuple):
+    """All of an optimizer that is compiled in."""
+
+    groups: Sequence[Group]
+    scales_loss: bool = False
+    adapts_scale: bool = False
+    clips: bool = False
+    accumulator: DType | None = None
+
+
+def make_rule(
     operator: str, group: Settings, hyperparameters: str, moments: dict[str, Any], **attributes: Any
 ) -> UpdateRule:
     return UpdateRule(
@@ -63,22 +92,51 @@ def _rule(
     )
 
 
+TWO_MOMENTS = {"exp_avg": True, "exp_avg_sq": True}
+
+
 def _sgd(group: Settings) -> UpdateRule:
     moments = {"momentum_buffer": group["momentum"]}
-    return _rule("SgdUpdate", group, "momentum dampening", moments, nesterov=group["nesterov"])
+    return make_rule("SgdUpdate", group, "momentum dampening", moments, nesterov=group["nesterov"])
 
 
 def _adam(group: Settings) -> UpdateRule:
     """AdamW is Adam with `decoupled_weight_decay`."""
-    moments = {"exp_avg": True, "exp_avg_sq": True, "max_exp_avg_sq": group["amsgrad"]}
+    moments = {**TWO_MOMENTS, "max_exp_avg_sq": group["amsgrad"]}
     decoupled = group["decoupled_weight_decay"]
-    return _rule("AdamUpdate", group, "beta1 beta2 eps", moments, decoupled=decoupled)
+    return make_rule("AdamUpdate", group, "beta1 beta2 eps", moments, decoupled=decoupled)
 
 
 def _rms_prop(group: Settings) -> UpdateRule:
     centered = group["centered"]
     moments = {"square_avg": True, "grad_avg": centered, "momentum_buffer": group["momentum"]}
-    return _rule("RmsPropUpdate", group, "alpha eps momentum", moments, centered=centered)
+    return make_rule("RmsPropUpdate", group, "alpha eps momentum", moments, centered=centered)
+
+
+def _nadam(group: Settings) -> UpdateRule:
+    moments, decoupled = {"mu_product": True, **TWO_MOMENTS}, group["decoupled_weight_decay"]
+    rule = make_rule(
+        "NAdamUpdate", group, "beta1 beta2 eps momentum_decay", moments, decoupled=decoupled
+    )
+    return rule._replace(initial={"mu_product": 1})
+
+
+def _radam(group: Settings) -> UpdateRule:
+    decoupled = group["decoupled_weight_decay"]
+    return make_rule("RAdamUpdate", group, "beta1 beta2 eps", TWO_MOMENTS, decoupled=decoupled)
+
+
+def _adagrad(group: Settings) -> UpdateRule:
+    rule = make_rule("AdagradUpdate", group, "lr_decay eps", {"sum": True})
+    return rule._replace(initial={"sum": group["initial_accumulator_value"]})
+
+
+def _adadelta(group: Settings) -> UpdateRule:
+    return make_rule("AdadeltaUpdate", group, "rho eps", {"square_avg": True, "acc_delta": True})
+
+
+def _adamax(group: Settings) -> UpdateRule:
+    return make_rule("AdamaxUpdate", group, "beta1 beta2 eps", {"exp_avg": True, "exp_inf": True})
 
 
 ALGORITHMS: dict[str, Callable[[Settings], UpdateRule]] = {
@@ -86,4 +144,9 @@ ALGORITHMS: dict[str, Callable[[Settings], UpdateRule]] = {
     "Adam": _adam,
     "AdamW": _adam,
     "RMSprop": _rms_prop,
+    "Adagrad": _adagrad,
+    "Adadelta": _adadelta,
+    "Adamax": _adamax,
+    "NAdam": _nadam,
+    "RAdam": _radam,
 }

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import onnx_ir as ir
 
-from tilegrad_compiler.capture.attributes import AttributeRead
-from tilegrad_compiler.capture.trees import Tree
+from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.core.values import Value
 
 NEXT = ".next"
 """The output `X.next` is the value of the input `X` for the next step."""
@@ -24,7 +24,8 @@ class OptimizerState(NamedTuple):
 
 
 class Hyperparameter(NamedTuple):
-    group: int
+    group: int | None
+    """None for a setting of the whole optimizer."""
     position: int
 
 
@@ -32,29 +33,42 @@ class RandomState(NamedTuple):
     pass
 
 
-Slot = HostTensor | OptimizerState | Hyperparameter | RandomState
+class OwnState(NamedTuple):
+    """State that no object of the user's has a place for, such as an automatic loss scale."""
+
+    initial: NDArray
 
 
-class LossPlace(NamedTuple):
-    """Which of the returned tensors the loss is, or else which of the loss functions' results."""
+class ReplicaCopies(NamedTuple):
+    """The other replicas' values of a buffer. They start as the host's."""
 
-    is_result: bool
-    position: int
+    tensor: Any
+    count: int
+
+
+Slot = HostTensor | OptimizerState | Hyperparameter | RandomState | OwnState | ReplicaCopies
+
+Keeping = Literal["all", "final", "sum"]
+"""What is kept of a tensor over a replica's micro-batches."""
+
+
+class Output(NamedTuple):
+    """The graph gives it with axes for the kept micro-batches in front, if there are several."""
+
+    keeping: Keeping
+    like: Value
+    """Its type in one micro-batch."""
 
 
 @dataclass
 class Program:
+    """One weight update, or one iteration of inference."""
+
     graph: ir.Graph
     arguments: list[str] = field(default_factory=list)
     """The input for each tensor of the call."""
     state: dict[str, Slot] = field(default_factory=dict)
     """Every other input, and where its value lives."""
-    results: list[str] = field(default_factory=list)
-    """The output for each tensor that `forward` returns."""
-    result_tree: Tree = None
-    loss_place: LossPlace | None = None
-    written_arguments: dict[int, str] = field(default_factory=dict)
-    """The output for each tensor of the call that `forward` changes in place."""
-    reads_strides: bool = False
-    """Whether it is right only for tensors that lie in storage as new ones do."""
-    reads: list[AttributeRead] = field(default_factory=list)
+    outputs: dict[str, Output] = field(default_factory=dict)
+    carried: dict[str, str] = field(default_factory=dict)
+    """With several iterations: for an output, the input that takes its value from the last one."""

@@ -1,79 +1,126 @@
-"""Builds the program for one call of a model."""
+"""Traces the forward and backward pass of one micro-batch."""
 
 from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
+from tilegrad_compiler.autodiff.walk import downstream
+from tilegrad_compiler.capture.attributes import AttributeRead
 from tilegrad_compiler.capture.recorder import Recorder, Source
-from tilegrad_compiler.capture.trees import flatten, tensor_names, unflatten
-from tilegrad_compiler.core.dtypes import FLOAT32, FLOAT64, INT64
-from tilegrad_compiler.core.values import Origin, Value, constant, full, interpreting, op
-from tilegrad_compiler.graph.builder import RANDOM_STATE
-from tilegrad_compiler.graph.nodes import Traced, steps_of
+from tilegrad_compiler.capture.trees import Tree, flatten, tensor_names, unflatten
+from tilegrad_compiler.core.dtypes import FLOAT32
+from tilegrad_compiler.core.values import Origin, Step, Value, full, op
+from tilegrad_compiler.errors import Error
+from tilegrad_compiler.graph.nodes import steps_of
 from tilegrad_compiler.passes.pipeline import Observer
 from tilegrad_compiler.training.loss import choose_loss
-from tilegrad_compiler.training.optimizers import Group, UpdateRule
-from tilegrad_compiler.training.program import (
-    NEXT,
-    HostTensor,
-    Hyperparameter,
-    LossPlace,
-    OptimizerState,
-    Program,
-    RandomState,
-    Slot,
-)
+from tilegrad_compiler.training.names import GRADIENT, UPDATED, named_values
+from tilegrad_compiler.training.optimizers import Training
+from tilegrad_compiler.training.recomputation import with_recomputation
+from tilegrad_compiler.training.tidying import Tidying
+
+CHECKS = "checks"
 
 
-def build_step(
+class LossPlace(NamedTuple):
+    """Which of the returned tensors the loss is, or else which of the loss functions' results."""
+
+    is_result: bool
+    position: int
+
+
+class State(NamedTuple):
+    host: Any
+    value: Value
+
+
+@dataclass
+class TracedStep:
+    """Steps over named inputs. Inputs and outputs of a program keep these names."""
+
+    steps: Sequence[Step] = ()
+    arguments: dict[str, Value] = field(default_factory=dict)
+    state: dict[str, State] = field(default_factory=dict)
+    random_state: Value | None = None
+    streams: int = 0
+    loss_scale: Value | None = None
+
+    outputs: dict[str, Value] = field(default_factory=dict)
+    changed: dict[str, Value] = field(default_factory=dict)
+    """The state that `forward` writes to."""
+    gradients: dict[str, Value] = field(default_factory=dict)
+    conditions: dict[str, Value] = field(default_factory=dict)
+    """For weights that take part in some steps only."""
+
+    results: list[str] = field(default_factory=list)
+    """The output for each tensor that `forward` returns."""
+    result_tree: Tree = None
+    loss_place: LossPlace | None = None
+    written_arguments: dict[int, str] = field(default_factory=dict)
+    """The output for each tensor of the call that `forward` changes in place."""
+    tensor_names: list[str] = field(default_factory=list)
+    """What can be anchored."""
+    anchors: dict[str, str] = field(default_factory=dict)
+    """The output for each anchor."""
+    updated_anchors: dict[str, str] = field(default_factory=dict)
+    """Outputs that are a weight after its update, and that weight."""
+    reads: list[AttributeRead] = field(default_factory=list)
+    reads_strides: bool = False
+    """Whether it is right only for tensors that lie in storage as new ones do."""
+
+
+def trace_step(
     recorder: Recorder,
     model: Any,
     call: inspect.BoundArguments,
-    groups: Sequence[Group] | None,
+    training: Training | None,
     observe: Observer,
-) -> Program:
-    """Without `groups`, the step is the forward pass alone."""
-    return _Assembly(recorder, observe).build(model, call, groups)
+    anchors: Mapping[str, str] | None = None,
+) -> TracedStep:
+    """Without `training`, the step is the forward pass alone. `anchors` are tensors to give too."""
+    return _Tracing(recorder, training, lambda stage: observe(stage, recorder.builder.graph)).run(
+        model, call, anchors or {}
+    )
 
 
-class _Assembly:
-    def __init__(self, recorder: Recorder, observe: Observer) -> None:
-        self.recorder, self.builder = recorder, recorder.builder
-        self.program = Program(self.builder.graph)
-        self._observe = observe
+class _Tracing:
+    def __init__(
+        self, recorder: Recorder, training: Training | None, show: Callable[[str], None]
+    ) -> None:
+        self.recorder, self.builder, self.training = recorder, recorder.builder, training
+        self.show, self.step = show, TracedStep()
 
-    def show(self, stage: str) -> None:
-        self._observe(stage, self.builder.graph)
-
-    def build(
-        self, model: Any, call: inspect.BoundArguments, groups: Sequence[Group] | None
-    ) -> Program:
-        recorder, program = self.recorder, self.program
-        gradients: dict[Value, Value] = {}
+    def run(
+        self, model: Any, call: inspect.BoundArguments, anchors: Mapping[str, str]
+    ) -> TracedStep:
+        recorder, step = self.recorder, self.step
         recorder.prepare(call)
         with recorder.recording():
             arguments = self._feed(call)
             with recorder.gradient_mode(True):
                 results = self._results(model(*call.args, **call.kwargs))
             recorder.raise_unsupported()
-            loss = None if groups is None else self._loss(results, groups)
+            loss = self._loss(results) if self.training else None
             self._emit(results, loss, arguments)
             self.show("forward")
-            if loss is not None and groups is not None:
-                wrt = [source.initial for source in self._trainable(groups)]
-                gradients = recorder.gradients([(loss, full(loss.shape, 1, loss.dtype))], wrt)
+            forward = steps_of(self.builder.graph)
+            inputs = {s.name: s.initial for s in (*recorder.state.values(), *arguments)}
+            names = named_values(
+                forward, inputs, [s.initial for s in arguments], recorder.names_have_modules
+            )
+            if loss is not None:
+                self._backward(loss, names, anchors)
                 self.show("backward")
-        program.reads, program.reads_strides = recorder.reads, recorder.reads_strides
-        with interpreting(self.builder):
+            self._anchor(names, anchors)
             if recorder.checks:
-                self.builder.output("checks", reduce(op.And, recorder.checks))
-            self._carry_state(groups or (), gradients)
-        self.show("update")
-        return program
+                self._output(CHECKS, reduce(op.And, recorder.checks))
+        self._finish(len(forward))
+        return step
 
     def _feed(self, call: inspect.BoundArguments) -> list[Source]:
         """Replaces the call's tensors with stand-ins."""
@@ -85,20 +132,20 @@ class _Assembly:
                 fed = list(map(self.recorder.source, tensors, tensor_names(tree, name)))
                 call.arguments[name] = unflatten(tree, (source.stand_in for source in fed))
                 sources += fed
-        self.program.arguments = [source.name for source in sources]
+        self.step.arguments = {source.name: source.initial for source in sources}
         return sources
 
     def _results(self, returned: Any) -> list[Value]:
         tensors: list[Any] = []
-        self.program.result_tree = flatten(returned, self.recorder.tensor_type, tensors)
+        self.step.result_tree = flatten(returned, self.recorder.tensor_type, tensors)
         return [self.recorder.read(tensor) for tensor in tensors]
 
-    def _loss(self, results: Sequence[Value], groups: Sequence[Group]) -> Value:
+    def _loss(self, results: Sequence[Value]) -> Value:
         recorder = self.recorder
         self.builder.origin = _definition(recorder.modules[""])
         recorder.check_gradient_paths()
         learning = [source for source in recorder.state.values() if source.host.requires_grad]
-        trainable = {source.name for source in self._trainable(groups)}
+        trainable = {source.name for source in self._trainable()}
         if strays := [source.name for source in learning if source.name not in trainable]:
             warnings.warn(
                 f"These parameters are in no optimizer group and stay frozen: {', '.join(strays)}",
@@ -107,74 +154,74 @@ class _Assembly:
         weights = [source.initial for source in learning]
         loss = choose_loss(steps_of(self.builder.graph), recorder.losses, results, weights)
         among = results if loss in results else [mark.value for mark in recorder.losses]
-        self.program.loss_place = LossPlace(among is results, among.index(loss))
+        self.step.loss_place = LossPlace(among is results, among.index(loss))
         return loss
 
-    def _trainable(self, groups: Sequence[Group]) -> list[Source]:
-        known = self.recorder.state
+    def _trainable(self) -> list[Source]:
+        known, groups = self.recorder.state, self.training.groups if self.training else ()
         members = (p for group in groups for p in group.parameters)
         return [known[id(p)] for p in members if id(p) in known and known[id(p)].host.requires_grad]
+
+    def _output(self, name: str, value: Value) -> str:
+        name = self.builder.output(name, value)
+        self.step.outputs[name] = value
+        return name
 
     def _emit(
         self, results: Sequence[Value], loss: Value | None, arguments: Sequence[Source]
     ) -> None:
-        program, output = self.program, self.builder.output
-        names = {} if loss is None else {loss: output("loss", loss)}
-        for value, name in zip(results, tensor_names(program.result_tree, "output"), strict=True):
-            names[value] = names.get(value) or output(name, value)
-            program.results.append(names[value])
-        for position, source in enumerate(arguments):
+        step = self.step
+        names = {} if loss is None else {loss: self._output("loss", loss)}
+        for value, name in zip(results, tensor_names(step.result_tree, "output"), strict=True):
+            names[value] = names.get(value) or self._output(name, value)
+            step.results.append(names[value])
+        for i, source in enumerate(arguments):
             if source.alias.version:
-                program.written_arguments[position] = output(
-                    f"{source.name}.new", source.alias.read()
-                )
+                step.written_arguments[i] = self._output(f"{source.name}.new", source.alias.read())
 
-    def _carry_state(self, groups: Sequence[Group], gradients: dict[Value, Value]) -> None:
-        sources = self.recorder.state
-        changed = {key: s.alias.read() for key, s in sources.items() if s.alias.version}
-        self.program.state.update({s.name: HostTensor(s.host) for s in sources.values()})
-        for number, (rule, parameters) in enumerate(groups):
-            settings = [
-                self._input(
-                    f"optimizer.{number}.{name}", Value((), FLOAT64), Hyperparameter(number, i)
-                )
-                for i, name in enumerate(rule.hyperparameters)
-            ]
-            for key in dict.fromkeys(map(id, parameters)):
-                if key in sources and (g := gradients.get(sources[key].initial)):
-                    weight = changed.get(key, sources[key].initial)
-                    changed[key] = self._update(sources[key], weight, g, rule, settings)
-        self.builder.origin = Origin(phase="update")
-        for key, value in changed.items():
-            self.builder.output(sources[key].name + NEXT, value)
-        if self.builder.random_state is not None:
-            self.program.state[RANDOM_STATE] = RandomState()
-            self.builder.output(
-                RANDOM_STATE + NEXT, self.builder.random_state + constant([0, 1], INT64)
-            )
+    def _backward(self, loss: Value, names: dict[str, Value], anchors: Mapping[str, str]) -> None:
+        step, weights = self.step, {source.name: source.initial for source in self._trainable()}
+        watched = {k: names[k] for k in names if GRADIENT + k in anchors.values()}
+        seed = full(loss.shape, 1, loss.dtype)
+        if self.training and self.training.scales_loss:
+            step.loss_scale = self.builder.input("loss_scale", Value((), FLOAT32))
+            seed = step.loss_scale.cast(loss.dtype).expand(*loss.shape)
+        found = self.recorder.gradients([(loss, seed)], [*weights.values(), *watched.values()])
+        step.gradients = {name: found[x] for name, x in weights.items() if x in found}
+        reached = self.builder.reached & downstream(steps_of(self.builder.graph), weights.values())
+        step.tensor_names += [GRADIENT + k for k, x in names.items() if x in reached]
+        step.tensor_names += [UPDATED + name for name in step.gradients]
+        names.update({GRADIENT + name: found[x] for name, x in watched.items() if x in found})
 
-    def _update(
-        self, source: Source, weight: Value, g: Value, rule: UpdateRule, settings: Sequence[Value]
-    ) -> Value:
-        self.builder.origin = Origin(source.name, phase="update")
-        state = [
-            self._input(
-                f"optimizer.{source.name}.{key}",
-                Value((), FLOAT32) if key == "step" else weight,
-                OptimizerState(source.host, key),
-            )
-            for key in rule.state
-        ]
-        condition = self.recorder.update_conditions.get(source.initial)
-        weight, *new_state = rule.apply(weight, g, settings, state, condition)
-        for old, new in zip(state, new_state, strict=True):
-            self.builder.output(f"{old.source.name}{NEXT}", new)
-        return weight
+    def _anchor(self, names: dict[str, Value], anchors: Mapping[str, str]) -> None:
+        step = self.step
+        step.tensor_names = list(dict.fromkeys((*names, *step.tensor_names)))
+        for short, long in anchors.items():
+            if long not in step.tensor_names:
+                raise Error(f"There is no tensor {long!r} to anchor. getTensorNames() lists them.")
+            if long in names:
+                step.anchors[short] = self._output(f"anchor.{short}", names[long])
+            else:
+                step.anchors[short] = f"anchor.{short}"
+                step.updated_anchors[f"anchor.{short}"] = long.removeprefix(UPDATED)
 
-    def _input(self, name: str, like: Value, slot: Slot) -> Traced:
-        value = self.builder.input(name, like)
-        self.program.state[str(value.source.name)] = slot
-        return value
+    def _finish(self, forward_length: int) -> None:
+        recorder, step = self.recorder, self.step
+        for source in recorder.state.values():
+            step.state[source.name] = State(source.host, source.initial)
+            if source.alias.version:
+                step.changed[source.name] = source.alias.value
+            if source.name in step.gradients and source.initial in recorder.update_conditions:
+                step.conditions[source.name] = recorder.update_conditions[source.initial]
+        step.reads, step.reads_strides = recorder.reads, recorder.reads_strides
+        step.random_state, step.streams = self.builder.random_state, self.builder.streams
+        steps, tidying = steps_of(self.builder.graph), Tidying()
+        forward, backward = tidying(steps[:forward_length]), tidying(steps[forward_length:])
+        tables = (step.outputs, step.changed, step.gradients, step.conditions)
+        for table in tables:
+            table.update({name: tidying.value(x) for name, x in table.items()})
+        needed = [x for table in tables for x in table.values()]
+        step.steps = with_recomputation(forward, backward, needed)
 
 
 def _definition(model: Any) -> Origin:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from weakref import WeakSet
 
 import numpy as np
 import onnx_ir as ir
@@ -13,18 +15,16 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort
 
 from tilegrad.backends import kernels
 from tilegrad.backends.host_calls import call_sites
+from tilegrad.backends.image import Image
 from tilegrad.backends.in_place import write_state_in_place
 from tilegrad_compiler.core.dtypes import NDArray
-from tilegrad_compiler.core.shapes import fixed_shape
-from tilegrad_compiler.core.values import Origin, Step
+from tilegrad_compiler.core.values import Step
 from tilegrad_compiler.errors import Error
-from tilegrad_compiler.graph.checks import to_model
-from tilegrad_compiler.graph.nodes import origin_of, value_of
 from tilegrad_compiler.passes import loops
 from tilegrad_compiler.passes.pipeline import Observer, passes_for, run_passes
 
 _CPU = ort.OrtDevice(ort.OrtDevice.cpu(), ort.OrtDevice.default_memory(), 0)
-_FAILED = "The step failed and changed nothing"
+_FAILED = "The update failed and changed nothing"
 _REFUSALS = (RuntimeError, ort.Fail, ort.InvalidArgument, ort.InvalidGraph, ort.NotImplemented)
 
 
@@ -46,29 +46,46 @@ def allowed_cpus() -> int:
 class CpuExecutable:
     """A lowered graph, loaded. Inputs stay bound from run to run, and state is written in place."""
 
-    def __init__(self, graph: ir.Graph, threads: int, instruction_set: str | None = None) -> None:
-        for unused in [x for x in graph.inputs if not x.uses()]:
-            graph.inputs.remove(unused)
-        self._origins = {str(node.name): origin_of(node) for node in graph.all_nodes()}
-        self._inputs = {str(x.name): int(x.dtype or 0) for x in graph.inputs}
-        self._outputs = {str(y.name): (int(y.dtype or 0), _type_of(y)) for y in graph.outputs}
+    def __init__(
+        self, lowered: ir.Graph | Image, threads: int, instruction_set: str | None = None
+    ) -> None:
+        self._library = kernels.library_path(instruction_set or kernels.instruction_sets()[0])
+        self._call_sites = [] if isinstance(lowered, Image) else call_sites(lowered, self._library)
+        self.image = lowered if isinstance(lowered, Image) else Image.of(lowered)
+        self._threads, self._inputs = threads, self.image.inputs
+        self._outputs = [
+            (name, number, shape, ir.DataType(number).numpy())
+            for name, (number, shape) in self.image.outputs.items()
+        ]
         self._bound: dict[str, NDArray] = {}  # onnxruntime holds bare pointers
+        self._session: onnxruntime.InferenceSession | None = None
+        self._open()
+        _LOADED.add(self)
+
+    def _open(self) -> onnxruntime.InferenceSession:
         options = onnxruntime.SessionOptions()
         # Our passes have done its optimizers' work, and in-place writes must know what it aliases.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.intra_op_num_threads = min(threads, allowed_cpus())
+        # This keeps the graph's own order. The default puts off nodes, whose inputs then pile up.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        options.intra_op_num_threads = min(self._threads, allowed_cpus())
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.log_severity_level = 4  # failures become exceptions
-        library = kernels.library_path(instruction_set or kernels.instruction_sets()[0])
-        options.register_custom_ops_library(str(library))
-        self._call_sites = call_sites(graph, library)
+        options.register_custom_ops_library(str(self._library))
         try:
-            self._session = onnxruntime.InferenceSession(
-                to_model(graph).SerializeToString(), options, ["CPUExecutionProvider"]
+            session = onnxruntime.InferenceSession(
+                self.image.model, options, ["CPUExecutionProvider"]
             )
         except _REFUSALS as error:
             raise self._explained("onnxruntime cannot load this step", error) from None
-        self._binding = self._session.io_binding()
+        self._session, self._binding = session, session.io_binding()
+        self.bind(dict(self._bound))
+        return session
+
+    def _abandon(self) -> None:
+        """In a forked child the session's threads are gone, so using or freeing it would hang."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._session))
+        self._session = None
 
     def uses(self, name: str) -> bool:
         return name in self._inputs
@@ -83,13 +100,14 @@ class CpuExecutable:
 
     def run(self) -> dict[str, NDArray]:
         """One step. The results are new arrays."""
+        session = self._session or self._open()
         results, bind_output = {}, self._binding._iobinding.bind_output
-        for name, (element_type, (shape, dtype)) in self._outputs.items():
+        for name, element_type, shape, dtype in self._outputs:
             results[name] = array = np.empty(shape, dtype)
             bind_output(name, _CPU, element_type, shape, array.ctypes.data)
         try:
             if results:
-                self._session.run_with_iobinding(self._binding)
+                session.run_with_iobinding(self._binding)
         except _REFUSALS as error:
             for site in self._call_sites:
                 if failure := site.failure:
@@ -103,14 +121,22 @@ class CpuExecutable:
 
     def _explained(self, what: str, error: Exception, cause: str = "") -> Error:
         text = str(error)
-        nodes = re.findall(r"(?:node_\w+_\d+/?)+", text)  # the innermost comes last
-        origin = self._origins.get(nodes[-1], Origin()) if nodes else Origin()
-        cause = cause or origin.complaint or text.rpartition("Status Message: ")[2]
-        if not origin.complaint and re.search(r"(?i)out of (data bounds|range|bounds)", cause):
+        nodes = re.findall(
+            r"(?:node_\w+_\d+/?(?:then/|otherwise/)?)+", text
+        )  # the innermost is last
+        location, complaint = self.image.failures.get(nodes[-1] if nodes else "", ("", ""))
+        cause = cause or complaint or text.rpartition("Status Message: ")[2]
+        if not complaint and re.search(r"(?i)out of (data bounds|range|bounds)", cause):
             cause = f"an index or a label is out of range ({cause.strip()})"
-        return Error(f"{what}: {cause}", str(origin))
+        return Error(f"{what}: {cause}", location)
 
 
-def _type_of(output: ir.Value) -> tuple[Sequence[int], np.dtype[np.generic]]:
-    value = value_of(output)
-    return fixed_shape(value.shape), value.dtype
+_LOADED: WeakSet[CpuExecutable] = WeakSet()
+
+
+def _abandon_all() -> None:
+    for executable in _LOADED:
+        executable._abandon()
+
+
+os.register_at_fork(after_in_child=_abandon_all)

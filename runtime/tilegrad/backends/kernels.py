@@ -42,9 +42,9 @@ def library_path(instruction_set: str) -> Path:
 
 def has_native_kernel(step: Step) -> bool:
     name, types = step.operator.name, tuple(x and x.dtype for x in step.inputs)
-    if name in UPDATES:  # these work in place, so they need the stored weight itself
-        weight = step.inputs[0]
-        is_stored = isinstance(weight, Traced) and weight.source.is_graph_input()
+    if name in UPDATES:  # these work in place, so they need the stored state itself
+        state = [step.inputs[0], *step.inputs[2:]]
+        is_stored = all(isinstance(x, Traced) and x.source.is_graph_input() for x in state)
         return is_stored and types[0] == FLOAT32
     return NATIVE.get(name) == types
 

@@ -9,7 +9,7 @@ from tilegrad.frontends.interface import Frontend
 from tilegrad_compiler.errors import Error
 
 
-def _loaded() -> list[Frontend]:
+def loaded_frontends() -> list[Frontend]:
     frontends: list[Frontend] = []
     if "torch" in sys.modules:
         from tilegrad.frontends.pytorch import PyTorch
@@ -23,12 +23,22 @@ def _loaded() -> list[Frontend]:
 
 
 def frontend_of(model: Any) -> Frontend:
-    for frontend in _loaded():
+    for frontend in loaded_frontends():
         if isinstance(model, frontend.library.nn.Module):
             return frontend
     raise Error(f"Invalid type {type(model).__name__} for the model: expected an nn.Module.")
 
 
 def seed_hosts(seed: int) -> None:
-    for frontend in _loaded():
+    for frontend in loaded_frontends():
         frontend.library.manual_seed(seed)
+
+
+def library_of(tensor: Any) -> Any:
+    return next(
+        (f.library for f in loaded_frontends() if isinstance(tensor, f.library.Tensor)), None
+    )
+
+
+def is_tensor(candidate: Any) -> bool:
+    return library_of(candidate) is not None

@@ -13,6 +13,7 @@ import numpy as np
 from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
+from tilegrad_compiler.errors import Error
 
 if TYPE_CHECKING:
     from tilegrad_compiler.capture.recorder import Recorder
@@ -71,6 +72,12 @@ class Frontend(ABC):
     @abstractmethod
     def without_chance(self, model: Any, draws: list[Tensor]) -> AbstractContextManager[Any]:
         """Makes a trace as random as the eager run before it, with which it shares `draws`."""
+
+    def call_on_host(
+        self, recorder: Recorder, name: str, layer: Any, args: Any, kwargs: Any
+    ) -> Any:
+        """Records a call of a module or function that the host makes eagerly, in each step."""
+        raise Error("tilegrad.CPU takes PyTorch models only.")
 
     def has_step_hooks(self, optimizer: Any) -> bool:
         return False

@@ -11,6 +11,7 @@ import torch
 from tilegrad.frontends.interface import Frontend
 from tilegrad.frontends.pytorch_chance import without_chance
 from tilegrad_compiler.capture.pytorch import private, types
+from tilegrad_compiler.capture.pytorch.host_operators import record_layer_on_host
 from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.errors import Error
@@ -82,6 +83,9 @@ class PyTorch(Frontend):
 
     def without_chance(self, model: Any, draws: list[Any]) -> AbstractContextManager[None]:
         return without_chance(draws)
+
+    def call_on_host(self, recorder: Any, name: str, layer: Any, args: Any, kwargs: Any) -> Any:
+        return record_layer_on_host(recorder, name, layer, args, kwargs)
 
     def has_step_hooks(self, optimizer: torch.optim.Optimizer) -> bool:
         return private.has_step_hooks(optimizer)

@@ -4,22 +4,35 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+import os
+import time
 import warnings
 from collections import deque
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tilegrad.backends.cpu import CpuExecutable, lower_for_cpu
+from tilegrad.backends.iteration import iterated
 from tilegrad.frontends.interface import Frontend, Tensor
+from tilegrad.logs import logger
 from tilegrad.options import Options
+from tilegrad.session import cache, strict
 from tilegrad.session.arguments import bind_call
 from tilegrad.session.optimizer import OptimizerLink
+from tilegrad.session.progress import showing_progress
+from tilegrad.session.state import Stores
+from tilegrad.session.tracing import batching_of, cut_to_micro_batch, output_modes, trace
 from tilegrad.session.variant import Variant, traits
 from tilegrad.session.watch import ContentWatch
 from tilegrad_compiler.capture.attributes import MEMBER_TABLES
 from tilegrad_compiler.capture.trees import flatten
+from tilegrad_compiler.errors import Error
 from tilegrad_compiler.passes.pipeline import Observer
-from tilegrad_compiler.training.step import build_step
+from tilegrad_compiler.training.assembly import assemble
+from tilegrad_compiler.training.collectives import Peers
+from tilegrad_compiler.training.program import Program
 
 MOST_VARIANTS = 16
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -40,9 +53,21 @@ class Session:
         self._signature = inspect.signature(model.forward)
         self.variants: deque[tuple[Any, Variant]] = deque(maxlen=MOST_VARIANTS)
         """With the conditions of their calls; the one used last comes first."""
+        self.saved_entry = b""
+        """A cache entry from a file, which counts as compiled."""
+        self.last_call: tuple[Arguments, Keywords] | None = None
+        self.compilation_seconds = 0.0
         self._compilations = 0
-        self._random_state = np.array([self._seed(), 0], np.int64)
+        self._first_call: strict.CallShape | None = None
+        self._peers: Peers | None = None
+        # Each process counts its steps in a range of its own, and so draws other numbers.
+        self.random_state = np.array([self._seed(), options.Distributed.processId << 40], np.int64)
+        self.stores = Stores(link, self.random_state, {})
         self._watch_structure()
+
+    def clear(self) -> None:
+        self.variants.clear()
+        self.saved_entry, self._first_call = b"", None
 
     def prepare(self, args: Arguments, kwargs: Keywords) -> tuple[Variant, list[Tensor]]:
         """The program for a call, and the call's tensors."""
@@ -55,9 +80,15 @@ class Session:
                 if position:
                     del self.variants[position]
                     self.variants.appendleft((conditions, variant))
+                self.last_call = args, kwargs
                 return variant, tensors
-        variant = self.compile(args, kwargs, unobserved)
+        name = getattr(self._options, "model_name", type(self._model).__name__)
+        with showing_progress(
+            name, unobserved, self._options.show_compilation_progress_bar
+        ) as observe:
+            variant = self.compile(args, kwargs, observe)
         self.variants.appendleft((conditions, variant))
+        self.last_call = args, kwargs
         self._compilations += 1
         if self._compilations == MOST_VARIANTS + 1:
             warnings.warn(
@@ -69,13 +100,66 @@ class Session:
         return variant, tensors
 
     def compile(self, args: Arguments, kwargs: Keywords, observe: Observer) -> Variant:
-        frontend, link = self._frontend, self._link
-        if link:
-            link.refresh()
-        call = bind_call(self._signature, args, kwargs)
-        recorder = frontend.recorder(self._model)
-        program = build_step(recorder, self._model, call, link.groups() if link else None, observe)
-        return Variant(program, frontend, self._options, link, self._random_state, observe)
+        frontend, options, started = self._frontend, self._options, time.perf_counter()
+        tensor_type, shape = frontend.library.Tensor, None
+        if options.use_model:
+            shape = strict.CallShape(bind_call(self._signature, args, kwargs), tensor_type)
+            (self._first_call or shape).check(shape)
+        training = self._link.training(self._model, options) if self._link else None
+        batching, call = batching_of(options, training), bind_call(self._signature, args, kwargs)
+        cut_to_micro_batch(call, tensor_type, batching.iterations * batching.pieces)
+        step, context = trace(self._model, frontend, options, training, call, observe)
+        if options.use_model or options.offline_target:
+            strict.check_for_ipu(step, context, training is not None)
+        if options.use_model:
+            raise Error("This version has no IPU simulator. Leave it off to run on onnxruntime.")
+        modes = output_modes(step, options)
+        keeping = {name: keeping for name, (keeping, _) in modes.items()}
+        program = assemble(step, training, batching, keeping, self._joined_peers())
+        observe("update", program.graph)
+        variant = Variant(step, program, batching, {k: n for k, (_, n) in modes.items()}, frontend)
+        variant.load(*self._executable(program, batching.iterations, observe), self.stores)
+        self._first_call, self.compilation_seconds = shape, time.perf_counter() - started
+        logger.info("Compiled %s in %.2f s", type(self._model).__name__, self.compilation_seconds)
+        return variant
+
+    def _executable(
+        self, program: Program, iterations: int, observe: Observer
+    ) -> tuple[CpuExecutable, str | None]:
+        options, graph, threads = self._options, program.graph, self._frontend.threads()
+        folder, key = options.cache_path, cache.key_of(graph, options.native_kernels, iterations)
+        if key and (
+            image := cache.unsealed(key, self.saved_entry)
+            or (folder and cache.read_entry(folder, key))
+        ):
+            return CpuExecutable(image, threads), key
+        lower_for_cpu(graph, options.native_kernels, observe)
+        if iterations > 1 and graph.outputs:
+            graph = iterated(graph, iterations, program.arguments, program.carried)
+        executable = CpuExecutable(graph, threads)
+        if path := os.environ.get("POPTORCH_EXPORT_PROTO_FILE"):
+            cache.write_whole(Path(path), executable.image.model)
+        if key and folder:
+            cache.write_entry(folder, key, executable.image)
+        return executable, key
+
+    def _joined_peers(self) -> Peers | None:
+        """The first time, all processes take the first one's weights."""
+        options = self._options
+        if (
+            self._link
+            and options.Distributed.numProcesses > 1
+            and not (self._peers or options.offline_target)
+        ):
+            from tilegrad.distributed import peers_of
+
+            peers = peers_of(options)
+            for array in map(
+                self._frontend.to_numpy, (*self._model.parameters(), *self._model.buffers())
+            ):
+                array[...] = peers.take_first(array)
+            self._peers = peers
+        return self._peers
 
     def _conditions(self, args: Arguments, kwargs: Keywords) -> tuple[Any, list[Tensor]]:
         if kwargs:  # into the order of the signature, which is the order of the graph's inputs
@@ -84,10 +168,7 @@ class Session:
         tensors: list[Tensor] = []
         tensor_type = self._frontend.library.Tensor
         trees = [flatten(argument, tensor_type, tensors) for argument in (*args, *kwargs.values())]
-        training = None
-        if self._link:
-            self._link.refresh()
-            training = self._link.rules, [list(map(id, group)) for group in self._link.members()]
+        training = self._link and self._link.conditions()
         return (traits(tensors), trees, list(kwargs), training, self._frontend.modes()), tensors
 
     def _watch_structure(self) -> None:
@@ -96,6 +177,6 @@ class Session:
         self._structure = ContentWatch([*tables, *self._frontend.global_hooks()])
 
     def _seed(self) -> int:
-        given = getattr(self._options, "random_seed", None)
-        entropy = self._frontend.entropy() if given is None else str(given).encode()
-        return int.from_bytes(hashlib.sha256(entropy).digest()[:8]) >> 1
+        if (given := getattr(self._options, "random_seed", None)) is not None:
+            return int(given % 2**63)
+        return int.from_bytes(hashlib.sha256(self._frontend.entropy()).digest()[:8]) >> 1

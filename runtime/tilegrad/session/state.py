@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,24 @@ from tilegrad_compiler.training.program import (
     HostTensor,
     Hyperparameter,
     OptimizerState,
+    OwnState,
+    ReplicaCopies,
     Slot,
 )
+
+
+class Stores(NamedTuple):
+    """Where the state lives that the model does not hold."""
+
+    link: OptimizerLink | None
+    random_state: NDArray
+    own: dict[str, NDArray]
+
+    def kept(self, name: str, initial: NDArray) -> NDArray:
+        old = self.own.get(name)
+        if old is None or (old.shape, old.dtype) != (initial.shape, initial.dtype):
+            self.own[name] = initial.copy()
+        return self.own[name]
 
 
 class StateBinding:
@@ -26,10 +43,10 @@ class StateBinding:
         slots: Mapping[str, Slot],
         written: set[str],
         frontend: Frontend,
-        link: OptimizerLink | None,
-        random_state: NDArray,
+        stores: Stores,
     ) -> None:
-        self._frontend, self._link = frontend, link
+        self._frontend, self._link = frontend, (link := stores.link)
+        rules = link.rule_by_parameter() if link else {}
         self.arrays: dict[str, NDArray] = {}
         self._tensors: list[Tensor] = []
         self._written: list[Tensor] = []
@@ -39,13 +56,19 @@ class StateBinding:
             if isinstance(slot, HostTensor):
                 self._share(name, slot.tensor, name in written)
             elif isinstance(slot, OptimizerState) and link:
-                tensor, is_new = link.state_tensor(*slot)
+                tensor, is_new = link.state_tensor(*slot, rules[id(slot.parameter)])
                 self._share(name, tensor, True)
                 self._unpublished += [(slot, tensor)] * is_new
             elif isinstance(slot, Hyperparameter) and link:
                 self.arrays[name] = link.settings[slot.group][slot.position, ...]
+            elif isinstance(slot, OwnState):
+                self.arrays[name] = stores.kept(name, slot.initial)
+            elif isinstance(slot, ReplicaCopies):
+                self.arrays[name] = stores.kept(
+                    name, np.stack([frontend.to_numpy(slot.tensor)] * slot.count)
+                )
             else:
-                self.arrays[name] = random_state
+                self.arrays[name] = stores.random_state
         self._storages = [tensor.detach() for tensor in self._tensors]
         self._is_set_to = frontend.library.Tensor.is_set_to
         self._watch_optimizer()

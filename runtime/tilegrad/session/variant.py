@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tilegrad.backends.cpu import CpuExecutable, lower_for_cpu
+from tilegrad.backends.cpu import CpuExecutable
+from tilegrad.backends.iteration import TURNS
 from tilegrad.frontends.interface import Frontend, Tensor
-from tilegrad.options import Options
-from tilegrad.session.optimizer import OptimizerLink
-from tilegrad.session.state import StateBinding
+from tilegrad.session.state import StateBinding, Stores
 from tilegrad.session.watch import AttributeWatch
 from tilegrad_compiler.capture.trees import unflatten
 from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.core.shapes import fixed_shape
 from tilegrad_compiler.errors import Error
-from tilegrad_compiler.passes.pipeline import Observer
-from tilegrad_compiler.training.program import NEXT, HostTensor, Program
+from tilegrad_compiler.graph.nodes import value_of
+from tilegrad_compiler.training.batching import Batching
+from tilegrad_compiler.training.program import NEXT, Program
+from tilegrad_compiler.training.step import TracedStep
 
 
 def traits(tensors: Sequence[Tensor]) -> list[Any]:
@@ -30,42 +33,60 @@ def _lies_plainly(x: Tensor) -> bool:
 
 
 class Variant:
+    """Made before the program's graph is lowered, and then given its executable."""
+
     def __init__(
         self,
+        step: TracedStep,
         program: Program,
+        batching: Batching,
+        periods: Mapping[str, int],
         frontend: Frontend,
-        options: Options,
-        link: OptimizerLink | None,
-        random_state: NDArray,
-        observe: Observer,
     ) -> None:
-        graph = program.graph
-        written = {str(y.name).removesuffix(NEXT) for y in graph.outputs} & program.state.keys()
-        lower_for_cpu(graph, options.native_kernels, observe)
-        self._executable = CpuExecutable(graph, frontend.threads())
-        slots = {name: slot for name, slot in program.state.items() if self._executable.uses(name)}
-        self._binding_arguments = slots, written, frontend, link, random_state
-        self._frontend, self.loss_place = frontend, program.loss_place
-        self._arguments, self._written_arguments = program.arguments, program.written_arguments
-        self._result_tree, self._reads_strides = program.result_tree, program.reads_strides
+        self._frontend, self._batching, self._periods = frontend, batching, periods
+        self._is_plain = batching.iterations == batching.accumulation == batching.replicas == 1
+        self._slots, self._outputs, self._arguments = (
+            program.state,
+            program.outputs,
+            program.arguments,
+        )
+        self._written = {
+            str(y.name).removesuffix(NEXT) for y in program.graph.outputs
+        } & program.state.keys()
+        types = {x.name: value_of(x) for x in program.graph.inputs}
+        self._loop_inputs = {TURNS: np.zeros(batching.iterations, bool)} | {
+            name: np.zeros(fixed_shape(types[name].shape), types[name].dtype)
+            for name in program.carried.values()
+        }
+        self._written_arguments, self._anchors = step.written_arguments, step.anchors
+        self._result_tree, self._reads_strides = step.result_tree, step.reads_strides
         self._results = [
             (name, frontend.loss_from_numpy if name == "loss" else frontend.from_numpy)
-            for name in program.results
+            for name in step.results
         ]
-        self._tensors = [s.tensor for s in program.state.values() if isinstance(s, HostTensor)]
+        self._tensors = [state.host for state in step.state.values()]
         self._traits = traits(self._tensors)
-        self._attributes = AttributeWatch(program.reads)
+        self._attributes = AttributeWatch(step.reads)
+        self.loss_place, self.tensor_names = step.loss_place, step.tensor_names
+        self.result_count = len(step.results)
+        self.anchored: dict[str, Tensor] = {}
+        """From the latest run."""
+
+    def load(self, executable: CpuExecutable, key: str | None, stores: Stores) -> None:
+        self.executable, self.key, self._stores = executable, key, stores
+        self._slots = {name: slot for name, slot in self._slots.items() if executable.uses(name)}
+        executable.bind(self._loop_inputs)
         self.bind_state()
 
     def fits_model(self) -> bool:
         return self._attributes.holds() and traits(self._tensors) == self._traits
 
     def bind_state(self) -> None:
-        self._state = StateBinding(*self._binding_arguments)
-        self._executable.bind(self._state.arrays)
+        self._state = StateBinding(self._slots, self._written, self._frontend, self._stores)
+        self.executable.bind(self._state.arrays)
 
     def run(self, tensors: Sequence[Tensor]) -> Any:
-        frontend = self._frontend
+        frontend, iterations = self._frontend, self._batching.iterations
         if self._reads_strides and not all(map(_lies_plainly, (*tensors, *self._tensors))):
             raise Error(
                 "The model uses as_strided, so its inputs and weights must be contiguous and "
@@ -73,11 +94,40 @@ class Variant:
             )
         if not self._state.holds():
             self.bind_state()
-        arrays = (np.asarray(frontend.to_numpy(x), order="C") for x in tensors)
-        self._executable.bind(dict(zip(self._arguments, arrays, strict=True)))
+        arrays = [np.asarray(frontend.to_numpy(x), order="C") for x in tensors]
+        if iterations > 1:
+            arrays = [x.reshape(iterations, len(x) // iterations, *x.shape[1:]) for x in arrays]
+        self.executable.bind(dict(zip(self._arguments, arrays, strict=True)))
         self._state.before_run()
-        outputs = self._executable.run()
+        try:
+            outputs = self.executable.run()
+        except BaseException:
+            if iterations > 1:  # the updates before the failure stand
+                self._state.after_run()
+            raise
         self._state.after_run()
         for position, name in self._written_arguments.items():
-            tensors[position].detach().copy_(frontend.from_numpy(outputs[name]))
+            new = self._for_each_piece(outputs[name], name).reshape(tensors[position].shape)
+            tensors[position].detach().copy_(frontend.from_numpy(new))
+        if not self._is_plain:
+            outputs = {name: self._joined(outputs[name], name) for name in self._outputs}
+        if self._anchors:
+            self.anchored = {
+                k: frontend.from_numpy(outputs[name]) for k, name in self._anchors.items()
+            }
         return unflatten(self._result_tree, (wrap(outputs[name]) for name, wrap in self._results))
+
+    def _for_each_piece(self, array: NDArray, name: str) -> NDArray:
+        """Of the replicas that share an input, the first."""
+        chunks, shape = self._batching.chunks, fixed_shape(self._outputs[name].like.shape)
+        rounds = array.reshape(
+            self._batching.iterations * self._batching.accumulation, len(chunks), *shape
+        )
+        return rounds[:, [chunks.index(chunk) for chunk in sorted(set(chunks))]]
+
+    def _joined(self, array: NDArray, name: str) -> NDArray:
+        """The micro-batches that are asked for, end to end."""
+        shape, period = fixed_shape(self._outputs[name].like.shape), self._periods[name]
+        array = np.ascontiguousarray(array[period - 1 :: period]) if period > 1 else array
+        count = math.prod(array.shape[: array.ndim - len(shape)])
+        return array.reshape(shape if count == 1 else (count * math.prod(shape[:1]), *shape[1:]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,10 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from tilegrad.enums import OutputMode
 from tilegrad.executor import PoplarExecutor
 from tilegrad.frontends import frontend_of
 from tilegrad.frontends.interface import Frontend, Tensor
 from tilegrad.options import Options
+from tilegrad.session.arguments import bind_call
+from tilegrad.settings.groups import DistributedOptions
 from tilegrad.verification.probes import Probes, gradient_of, is_gradient
 from tilegrad_compiler.capture.active import noting_losses
 from tilegrad_compiler.capture.trees import flatten
@@ -52,9 +56,21 @@ def verify(
     """Compares one compiled step with eager, on copies. Raises `MismatchError` if they differ.
 
     Without an optimizer it trains with SGD, or compares the forward pass if there is no loss.
+    The inputs are those of a call, of which it takes the first micro-batch.
     """
+    from tilegrad.session.tracing import batching_of, cut_to_micro_batch  # brings in onnx
+
     model = model.model if isinstance(model, PoplarExecutor) else model
-    frontend, call = frontend_of(model), (inputs, keywords)
+    frontend, options = frontend_of(model), (options or Options()).clone()
+    bound, batching = (
+        bind_call(inspect.signature(model.forward), inputs, keywords),
+        batching_of(options, None),
+    )
+    cut_to_micro_batch(bound, frontend.library.Tensor, batching.iterations * batching.pieces)
+    call = bound.args, bound.kwargs
+    options._values |= {"device_iterations": 1, "replication_factor": 1, "input_group_size": 1}
+    options.outputMode(OutputMode.All).Training.gradientAccumulation(1)
+    options._set("Distributed", DistributedOptions().disable())
     if optimizer is None and (parameters := list(model.parameters())):
         try:
             sgd = frontend.library.optim.SGD(parameters, lr=0.01)
@@ -98,7 +114,7 @@ class _Trial:
         step = PoplarExecutor(compiled.model, self._options, self._trains, compiled.optimizer)
         args, kwargs = copy.deepcopy(call)
         step(*args, **kwargs)
-        place = step._open().variants[0][1].loss_place
+        place = step._variant("verify").loss_place
         if place:
             losses[place.is_result][place.position].backward()
         expected = self._arrays(self._eager.probes.seen)

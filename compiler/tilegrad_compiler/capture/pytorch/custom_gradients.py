@@ -151,9 +151,7 @@ def inner_gradients(
 
 
 def _gradient_tensor(recorder: TorchRecorder, g: Value, differentiable: bool) -> Tensor:
-    if not differentiable:
-        return recorder.stand_in(op.StopGradient(g))
-    return recorder.stand_in(g).requires_grad_().clone()  # no leaf, so it can be written to
+    return recorder.differentiable(g) if differentiable else recorder.stand_in(op.StopGradient(g))
 
 
 def refuse_node_hooks(tensors: Iterable[Tensor]) -> None:

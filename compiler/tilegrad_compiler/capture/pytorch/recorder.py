@@ -18,7 +18,7 @@ from tilegrad_compiler.capture.pytorch.lowering import LoweringMode
 from tilegrad_compiler.capture.pytorch.types import TORCH_TYPES, numpy_type
 from tilegrad_compiler.capture.recorder import Recorder
 from tilegrad_compiler.core.shapes import fixed_shape
-from tilegrad_compiler.core.values import Value
+from tilegrad_compiler.core.values import Value, op
 from tilegrad_compiler.errors import Error
 
 
@@ -82,6 +82,13 @@ class TorchRecorder(Recorder):
             if isinstance(like, torch.nn.Parameter):
                 private.mark_as_parameter(fake)
         self.bind(fake, Alias(value))
+        return fake
+
+    def differentiable(self, value: Value) -> torch.Tensor:
+        fake = self.stand_in(value)
+        with self.paused():  # a clone is no leaf, so it can be written to
+            fake = fake.requires_grad_(fake.is_floating_point()).clone()
+        self.bind(fake, Alias(op.Identity(value)))
         return fake
 
     def bind(self, fake: torch.Tensor, alias: Alias) -> None:

@@ -1,0 +1,84 @@
+"""A choice at run time between two routines, of which only one runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+from tilegrad_compiler.autodiff.walk import backward
+from tilegrad_compiler.core.dtypes import BOOL, FLOATS
+from tilegrad_compiler.core.routines import Routine, Tracer
+from tilegrad_compiler.core.values import (
+    Inputs,
+    Thunks,
+    Value,
+    apply,
+    current_interpreter,
+    interpreting,
+    op,
+    zeros_like,
+)
+from tilegrad_compiler.operators.table import composite, gradient, require
+
+Values = Sequence[Value]
+Way = Callable[[], Values]
+
+
+def branch(condition: Value, then: Way, otherwise: Way) -> list[Value]:
+    """Both functions are traced. They use values from outside, and give results alike."""
+    require(condition.size == 1, f"A condition must have one element, but is {condition}.")
+    ways = []
+    for way in (then, otherwise):
+        with interpreting(tracer := Tracer()):
+            ways.append(Routine([], tracer.steps, way()))
+    first, second = (list(map(repr, way.outputs)) for way in ways)
+    require(first == second, f"The results of two branches must correspond: {first}, {second}.")
+    return _run(condition.cast(BOOL).reshape(), ways, {}) if first else []
+
+
+def _run(condition: Value, ways: Sequence[Routine], actual: dict[Value, Value]) -> list[Value]:
+    """Gives both ways the same inputs, for which `actual` may have other values."""
+    shared = list(dict.fromkeys(x for way in ways for x in way.captured))
+    then, otherwise = (Routine(shared, way.steps, way.outputs) for way in ways)
+    operands = (actual.get(x, x) for x in shared)
+    return list(apply("Branch", condition, *operands, then=then, otherwise=otherwise))
+
+
+def _branch_type(*_: Value, then: Routine, otherwise: Routine) -> Values:
+    return [Value(y.shape, y.dtype) for y in then.outputs]
+
+
+@composite("Branch", infer=_branch_type, widens=False)
+def _both_ways(condition: Value, *inputs: Value, then: Routine, otherwise: Routine) -> Values:
+    if (known := current_interpreter().known(condition)) is not None:
+        return (then if known else otherwise)(*inputs)
+    pairs = zip(then(*inputs), otherwise(*inputs), strict=True)
+    return [op.Where(condition, *pair) for pair in pairs]
+
+
+@gradient("Branch")
+def _branch_gradient(
+    g: Value | Inputs,
+    y: object,
+    condition: Value,
+    *inputs: Value,
+    then: Routine,
+    otherwise: Routine,
+) -> Thunks:
+    floats, reached = [x for x in then.inputs if x.dtype in FLOATS], set()
+
+    def backwards(way: Routine) -> Routine:
+        pairs = zip(way.outputs, [g] if isinstance(g, Value) else g, strict=True)
+        with interpreting(tracer := Tracer()):
+            found = backward(way.steps, [(y, seed) for y, seed in pairs if seed], floats)
+            gradients = [found.get(x) or zeros_like(x) for x in floats]
+        reached.update(found)
+        return Routine([], [*way.steps, *tracer.steps], gradients)
+
+    @cache
+    def gradients() -> dict[Value, Value]:
+        actual = dict(zip(then.inputs, inputs, strict=True))
+        results = _run(condition, [backwards(then), backwards(otherwise)], actual)
+        return {x: result for x, result in zip(floats, results, strict=True) if x in reached}
+
+    return [None, *(partial(lambda x: gradients().get(x), x) for x in then.inputs)]

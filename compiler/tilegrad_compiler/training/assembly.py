@@ -1,0 +1,200 @@
+"""Makes the program of one weight update from a traced micro-batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tilegrad_compiler.core.dtypes import FLOAT32, FLOAT64, INT64
+from tilegrad_compiler.core.values import Origin, Value, constant, interpreting, op
+from tilegrad_compiler.functions.shaping import select
+from tilegrad_compiler.graph.builder import RANDOM_STATE, GraphBuilder
+from tilegrad_compiler.graph.nodes import Traced
+from tilegrad_compiler.operators.layout import narrow
+from tilegrad_compiler.training import gradients as processing
+from tilegrad_compiler.training.batching import Batching, MicroBatches, Outcome
+from tilegrad_compiler.training.collectives import Exchanges, Peers
+from tilegrad_compiler.training.optimizers import SHARED_SETTINGS, Training, UpdateRule
+from tilegrad_compiler.training.program import (
+    NEXT,
+    HostTensor,
+    Hyperparameter,
+    Keeping,
+    OptimizerState,
+    Output,
+    OwnState,
+    Program,
+    RandomState,
+    ReplicaCopies,
+    Slot,
+)
+from tilegrad_compiler.training.step import TracedStep
+
+
+def assemble(
+    step: TracedStep,
+    training: Training | None,
+    batching: Batching | None = None,
+    keeping: Mapping[str, Keeping] | None = None,
+    peers: Peers | None = None,
+) -> Program:
+    """By default the program takes one micro-batch. `keeping` is by output, or else `all`."""
+    assembly = _Assembly(step, training, batching or Batching(), keeping or {})
+    with interpreting(assembly.builder):
+        return assembly.build(peers)
+
+
+class _Assembly:
+    def __init__(
+        self,
+        step: TracedStep,
+        training: Training | None,
+        batching: Batching,
+        keeping: Mapping[str, Keeping],
+    ) -> None:
+        self.step, self.training, self.batching = step, training, batching
+        self.keeping = {k: keeping.get(k, "all") for k in (*step.outputs, *step.updated_anchors)}
+        self.builder = GraphBuilder()
+        self.program = Program(self.builder.graph, list(step.arguments))
+        self.state = {k: self._input(k, s.value, HostTensor(s.host)) for k, s in step.state.items()}
+        self.next: dict[Traced, Value] = {}
+        self.loops = batching.accumulation * batching.replicas > 1
+
+    def build(self, peers: Peers | None) -> Program:
+        step, builder = self.step, self.builder
+        inputs: dict[Value, Value] = {s.value: self.state[k] for k, s in step.state.items()}
+        if step.random_state:
+            inputs[step.random_state] = builder.continue_random_streams(step.streams)
+        if step.loss_scale:
+            inputs[step.loss_scale] = self._loss_scale()
+        outcome = self._micro_batches(MicroBatches(step, self.batching, self.keeping, inputs))
+        builder.origin = Origin(phase="update")
+        if peers:
+            outcome = self._exchanged(outcome, peers)
+        self.next |= {self.state[name]: value for name, value in outcome.changed.items()}
+        if self.training:
+            self._update(self.training, outcome, step.loss_scale and inputs[step.loss_scale])
+        for name, weight in step.updated_anchors.items():
+            outcome.outputs[name] = self._for_each_micro_batch(name, self.next[self.state[weight]])
+        for name, value in outcome.outputs.items():
+            self._output(name, value)
+        if isinstance(random_state := builder.random_state, Traced):
+            self.program.state[RANDOM_STATE] = RandomState()
+            self.next[random_state] = random_state + constant([0, 1], INT64)
+        for old, new in self.next.items():
+            builder.output(f"{old.source.name}{NEXT}", new)
+        return self.program
+
+    def _input(self, name: str, like: Value, slot: Slot) -> Traced:
+        value = self.builder.input(name, like)
+        self.program.state[str(value.source.name)] = slot
+        return value
+
+    def _setting(self, name: str) -> Value:
+        slot = Hyperparameter(None, SHARED_SETTINGS.index(name))
+        return self._input(f"optimizer.{name}", Value((), FLOAT64), slot)
+
+    def _loss_scale(self) -> Value:
+        scale = self._setting("loss_scaling").cast(FLOAT32)
+        if not (self.training and self.training.adapts_scale):
+            return scale
+        slot = OwnState(processing.FIRST_ADAPTATION)
+        self.adaptation = self._input(
+            "optimizer.loss_scale_adaptation", constant(slot.initial), slot
+        )
+        return processing.adapted_scale(scale, self.adaptation)
+
+    def _micro_batches(self, micro_batches: MicroBatches) -> Outcome:
+        step, pieces = self.step, self.batching.pieces
+        arguments = [
+            self.builder.input(
+                k, Value((x.shape[0] * pieces, *x.shape[1:]), x.dtype) if x.ndim else x
+            )
+            for k, x in step.arguments.items()
+        ]
+        if not self.loops:
+            return micro_batches.one(arguments, [self.state[name] for name in step.changed], None)
+        copies = {name: self._replica_copies(name) for name in step.changed}
+        rows = {name: self._for_each_replica(self.state[name], copies[name]) for name in copies}
+        outcome = micro_batches.all(arguments, rows, self.training and self.training.accumulator)
+        for name, value in outcome.changed.items():
+            if others := copies[name]:
+                self.next[others] = narrow(value, 0, 1, self.batching.replicas)
+        return outcome._replace(changed={k: select(x, 0, 0) for k, x in outcome.changed.items()})
+
+    def _replica_copies(self, name: str) -> Traced | None:
+        """Buffers that are not shared go their own ways. Weights are always shared."""
+        (host, x), count = self.step.state[name], self.batching.replicas - 1
+        if self.batching.shares_buffers or not count or name in self.step.gradients:
+            return None
+        like = Value((count, *x.shape), x.dtype)
+        return self._input(f"{name}.replicas", like, ReplicaCopies(host, count))
+
+    def _for_each_replica(self, first: Value, others: Value | None) -> Value:
+        if others is None:
+            return first.expand(self.batching.replicas, *first.shape)
+        return op.Concat(first.reshape(1, *first.shape), others, axis=0)
+
+    def _for_each_micro_batch(self, name: str, x: Value) -> Value:
+        if not self.loops:
+            return x
+        rounds, keeping = self.batching.accumulation, self.keeping[name]
+        x = x * rounds if keeping == "sum" else x
+        return x.expand(*[rounds] * (keeping == "all"), self.batching.replicas, *x.shape)
+
+    def _exchanged(self, outcome: Outcome, peers: Peers) -> Outcome:
+        exchange, share = Exchanges(), 1 / peers.count if self.batching.is_mean else 1
+        totals = exchange(peers.add_up, processing.scaled(outcome.gradients, constant(share)))
+        votes = exchange(peers.add_up, {k: x.cast(INT64) for k, x in outcome.conditions.items()})
+        shared = {
+            k: x for k, x in outcome.changed.items() if self.batching.shares_buffers or k in totals
+        }
+        changed = outcome.changed | exchange(peers.take_first, shared)
+        return Outcome(outcome.outputs, changed, totals, {k: x > 0 for k, x in votes.items()})
+
+    def _update(self, training: Training, outcome: Outcome, scale: Value | None) -> None:
+        gradients, conditions = outcome.gradients, outcome.conditions
+        if scale:
+            gradients = processing.scaled(gradients, 1 / scale)
+        if scale and training.adapts_scale:
+            is_finite = processing.all_finite(gradients)
+            conditions = {k: conditions.get(k, is_finite) & is_finite for k in gradients}
+            self.next[self.adaptation] = processing.next_adaptation(
+                self.adaptation, scale, is_finite
+            )
+        if training.clips:
+            gradients = processing.clipped(gradients, self._setting("max_grad_norm"))
+        names = {id(state.host): name for name, state in self.step.state.items()}
+        for number, (rule, parameters) in enumerate(training.groups):
+            settings = [
+                self._input(
+                    f"optimizer.{number}.{key}", Value((), FLOAT64), Hyperparameter(number, i)
+                )
+                for i, key in enumerate(rule.hyperparameters)
+            ]
+            for name in dict.fromkeys(names.get(id(p), "") for p in parameters):
+                if name in gradients:
+                    self._update_one(name, rule, gradients[name], settings, conditions.get(name))
+        self.builder.origin = Origin(phase="update")
+
+    def _update_one(
+        self, name: str, rule: UpdateRule, g: Value, settings: list[Traced], condition: Value | None
+    ) -> None:
+        self.builder.origin = Origin(name, phase="update")
+        weight, host = self.state[name], self.step.state[name].host
+        state = [
+            self._input(
+                f"optimizer.{name}.{key}", rule.type_of(key, weight), OptimizerState(host, key)
+            )
+            for key in rule.state
+        ]
+        new = rule.apply(self.next.get(weight, weight), g, settings, state, condition)
+        self.next.update(zip((weight, *state), new, strict=True))
+
+    def _output(self, name: str, value: Value) -> None:
+        like = self.step.outputs.get(name) or self.state[self.step.updated_anchors[name]]
+        keeping, before = self.keeping[name], None
+        if self.batching.iterations > 1 and keeping != "all":
+            before = self.builder.input(f"{name}.before", value)
+            self.program.carried[name] = str(before.source.name)
+        self.builder.output(name, before + value if before and keeping == "sum" else value)
+        self.program.outputs[name] = Output(keeping, Value(like.shape, like.dtype))

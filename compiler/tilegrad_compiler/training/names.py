@@ -1,0 +1,31 @@
+"""The names by which users anchor a step's tensors, in PopTorch's style."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from tilegrad_compiler.core.values import Step, Value
+from tilegrad_compiler.operators.gradient_flow import MARKERS
+
+GRADIENT, UPDATED = "Gradient___", "UpdatedVar___"
+
+
+def named_values(
+    forward: Iterable[Step],
+    inputs: Mapping[str, Value],
+    arguments: Sequence[Value],
+    with_modules: bool,
+) -> dict[str, Value]:
+    """Inputs keep their names, and are `input`, `input/1`… too. The rest are like `fc/Gemm:0`."""
+    names = {f"input/{i}" if i else "input": x for i, x in enumerate(arguments)} | dict(inputs)
+    counts: Counter[str] = Counter()
+    for step in forward:
+        if step.operator.name != "Identity" and step.operator.name not in MARKERS:
+            module = step.origin.module.replace(".", "/") * with_modules
+            parts = dict(step.origin.hints).get("scope"), module, step.operator.name
+            prefix = "/".join(filter(None, parts))
+            for y in step.outputs:
+                names[f"{prefix}:{counts[prefix]}"] = y
+                counts[prefix] += 1
+    return names

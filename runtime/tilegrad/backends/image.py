@@ -1,0 +1,45 @@
+"""A lowered graph as plain data, which is all that running it takes."""
+
+from __future__ import annotations
+
+import json
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from tilegrad_compiler.core.shapes import fixed_shape
+from tilegrad_compiler.graph.checks import to_model
+from tilegrad_compiler.graph.nodes import origin_of, value_of
+
+
+class Image(NamedTuple):
+    model: bytes
+    inputs: dict[str, int]
+    """ONNX's number for the type of each."""
+    outputs: dict[str, tuple[int, tuple[int, ...]]]
+    """The type and shape of each."""
+    failures: dict[str, tuple[str, str]]
+    """For each node, the user's line, and what it means if the node fails, where we know."""
+
+    @staticmethod
+    def of(graph: ir.Graph) -> Image:
+        for unused in [x for x in graph.inputs if not x.uses()]:
+            graph.inputs.remove(unused)
+        origins = {str(node.name): origin_of(node) for node in graph.all_nodes()}
+        return Image(
+            to_model(graph).SerializeToString(),
+            {str(x.name): int(x.dtype or 0) for x in graph.inputs},
+            {
+                str(y.name): (int(y.dtype or 0), fixed_shape(value_of(y).shape))
+                for y in graph.outputs
+            },
+            {name: (str(origin), origin.complaint) for name, origin in origins.items()},
+        )
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self[1:]).encode() + b"\n" + self.model
+
+    @staticmethod
+    def from_bytes(data: bytes) -> Image:
+        header, _, model = data.partition(b"\n")
+        return Image(model, *json.loads(header))

@@ -1,0 +1,55 @@
+"""Puts a lowered step in a loop, so that one run makes all of a call's iterations."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from tilegrad_compiler.core.dtypes import BOOL
+from tilegrad_compiler.core.values import Value
+from tilegrad_compiler.graph.builder import GraphBuilder
+from tilegrad_compiler.graph.nodes import Traced, value_of
+from tilegrad_compiler.passes.loops import prefix_names
+
+TURNS = "iterations"
+"""The input of [count] booleans that gives the loop its length."""
+
+
+def iterated(
+    step: ir.Graph, count: int, arguments: Sequence[str], carried: Mapping[str, str]
+) -> ir.Graph:
+    """Arguments and outputs get an axis for the iterations, except outputs that are carried.
+
+    State stays outside the loop, so every iteration writes to the same storage.
+    """
+    builder, inner = GraphBuilder(), {str(x.name): x for x in step.inputs}
+    inner[TURNS] = GraphBuilder(step).input(TURNS, Value((), BOOL)).source
+    outputs = {str(y.name): y for y in step.outputs}
+    rows = [TURNS, *(name for name in arguments if inner[name].uses())]
+    outer = {}
+    for name, x in inner.items():
+        like = value_of(x)
+        outer[name] = builder.input(
+            name, Value((count, *like.shape), like.dtype) if name in rows else like
+        ).source
+    parameters = [*carried.values(), *rows]
+    for name in inner.keys() - parameters:
+        inner[name].replace_all_uses_with(outer[name])
+    results = [*carried, *(name for name in outputs if name not in carried)]
+    step.inputs.clear()
+    step.inputs.extend(inner[name] for name in parameters)
+    step.outputs.clear()
+    step.outputs.extend(outputs[name] for name in results)
+    prefix_names(step, "node_Iteration_0/")
+
+    attributes = {"body": step, "num_scan_inputs": len(rows)}
+    loop = ir.node(
+        "Scan", [outer[name] for name in parameters], attributes, num_outputs=len(results)
+    )  # type: ignore[arg-type]
+    builder.graph.append(loop)
+    for name, y in zip(results, loop.outputs, strict=True):
+        like, y.name = value_of(outputs[name]), name
+        Traced(y, like if name in carried else Value((count, *like.shape), like.dtype))
+        builder.graph.outputs.append(y)
+    return builder.graph

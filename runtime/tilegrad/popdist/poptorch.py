@@ -1,0 +1,38 @@
+"""Options whose replication and process identity come from the launcher."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import tilegrad
+from tilegrad import popdist
+from tilegrad.settings.groups import DistributedOptions
+
+
+def _refusing(name: str) -> Callable[..., Any]:
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        raise tilegrad.Error(
+            f"Cannot call `{name}` with popdist.poptorch.Options: the launcher decides."
+        )
+
+    return refuse
+
+
+class _FixedDistribution(DistributedOptions):
+    configureProcessId = _refusing("configureProcessId")
+    setEnvVarNames = _refusing("setEnvVarNames")
+    disable = _refusing("disable")
+
+
+class Options(tilegrad.Options):
+    """`ipus_per_replica` is only recorded: a model's blocks say how many IPUs it takes."""
+
+    useIpuId = _refusing("useIpuId")
+    replicationFactor = _refusing("replicationFactor")
+
+    def __init__(self, ipus_per_replica: int | None = None) -> None:
+        super().__init__()
+        self._set("ipus_per_replica", ipus_per_replica or popdist.getNumIpusPerReplica(), int)
+        self._set_count("replication_factor", popdist.getNumLocalReplicas())
+        self._set("Distributed", _FixedDistribution())
