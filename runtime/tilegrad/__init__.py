@@ -29,6 +29,7 @@ from tilegrad.extensions import (
     registerPreCompileHook,
 )
 from tilegrad.hardware import ipuHardwareIsAvailable, ipuHardwareVersion
+from tilegrad.interchange.differentiation import differentiate
 from tilegrad.logs import setLogLevel
 from tilegrad.operators import register_host_operator, register_operator
 from tilegrad.ops import (
@@ -121,6 +122,7 @@ __all__ = [
     "cond",
     "ctc_beam_search_decoder",
     "custom_op",
+    "differentiate",
     "dynamic_slice",
     "dynamic_update",
     "estimate",

@@ -22,6 +22,7 @@ from tilegrad_compiler.errors import Error, UsageError
 if TYPE_CHECKING:
     from tilegrad.session.session import Session
     from tilegrad.session.variant import Variant
+    from tilegrad.simulation import Report
 
 _trainers: WeakValueDictionary[int, PoplarExecutor] = WeakValueDictionary()
 
@@ -66,6 +67,7 @@ class PoplarExecutor(Timed):
             self._claim()
         self._options = options._freeze(training)
         self._may_run = options.connection_type != ConnectionType.Never
+        self._residence = self._open().residence if options.execution_providers else None
         self._rounds = options.device_iterations * options.Training.gradient_accumulation
 
     @property
@@ -82,11 +84,17 @@ class PoplarExecutor(Timed):
         """Runs the steps of one batch, and returns what `forward` returns before each update."""
         self._require_runnable()
         with self._lock:
-            variant, tensors = self._prepare(args, kwargs)
-            self._is_attached, start = True, perf_counter()
-            results = variant.run(tensors)
-            self._latest = start, perf_counter(), self._rounds, len(tensors), variant.result_count
-            return results
+            if self._residence:
+                with self._residence.in_use():
+                    return self._run(args, kwargs)
+            return self._run(args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        variant, tensors = self._prepare(args, kwargs)
+        self._is_attached, start = True, perf_counter()
+        results = variant.run(tensors)
+        self._latest = start, perf_counter(), self._rounds, len(tensors), variant.result_count
+        return results
 
     def __getattr__(self, name: str) -> Any:
         if name == "_model" or name.startswith("__"):
@@ -134,7 +142,13 @@ class PoplarExecutor(Timed):
             raise Error("Cycle count logging is disabled. Turn it on with logCycleCount(True).")
         if not self._latest:
             raise Error("Please run the model at least once before obtaining its cycle count.")
-        raise Error("Only the simulator counts cycles. Turn it on with useIpuModel(True).")
+        return self.report().cycles
+
+    def report(self) -> Report:
+        """The simulator's findings for the compiled program."""
+        if (report := self._variant("report").report) is None:
+            raise Error("Only the simulator counts cycles. Turn it on with useIpuModel(True).")
+        return report
 
     def getTensorNames(self) -> list[str]:
         """The names that `Options.anchorTensor` takes."""
@@ -150,7 +164,7 @@ class PoplarExecutor(Timed):
 
     @property
     def rng_state(self) -> list[int]:
-        """The seed, then the count of steps. Assigning an earlier value replays the random numbers."""
+        """The seed, then the count of steps. Assigning an earlier value replays the draws."""
         self._require_compiled()
         return [int(number) for number in self._open().random_state]
 
@@ -172,14 +186,15 @@ class PoplarExecutor(Timed):
     def copyWeightsToHost(self) -> None:
         """Makes the model show the current weights, which on the CPU it always does."""
         self._require_compiled()
+        self.copyWeightsToHostIfNeeded()
 
     def copyWeightsToHostIfNeeded(self) -> bool:
         """Whether weights had to be copied, which on the CPU they never have."""
-        return False
+        return bool(self._residence and self._residence.fetch_all())
 
     def copyWeightsToDevice(self) -> None:
         """Makes the next call use the model's weights, which on the CPU it always does."""
-        self._require_compiled()
+        self.copyWeightsToHost()  # which keeps the host's edits
 
     def copyNamedBuffersToDevice(self) -> None:
         """`copyWeightsToDevice`, for the buffers in `Options.updatableNamedBuffers`."""
@@ -202,6 +217,7 @@ class PoplarExecutor(Timed):
         self._require_compiled()
         if not self._is_attached:
             raise Error("Device is not attached.")
+        self.copyWeightsToHostIfNeeded()
         self._is_attached = False
 
     def attachToDevice(self) -> None:
@@ -232,9 +248,38 @@ class PoplarExecutor(Timed):
         with self._lock:
             saving.install(self, filename)
 
+    def exportOnnx(self, path: saving.Filename, /, *inputs: Any, **keywords: Any) -> None:
+        """Writes the model for serving: in eval mode, without the loss. Inputs are examples."""
+        from tilegrad.interchange.exports import export_model
+
+        with self._lock:
+            export_model(self._open(), path, inputs, keywords)
+
+    def exportTrainingGraph(self, path: saving.Filename, /, *inputs: Any, **keywords: Any) -> None:
+        """Writes one update in standard ONNX, and the state beside it as `<stem>.safetensors`."""
+        from tilegrad.interchange.exports import export_step
+
+        with self._lock:
+            export_step(self._open(), path, inputs, keywords)
+
+    def saveCheckpoint(self, path: saving.Filename) -> None:
+        """Writes weights, buffers, optimizer state and random state, as safetensors."""
+        from tilegrad.interchange import checkpoints
+
+        with self._lock:
+            checkpoints.save(self._open(), path)
+
+    def loadCheckpoint(self, path: saving.Filename) -> None:
+        """Continues from a checkpoint, or from a training graph's state. All or nothing."""
+        from tilegrad.interchange import checkpoints
+
+        with self._lock:
+            checkpoints.load(self._open(), path)
+
     def destroy(self) -> None:
         """Frees the compiled programs, and the model for another `trainingModel`."""
         with self._lock:
+            self.copyWeightsToHostIfNeeded()
             if self._session:
                 self._session.clear()
             self._is_attached = False

@@ -67,6 +67,7 @@ class Options(Settings):
             anchored_tensors={},
             synthetic_data=False,
             native_kernels=True,
+            execution_providers=None,
             use_model=_is_on("POPTORCH_IPU_MODEL") or _is_on("POPTORCH_SMALL_IPU_MODEL"),
             small_model=_is_on("POPTORCH_SMALL_IPU_MODEL") and not _is_on("POPTORCH_IPU_MODEL"),
             ipu_target=_TARGETS.get(version, version),
@@ -103,7 +104,7 @@ class Options(Settings):
         return twin
 
     def loadFromFile(self, filepath: Folder) -> Self:
-        """Calls the setter on each line, such as `deviceIterations(4)`. A bad file changes nothing."""
+        """Calls each line's setter, such as `deviceIterations(4)`. A bad file changes nothing."""
         self._require_editable()
         apply_file(self.clone(), Path(filepath))
         apply_file(self, Path(filepath))
@@ -176,6 +177,16 @@ class Options(Settings):
     def useNativeKernels(self, use: bool) -> Self:
         """With False, standard ONNX operators do all the arithmetic. Slower; for comparing."""
         return self._set("native_kernels", use, bool)
+
+    def useExecutionProviders(self, providers: Iterable[Any]) -> Self:
+        """onnxruntime's providers, best first: names, or pairs of a name and its settings."""
+        given = [providers] if isinstance(providers, str) else list(providers)
+        pairs = [(p, {}) if isinstance(p, str) else p for p in given]
+        if not pairs or any(len(typed("providers", p, tuple | list)) != 2 for p in pairs):
+            raise UsageError("providers takes names, or pairs of a name and its settings.")
+        chosen = [(name, dict(typed(name, settings, Mapping))) for name, settings in pairs]
+        is_default = given == ["CPUExecutionProvider"]
+        return self._set("execution_providers", None if is_default else chosen)
 
     def useIpuModel(self, use_model: bool) -> Self:
         """Runs on the IPU simulator instead of plainly on onnxruntime."""

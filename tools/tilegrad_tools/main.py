@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import os
+import sys
 from collections.abc import Sequence
 
 import tilegrad
-from tilegrad_tools import run
+from tilegrad_tools import ops, run, train
 
-COMMANDS = {"run": run}
+COMMANDS = {"train": train, "ops": ops, "run": run}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,5 +22,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
             commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
     options = parser.parse_args(arguments)
-    status: int = COMMANDS[options.command].main(options)
+    try:
+        status: int = COMMANDS[options.command].main(options)
+    except tilegrad.Error as error:
+        print(f"tilegrad {options.command}: {' '.join(str(error).split())}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # as from `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
     return status

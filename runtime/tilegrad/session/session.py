@@ -15,6 +15,8 @@ import numpy as np
 
 from tilegrad.backends.cpu import CpuExecutable, lower_for_cpu
 from tilegrad.backends.iteration import iterated
+from tilegrad.backends.providers import ProviderExecutable
+from tilegrad.backends.residence import Residence
 from tilegrad.frontends.interface import Frontend, Tensor
 from tilegrad.logs import logger
 from tilegrad.options import Options
@@ -26,9 +28,9 @@ from tilegrad.session.state import Stores
 from tilegrad.session.tracing import batching_of, cut_to_micro_batch, output_modes, trace
 from tilegrad.session.variant import Variant, traits
 from tilegrad.session.watch import ContentWatch
+from tilegrad.simulation import executing
 from tilegrad_compiler.capture.attributes import MEMBER_TABLES
 from tilegrad_compiler.capture.trees import flatten
-from tilegrad_compiler.errors import Error
 from tilegrad_compiler.passes.pipeline import Observer
 from tilegrad_compiler.training.assembly import assemble
 from tilegrad_compiler.training.collectives import Peers
@@ -63,6 +65,7 @@ class Session:
         # Each process counts its steps in a range of its own, and so draws other numbers.
         self.random_state = np.array([self._seed(), options.Distributed.processId << 40], np.int64)
         self.stores = Stores(link, self.random_state, {})
+        self.residence = Residence(frontend, self._stored_tensors)
         self._watch_structure()
 
     def clear(self) -> None:
@@ -108,16 +111,22 @@ class Session:
         training = self._link.training(self._model, options) if self._link else None
         batching, call = batching_of(options, training), bind_call(self._signature, args, kwargs)
         cut_to_micro_batch(call, tensor_type, batching.iterations * batching.pieces)
+        if options.use_model:
+            executing.widen_bfloat16(call, tensor_type)
         step, context = trace(self._model, frontend, options, training, call, observe)
+        report = None
         if options.use_model or options.offline_target:
             strict.check_for_ipu(step, context, training is not None)
-        if options.use_model:
-            raise Error("This version has no IPU simulator. Leave it off to run on onnxruntime.")
+            report = executing.fitting_report(step, context, training)
         modes = output_modes(step, options)
         keeping = {name: keeping for name, (keeping, _) in modes.items()}
         program = assemble(step, training, batching, keeping, self._joined_peers())
         observe("update", program.graph)
+        if options.use_model:
+            executing.use_device_formats(program, options)
+            observe("use_device_formats", program.graph)
         variant = Variant(step, program, batching, {k: n for k, (_, n) in modes.items()}, frontend)
+        variant.report, variant.narrows = report, options.use_model
         variant.load(*self._executable(program, batching.iterations, observe), self.stores)
         self._first_call, self.compilation_seconds = shape, time.perf_counter() - started
         logger.info("Compiled %s in %.2f s", type(self._model).__name__, self.compilation_seconds)
@@ -125,8 +134,10 @@ class Session:
 
     def _executable(
         self, program: Program, iterations: int, observe: Observer
-    ) -> tuple[CpuExecutable, str | None]:
+    ) -> tuple[CpuExecutable | ProviderExecutable, str | None]:
         options, graph, threads = self._options, program.graph, self._frontend.threads()
+        if providers := options.execution_providers:
+            return ProviderExecutable(program, iterations, providers, threads, self.residence), None
         folder, key = options.cache_path, cache.key_of(graph, options.native_kernels, iterations)
         if key and (
             image := cache.unsealed(key, self.saved_entry)
@@ -170,6 +181,13 @@ class Session:
         trees = [flatten(argument, tensor_type, tensors) for argument in (*args, *kwargs.values())]
         training = self._link and self._link.conditions()
         return (traits(tensors), trees, list(kwargs), training, self._frontend.modes()), tensors
+
+    def _stored_tensors(self) -> list[Tensor]:
+        states = self._link.optimizer.state.values() if self._link else ()
+        moments = [
+            x for s in states for x in s.values() if isinstance(x, self._frontend.library.Tensor)
+        ]
+        return [*self._model.parameters(), *self._model.buffers(), *moments]
 
     def _watch_structure(self) -> None:
         names = (*MEMBER_TABLES, *_HOOK_TABLES)

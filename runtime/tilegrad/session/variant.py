@@ -10,9 +10,11 @@ import numpy as np
 
 from tilegrad.backends.cpu import CpuExecutable
 from tilegrad.backends.iteration import TURNS
+from tilegrad.backends.providers import ProviderExecutable
 from tilegrad.frontends.interface import Frontend, Tensor
 from tilegrad.session.state import StateBinding, Stores
 from tilegrad.session.watch import AttributeWatch
+from tilegrad.simulation import Report, executing
 from tilegrad_compiler.capture.trees import unflatten
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
@@ -71,8 +73,13 @@ class Variant:
         self.result_count = len(step.results)
         self.anchored: dict[str, Tensor] = {}
         """From the latest run."""
+        self.report: Report | None = None
+        self.narrows = False
+        """Whether arguments and results are in the types that an IPU has."""
 
-    def load(self, executable: CpuExecutable, key: str | None, stores: Stores) -> None:
+    def load(
+        self, executable: CpuExecutable | ProviderExecutable, key: str | None, stores: Stores
+    ) -> None:
         self.executable, self.key, self._stores = executable, key, stores
         self._slots = {name: slot for name, slot in self._slots.items() if executable.uses(name)}
         executable.bind(self._loop_inputs)
@@ -95,6 +102,8 @@ class Variant:
         if not self._state.holds():
             self.bind_state()
         arrays = [np.asarray(frontend.to_numpy(x), order="C") for x in tensors]
+        if self.narrows:
+            arrays = list(map(executing.as_argument, arrays))
         if iterations > 1:
             arrays = [x.reshape(iterations, len(x) // iterations, *x.shape[1:]) for x in arrays]
         self.executable.bind(dict(zip(self._arguments, arrays, strict=True)))
@@ -109,6 +118,8 @@ class Variant:
         for position, name in self._written_arguments.items():
             new = self._for_each_piece(outputs[name], name).reshape(tensors[position].shape)
             tensors[position].detach().copy_(frontend.from_numpy(new))
+        if self.narrows:
+            outputs = {name: executing.as_result(array) for name, array in outputs.items()}
         if not self._is_plain:
             outputs = {name: self._joined(outputs[name], name) for name in self._outputs}
         if self._anchors:

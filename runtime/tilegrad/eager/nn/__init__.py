@@ -36,6 +36,7 @@ from tilegrad.eager.nn._norms import (
     LayerNorm,
     RMSNorm,
 )
+from tilegrad.eager.nn._onnx import OnnxModule
 from tilegrad.eager.nn._parameter import Parameter
 from tilegrad.eager.nn._stateless import (
     CELU,
@@ -144,6 +145,7 @@ __all__ = [
     "ModuleList",
     "MultiheadAttention",
     "NLLLoss",
+    "OnnxModule",
     "PReLU",
     "Parameter",
     "ParameterDict",

@@ -1,0 +1,1 @@
+"""Reads ONNX files, and says what their operators mean in terms of `op`."""

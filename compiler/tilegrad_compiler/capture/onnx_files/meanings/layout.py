@@ -1,0 +1,197 @@
+"""Constants, shapes, slices and joins."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilegrad_compiler.capture.onnx_files.meanings.table import (
+    Fixed,
+    covers,
+    element_type,
+    meaning,
+)
+from tilegrad_compiler.capture.onnx_files.sizes import (
+    Integers,
+    as_value,
+    dims,
+    elements,
+    integers,
+    positions,
+)
+from tilegrad_compiler.core.dtypes import FLOAT32, INT64, NDArray
+from tilegrad_compiler.core.shapes import Dim, Symbol, axis_of, broadcast, fixed, fixed_shape, numel
+from tilegrad_compiler.core.values import Value, constant, op
+from tilegrad_compiler.functions import shaping
+from tilegrad_compiler.operators.layout import narrow
+
+meaning("Shape")(lambda x, start=0, end=None: as_value(x.shape[start:end]))
+meaning("Size")(lambda x: constant(x.size, INT64))
+meaning("Expand")(lambda x, shape: x.expand(*broadcast(x.shape, tuple(dims(shape)))))
+meaning("Transpose")(lambda x, perm=None: shaping.permute(x, perm or range(x.ndim)[::-1]))
+meaning("Tile")(lambda x, repeats: shaping.repeat(x, dims(repeats)))  # type: ignore[arg-type]
+
+_ENDLESS = 2**31 - 1
+
+
+@meaning("Constant")
+def _constant(
+    value: NDArray | None = None,
+    value_float: Any = None,
+    value_floats: Any = None,
+    value_int: Any = None,
+    value_ints: Any = None,
+) -> Value:
+    if value is not None:
+        return Fixed(value)
+    if value_int is None and value_ints is None:
+        return Fixed(np.array(value_floats if value_float is None else value_float, FLOAT32))
+    return Fixed(np.array(value_ints if value_int is None else value_int, INT64))
+
+
+@meaning("ConstantOfShape")
+def _constant_of_shape(shape: Value, value: NDArray | None = None) -> Value:
+    return constant(np.float32(0) if value is None else value.reshape(())).expand(*dims(shape))
+
+
+@meaning("EyeLike")
+def _eye_like(x: Value, k: int, dtype: int = 0) -> Value:
+    rows, columns = fixed_shape(x.shape)
+    return constant(np.eye(rows, columns, k), element_type(dtype) if dtype else x.dtype)
+
+
+@meaning("Range")
+def _range(start: Value, limit: Value, delta: Value) -> Value:
+    if start.dtype.kind == "i" and (dims(start), dims(delta)) == ([0], [1]):
+        count = dims(limit)[0]
+        return positions(count if isinstance(count, Symbol) else max(count, 0)).cast(start.dtype)
+    first, last, step = (elements(x).item() for x in (start, limit, delta))
+    return constant(np.arange(max(math.ceil((last - first) / step), 0)) * step + first, start.dtype)
+
+
+@meaning("Reshape")
+def _reshape(x: Value, shape: Value, allowzero: int = 0) -> Value:
+    sizes = [x.shape[i] if n == 0 and not allowzero else n for i, n in enumerate(dims(shape))]
+    return shaping.reshape(x, sizes)
+
+
+@meaning("Flatten")
+def _flatten(x: Value, axis: int) -> Value:
+    return x.reshape(numel(x.shape[:axis]), numel(x.shape[axis:]))
+
+
+@meaning("Squeeze")
+def _squeeze(x: Value, axes: Integers | None = None) -> Value:
+    if axes is None:
+        fixed_shape(x.shape)  # a free dimension might be 1
+        return shaping.squeeze(x)
+    dropped = shaping.axes_of(integers(axes), x.ndim)
+    return x.reshape(*(size for axis, size in enumerate(x.shape) if axis not in dropped))
+
+
+@meaning("Unsqueeze")
+def _unsqueeze(x: Value, axes: Integers) -> Value:
+    for axis in shaping.axes_of(integers(axes), x.ndim + len(integers(axes))):
+        x = shaping.unsqueeze(x, axis)
+    return x
+
+
+@meaning("Concat")
+def _concat(*parts: Value, axis: int) -> Value:
+    return shaping.cat(parts, axis)
+
+
+@meaning("Split")
+def _split(
+    x: Value, split: Integers | None = None, *, axis: int, num_outputs: int = 0, outputs: int
+) -> Sequence[Value]:
+    if split is not None:
+        return shaping.split(x, integers(split), axis)
+    size = fixed(x.shape[axis])
+    part = -(-size // outputs)
+    return shaping.split(x, [min(part, max(size - i * part, 0)) for i in range(outputs)], axis)
+
+
+@meaning("Slice")
+def _slice(
+    x: Value,
+    starts: Integers,
+    ends: Integers,
+    axes: Integers | None = None,
+    steps: Integers | None = None,
+) -> Value:
+    count = len(dims(starts))
+    chosen = range(count) if axes is None else integers(axes)
+    strides = (1,) * count if steps is None else integers(steps)
+    for axis, start, end, step in zip(chosen, dims(starts), dims(ends), strides, strict=True):
+        x = _slice_along(x, axis_of(axis, x.ndim), start, end, step)
+    return x
+
+
+def _slice_along(x: Value, axis: int, start: Dim, end: Dim, step: int) -> Value:
+    if (start, step) == (0, 1):
+        if end == x.shape[axis] or (isinstance(end, int) and end >= _ENDLESS):
+            return x
+        if isinstance(end, Symbol):  # as of a table of positions; a step fails if it is too short
+            return op.Gather(x, positions(end), axis=axis)
+    size = fixed(x.shape[axis])
+    first, last, _ = slice(max(fixed(start), -size), fixed(end), step).indices(size)
+    if step > 0:
+        return narrow(x, axis, first, max(first, last), step)
+    return op.Gather(x, np.arange(first, last, step), axis=axis)
+
+
+@meaning("Pad")
+def _pad(
+    x: Value,
+    pads: Integers,
+    value: Value | float | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str,
+) -> Value:
+    covers(mode in ("constant", "reflect", "edge", "wrap"), f"the mode {mode}")
+    chosen = range(x.ndim) if axes is None else [axis_of(a, x.ndim) for a in integers(axes)]
+    margins, widths = integers(pads), [0] * (2 * x.ndim)
+    for axis, before, after in zip(chosen, margins, margins[len(chosen) :], strict=False):
+        widths[axis], widths[axis + x.ndim] = before, after
+    if mode == "constant" and max(widths, default=0) > 0:
+        filler = value.reshape() if isinstance(value, Value) else value or 0
+        x = op.Pad(x, filler, pads=tuple(max(width, 0) for width in widths))
+    for axis, (before, after) in enumerate(zip(widths, widths[x.ndim :], strict=False)):
+        if min(before, after) < 0:
+            x = narrow(x, axis, max(-before, 0), fixed(x.shape[axis]) + min(after, 0))
+        if mode != "constant" and max(before, after) > 0:
+            places, sides = np.arange(fixed(x.shape[axis])), (max(before, 0), max(after, 0))
+            x = op.Gather(x, np.pad(places, sides, mode), axis=axis)  # type: ignore[call-overload]
+    return x
+
+
+@meaning("Trilu")
+def _triangle(x: Value, k: Value | None = None, *, upper: int) -> Value:
+    rows, columns = x.shape[-2:]
+    offsets = positions(columns) - positions(rows).reshape(rows, 1)
+    diagonal = k.reshape() if k else 0
+    return op.Where(offsets >= diagonal if upper else offsets <= diagonal, x, 0)
+
+
+@meaning("DepthToSpace")
+def _depth_to_space(x: Value, blocksize: int, mode: str = "DCR") -> Value:
+    (batch, channels, height, width), n = x.shape, blocksize
+    depth = channels // n**2
+    if mode == "DCR":
+        x = x.reshape(batch, n, n, depth, height, width).permute(0, 3, 4, 1, 5, 2)
+    else:
+        x = x.reshape(batch, depth, n, n, height, width).permute(0, 1, 4, 2, 5, 3)
+    return x.reshape(batch, depth, height * n, width * n)
+
+
+@meaning("SpaceToDepth")
+def _space_to_depth(x: Value, blocksize: int, mode: str = "DCR") -> Value:
+    (batch, channels, height, width), n = x.shape, blocksize
+    x = x.reshape(batch, channels, height // n, n, width // n, n)
+    x = x.permute(0, 3, 5, 1, 2, 4) if mode == "DCR" else x.permute(0, 1, 3, 5, 2, 4)
+    return x.reshape(batch, channels * n * n, height // n, width // n)

@@ -1,0 +1,156 @@
+"""Convolution and pooling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tilegrad_compiler.capture.onnx_files.meanings.table import covers, meaning
+from tilegrad_compiler.capture.onnx_files.sizes import integers, positions
+from tilegrad_compiler.core.shapes import fixed_shape, numel
+from tilegrad_compiler.core.values import Value, apply, constant, full, op
+from tilegrad_compiler.functions import reductions, shaping
+from tilegrad_compiler.operators.layout import pad
+from tilegrad_compiler.operators.windows import Ints, Windows
+
+
+def _split(totals: Sequence[int], auto_pad: str) -> Ints:
+    before = [total // 2 if auto_pad == "SAME_UPPER" else total - total // 2 for total in totals]
+    return (*before, *(total - n for total, n in zip(totals, before, strict=True)))
+
+
+def _windows(
+    x: Value,
+    kernel_shape: Ints,
+    strides: Ints = (),
+    pads: Ints = (),
+    dilations: Ints = (),
+    auto_pad: str = "NOTSET",
+) -> Windows:
+    ones = (1,) * len(kernel_shape)
+    windows = Windows(kernel_shape, strides or ones, pads or (0, 0) * len(ones), dilations or ones)
+    if not auto_pad.startswith("SAME"):
+        return windows
+    sides = zip(fixed_shape(x.shape[2:]), windows.strides, windows.spans, strict=True)
+    totals = [max((-(-size // step) - 1) * step + span - size, 0) for size, step, span in sides]
+    return replace(windows, pads=_split(totals, auto_pad))
+
+
+def _with_last_window(windows: Windows, x: Value, ceil_mode: int) -> Windows:
+    """`ceil_mode` becomes more padding at the end, if the extra window starts in the input."""
+    after = list(windows.after)
+    for axis, size in enumerate(windows.padded(fixed_shape(x.shape[2:])) if ceil_mode else ()):
+        extra = -(size - windows.spans[axis]) % windows.strides[axis]
+        after[axis] += extra if after[axis] + extra < windows.spans[axis] else 0
+    return replace(windows, pads=(*windows.before, *after))
+
+
+@meaning("Conv")
+def convolution(
+    x: Value, w: Value, bias: Value | None = None, *, group: int, **geometry: Any
+) -> Value:
+    windows = _windows(x, **{**geometry, "kernel_shape": fixed_shape(w.shape[2:])})
+    return op.Conv(x, w, *([bias] if bias else []), group=group, **vars(windows))
+
+
+@meaning("ConvTranspose")
+def _transposed_convolution(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    group: int,
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    auto_pad: str,
+    **geometry: Any,
+) -> Value:
+    windows = _windows(x, **{**geometry, "kernel_shape": fixed_shape(w.shape[2:])})
+    sizes, extra = np.array(fixed_shape(x.shape[2:])), np.array(output_padding or 0)
+    extra = np.broadcast_to(extra, sizes.shape)
+    if output_shape or auto_pad.startswith("SAME"):
+        wanted = np.array(output_shape[-windows.rank :] or sizes * windows.strides)
+        totals = (sizes - 1) * windows.strides + windows.spans + extra - wanted
+        windows = replace(windows, pads=_split(totals.clip(0).tolist(), auto_pad))
+        extra = extra + (-totals).clip(0)
+    operands = (x, w, bias) if bias else (x, w)
+    return op.ConvTranspose(
+        *operands, group=group, output_padding=tuple(extra.tolist()), **vars(windows)
+    )
+
+
+@meaning("MaxPool")
+def _max_pool(
+    x: Value, *, ceil_mode: int = 0, storage_order: int, outputs: int, **geometry: Any
+) -> Sequence[Value]:
+    windows = _with_last_window(_windows(x, **geometry), x, ceil_mode)
+    y, places = apply("MaxPooling", x, **vars(windows))
+    if outputs == 1:
+        return [y]
+    sizes = fixed_shape(x.shape[2:])
+    if storage_order:
+        places = op.Gather(
+            np.arange(math.prod(sizes)).reshape(sizes[::-1]).T.ravel(), places, axis=0
+        )
+    planes = positions(numel(x.shape[:2])).reshape(*x.shape[:2], *[1] * windows.rank)
+    return y, places + planes * math.prod(sizes)
+
+
+def _means(x: Value, windows: Windows) -> Value:
+    """With the padding counted."""
+    if set(windows.dilations) == {1}:
+        padded = pad(x, windows.before, windows.after)
+        return op.AveragePool(padded, kernel_shape=windows.kernel_shape, strides=windows.strides)
+    sizes = fixed_shape(x.shape[2:])
+    return windows.columns(x, sizes).mean((2,)).reshape(*x.shape[:2], *windows.counts(sizes))
+
+
+@meaning("AveragePool")
+def _average_pool(
+    x: Value, *, ceil_mode: int = 0, count_include_pad: int, **geometry: Any
+) -> Value:
+    given = _windows(x, **geometry)
+    windows = _with_last_window(given, x, ceil_mode)
+    margins = list(zip(given.before, given.after, strict=True))
+    counted = np.pad(np.ones(fixed_shape(x.shape[2:])), margins, constant_values=count_include_pad)
+    beyond = tuple(b - a for a, b in zip(given.pads, windows.pads, strict=True))
+    shares = replace(windows, pads=beyond).view(counted).mean(tuple(range(-windows.rank, 0)))
+    y = _means(x, windows)
+    return y if np.all(shares == 1) else y / constant(shares, y.dtype)
+
+
+@meaning("LpPool")
+def _lp_pool(x: Value, *, p: int, ceil_mode: int = 0, **geometry: Any) -> Value:
+    windows = _with_last_window(_windows(x, **geometry), x, ceil_mode)
+    totals = _means(op.Pow(op.Abs(x), p), windows) * math.prod(windows.kernel_shape)
+    return reductions.safe_root(totals, p)
+
+
+meaning("GlobalAveragePool")(lambda x: reductions.mean(x, range(2, x.ndim), True))
+meaning("GlobalMaxPool")(lambda x: reductions.amax(x, range(2, x.ndim), True))
+meaning("GlobalLpPool")(lambda x, p: reductions.linalg_vector_norm(x, p, range(2, x.ndim), True))
+
+
+@meaning("MaxUnpool")
+def _max_unpool(x: Value, at: Value, output_shape: Value | None = None, **geometry: Any) -> Value:
+    windows, sizes = _windows(x, **geometry), np.array(fixed_shape(x.shape[2:]))
+    reach = (sizes - 1) * windows.strides + windows.spans - windows.before - windows.after
+    shape = (*x.shape[:2], *reach.tolist())
+    covers(not output_shape or integers(output_shape) == shape, "an output of another shape")
+    zeros, flat = full((numel(shape),), 0, x.dtype), (at.reshape(at.size), x.reshape(x.size))
+    return op.ScatterElements(zeros, *flat, axis=0, reduction="none").reshape(*shape)
+
+
+@meaning("Col2Im")
+def _columns_to_image(x: Value, image_shape: Value, block_shape: Value, **geometry: Any) -> Value:
+    windows, sizes = _windows(x, integers(block_shape), **geometry), integers(image_shape)
+    taps, padded = windows.taps(sizes), windows.padded(sizes)
+    columns = x.reshape(x.shape[0], x.shape[1] // len(taps), *taps.shape)
+    flat = op.GatherGrad(columns, taps, axis=2, size=math.prod(padded))
+    sides = reversed(list(zip(windows.before, windows.after, strict=True)))
+    margins = [-margin for side in sides for margin in side]
+    return shaping.constant_pad_nd(flat.reshape(*flat.shape[:2], *padded), margins)

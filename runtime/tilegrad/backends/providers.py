@@ -1,0 +1,107 @@
+"""Runs the standard graph on any of onnxruntime's execution providers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from onnxruntime import OrtValue
+
+from tilegrad.backends.cpu import allowed_cpus
+from tilegrad.backends.image import Image
+from tilegrad.backends.residence import Residence
+from tilegrad.interchange.standard import lower_to_standard
+from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.errors import Error
+from tilegrad_compiler.training.program import NEXT, Program
+
+Provider = tuple[str, Mapping[str, Any]]
+
+CPU = "CPUExecutionProvider"
+_ON_CUDA = ("CUDAExecutionProvider", "TensorrtExecutionProvider")
+_FULL_PRECISION: dict[str, dict[str, Any]] = {"CUDAExecutionProvider": {"use_tf32": 0}}
+
+
+class ProviderExecutable:
+    """Has the interface of `CpuExecutable`. An update never writes where the old state lies."""
+
+    def __init__(
+        self,
+        program: Program,
+        iterations: int,
+        providers: Sequence[Provider],
+        threads: int,
+        residence: Residence,
+    ) -> None:
+        lower_to_standard(program.graph)
+        self.image, self._residence = Image.of(program.graph), residence
+        self._arguments, self._carried = program.arguments, program.carried
+        self._updated = {k + NEXT: k for k in program.state if k + NEXT in self.image.outputs}
+        self._iterations, self._bound = iterations, dict[str, NDArray]()
+        self._session = _session(self.image.model, providers, threads)
+        name, settings = providers[0]
+        self._device = "cuda" if name in _ON_CUDA else "cpu", int(settings.get("device_id", 0))
+
+    def uses(self, name: str) -> bool:
+        return name in self.image.inputs
+
+    def bind(self, arrays: Mapping[str, NDArray]) -> None:
+        self._bound.update(arrays)
+
+    def run(self) -> dict[str, NDArray]:
+        if self._iterations == 1:
+            return self._update(self._bound)
+        arrays, turns = dict(self._bound), []
+        for i in range(self._iterations):
+            arrays |= {name: self._bound[name][i] for name in self._arguments}
+            turns.append(results := self._update(arrays))
+            arrays |= {before: results[name] for name, before in self._carried.items()}
+        stacked = turns[0].keys() - self._carried
+        return turns[-1] | {name: np.stack([turn[name] for turn in turns]) for name in stacked}
+
+    def _update(self, arrays: Mapping[str, NDArray]) -> dict[str, NDArray]:
+        binding, residence = self._session.io_binding(), self._residence
+        values = [residence.value_of(arrays[name], self._device) for name in self.image.inputs]
+        for name, value in zip(self.image.inputs, values, strict=True):
+            binding.bind_ortvalue_input(name, value)
+        for name in self.image.outputs:
+            binding.bind_output(name, *(self._device if name in self._updated else ()))
+        try:
+            self._session.run_with_iobinding(binding)
+        except Exception as error:  # onnxruntime's errors share no base
+            raise Error(f"The update failed and changed nothing: {error}") from None
+        results: dict[str, OrtValue] = dict(
+            zip(self.image.outputs, binding.get_outputs(), strict=True)
+        )
+        for output, name in self._updated.items():
+            residence.store(arrays[name], results.pop(output))
+        return {name: np.array(value.numpy()) for name, value in results.items()}
+
+
+def _session(
+    model: bytes, providers: Sequence[Provider], threads: int
+) -> onnxruntime.InferenceSession:
+    names, available = [name for name, _ in providers], onnxruntime.get_available_providers()
+    if missing := [name for name in names if name not in available]:
+        raise Error(
+            f"This onnxruntime has no {missing[0]}, only {', '.join(available)}. Install the "
+            "build of onnxruntime that has it, in the place of this one."
+        )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = min(threads, allowed_cpus()), 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    settings = [(name, _FULL_PRECISION.get(name, {}) | dict(given)) for name, given in providers]
+    try:
+        session = onnxruntime.InferenceSession(model, options, settings, enable_fallback=0)
+    except Exception as error:
+        raise Error(f"{names[0]} cannot load this step: {error}") from None
+    if lost := [name for name in names if name not in session.get_providers()]:
+        raise Error(f"{lost[0]} did not start, and onnxruntime would use the CPU in its place.")
+    working = {part.ep_name for part in session.get_provider_graph_assignment_info()}
+    if names[0] != CPU and working == {CPU}:
+        raise Error(f"{names[0]} takes no node of this step, so the CPU would run all of it.")
+    return session

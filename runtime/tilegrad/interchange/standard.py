@@ -1,0 +1,61 @@
+"""Turns our graphs into models that any ONNX runtime can load."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx
+import onnx_ir as ir
+from onnx import helper, numpy_helper
+from onnx_ir.passes.common import NameFixPass
+
+from tilegrad.backends.kernels import has_standard_kernel
+from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.errors import UnsupportedError
+from tilegrad_compiler.graph.nodes import DOMAIN, IR_VERSION, origin_of, step_of
+from tilegrad_compiler.passes import loops
+from tilegrad_compiler.passes.legalization import HasKernel
+from tilegrad_compiler.passes.pipeline import passes_for, run_passes
+
+
+def lower_to_standard(graph: ir.Graph, has_kernel: HasKernel = has_standard_kernel) -> None:
+    run_passes(graph, passes_for(has_kernel), lambda *_: None)
+    for node in graph:
+        if node.op_type == "HostCall":
+            raise UnsupportedError(
+                f"{step_of(node).attributes['function'].name} runs on the host, so a graph of "
+                "standard ONNX operators cannot hold it. Write it with tensor operators.",
+                str(origin_of(node)),
+            )
+    loops.lower_loops(graph, lambda body: lower_to_standard(body, has_kernel))
+    graph.opset_imports.pop(DOMAIN, None)
+
+
+def as_model(graph: ir.Graph) -> onnx.ModelProto:
+    model = ir.Model(graph, ir_version=IR_VERSION, producer_name="tilegrad")
+    NameFixPass()(model)  # a file's own names may be like those that nodes are given
+    return ir.serde.serialize_model(model)
+
+
+def with_stored_inputs(
+    model: onnx.ModelProto, values: Mapping[str, NDArray]
+) -> tuple[onnx.ModelProto, dict[str, NDArray]]:
+    """Drops the inputs that have `values`, and gives all that must be the model's initializers."""
+    graph = model.graph
+    stored = {x.name: values[x.name] for x in graph.input if x.name in values}
+    kept = [x for x in graph.input if x.name not in stored]
+    del graph.input[:]
+    graph.input.extend(kept)
+    return model, stored | {x.name: numpy_helper.to_array(x) for x in graph.initializer}
+
+
+def draw_random_state(model: onnx.ModelProto, name: str) -> None:
+    """For a model without state: each run draws its own seed, in the place of that input."""
+    graph = model.graph
+    for x in [x for x in graph.input if x.name == name]:
+        graph.input.remove(x)
+        draw = helper.make_node("RandomUniform", [], [f"{name}.drawn"], shape=[2], high=2.0**24)
+        graph.node.insert(
+            0, helper.make_node("Cast", draw.output, [name], to=onnx.TensorProto.INT64)
+        )
+        graph.node.insert(0, draw)

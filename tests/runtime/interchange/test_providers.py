@@ -1,0 +1,128 @@
+"""The back end for other providers, here on the CPU's. `make test-portable` runs OpenVINO."""
+
+import copy
+import gc
+import pickle
+
+import onnxruntime
+import pytest
+import torch
+
+import tilegrad
+from tests.runtime.interchange.onnx_models import arrays, assert_same
+from tests.runtime.interchange.test_checkpoints import ROWS, Noisy
+from tests.runtime.interchange.trainers import batch, losses, trainer
+from tilegrad import eager
+
+
+def standard():
+    """With settings, even none, the CPU counts as any other provider."""
+    return tilegrad.Options().useExecutionProviders([("CPUExecutionProvider", {})])
+
+
+@pytest.fixture
+def pair():
+    (step, optimizer), (twin, its_optimizer) = trainer(options=standard()), trainer()
+    assert losses(step, range(3)) == pytest.approx(losses(twin, range(3)), rel=1e-5)
+    return step, twin, optimizer, its_optimizer
+
+
+def test_state_stays_on_the_device_until_the_host_looks(pair):
+    step, twin, optimizer, its_optimizer = pair
+    view = step.model.head.weight.detach()
+    before = view.clone()
+    for size in (6, 5, 6):  # two programs on one state
+        assert losses(step, [0], size) == pytest.approx(losses(twin, [0], size), rel=1e-5)
+    assert view.equal(before)
+    assert step.copyWeightsToHostIfNeeded() and not step.copyWeightsToHostIfNeeded()
+    losses(step, [0]), losses(twin, [0])
+    torch.testing.assert_close(torch.cat([step.model.head.weight]), twin.model.head.weight)
+    assert not view.equal(before) and type(step.model.head.weight) is torch.nn.Parameter
+    losses(step, [0]), losses(twin, [0])
+    torch.testing.assert_close(optimizer.state_dict()["state"], its_optimizer.state_dict()["state"])
+
+
+def test_every_reader_sees_the_trained_weights(pair):
+    step, twin, *_ = pair
+    evaluation = tilegrad.inferenceModel(step.model.eval())
+    evaluation(*batch(0))
+    for read in (
+        lambda: evaluation(*batch(0)),
+        lambda: step.model(*batch(0)),
+        lambda: copy.deepcopy(step.model)(*batch(0)),
+        lambda: pickle.loads(pickle.dumps(step.model))(*batch(0)),
+    ):
+        for each in (step, twin):
+            each.model.train()
+            losses(each, [1])
+            each.model.eval()
+        torch.testing.assert_close(read()[0], twin.model(*batch(0))[0], rtol=1e-4, atol=1e-4)
+
+
+def test_the_weights_outlive_the_executor():
+    (step, _), (twin, _) = trainer(options=standard()), trainer()
+    losses(step, range(2)), losses(twin, range(2))
+    model = step.model
+    del step
+    gc.collect()
+    assert_same(arrays(model), arrays(twin.model), 1e-5)
+
+
+def test_host_edits_reach_the_next_call(pair):
+    step, twin, optimizer, its_optimizer = pair
+    results = []
+    for each, owner in ((step, optimizer), (twin, its_optimizer)):
+        view = each.model.norm.bias.detach()
+        losses(each, [0])
+        with torch.no_grad():
+            each.model.conv.weight.mul_(0.5)
+        each.model.head.bias.data = torch.ones(4)
+        owner.param_groups[0]["lr"] = 0.1
+        results.append(losses(each, range(2)))
+        view.fill_(1)
+        each.copyWeightsToDevice()
+        results[-1] += losses(each, range(2))
+    assert results[0] == pytest.approx(results[1], rel=1e-4)
+
+
+def test_checkpoints_move_between_back_ends(pair, tmp_path):
+    for source, options in ((pair[0], None), (pair[1], standard())):
+        target, _ = trainer(1, options=options)
+        losses(target, [0])
+        source.saveCheckpoint(tmp_path / "state")
+        target.loadCheckpoint(tmp_path / "state")
+        assert losses(target, range(2)) == pytest.approx(losses(source, range(2)), rel=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["All", "Sum", "Final"])
+def test_iterations_of_an_eager_model(mode):
+    found = []
+    for options in (standard(), tilegrad.Options()):
+        options.deviceIterations(2).outputMode(tilegrad.OutputMode[mode]).randomSeed(0)
+        step = tilegrad.trainingModel(Noisy(), options)
+        results = [step(eager.tensor(ROWS * 2)).numpy() for _ in range(2)]
+        found.append(dict(enumerate(results)) | arrays(step.model))
+    assert_same(*found, 1e-5)
+
+
+def test_a_failed_step_changes_nothing(pair):
+    step, twin, *_ = pair
+    images, labels = batch(0)
+    with pytest.raises(tilegrad.Error, match="changed nothing"):
+        step(images, labels + 9)
+    assert losses(step, range(2)) == pytest.approx(losses(twin, range(2)), rel=1e-5)
+
+
+def test_a_provider_that_is_missing_or_idle_is_an_error(monkeypatch):
+    def train(name):
+        losses(trainer(options=tilegrad.Options().useExecutionProviders([name]))[0], [0])
+
+    with pytest.raises(tilegrad.Error, match="has no CUDAExecutionProvider, only"):
+        train("CUDAExecutionProvider")
+    with pytest.raises(tilegrad.Error, match="takes no node"):
+        train("AzureExecutionProvider")  # is in every build, for operators of its own
+    monkeypatch.setattr(onnxruntime.InferenceSession, "get_providers", lambda _: [])
+    with pytest.raises(tilegrad.Error, match="did not start"):
+        train("AzureExecutionProvider")
+    with pytest.raises(tilegrad.Error, match="providers"):
+        tilegrad.Options().useExecutionProviders([])

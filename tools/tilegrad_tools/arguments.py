@@ -1,0 +1,53 @@
+"""What the subcommands' arguments share."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+import tilegrad
+
+if TYPE_CHECKING:
+    from tilegrad import eager
+
+OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD", "rmsprop": "RMSprop"}
+
+
+def number(kind: type, least: float, below: float = float("inf")) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        if not least <= (value := kind(text)) < below:
+            limit = f" and below {below}" if below < float("inf") else ""
+            raise argparse.ArgumentTypeError(f"{text} is not at least {least}{limit}")
+        return value
+
+    parse.__name__ = kind.__name__  # for argparse's complaints
+    return parse
+
+
+def add_freezing(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--freeze",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="leave the weights with such names alone, as in 'encoder.*'; may be repeated",
+    )
+
+
+def optimizer_for(
+    model: eager.nn.Module, name: str, frozen: Iterable[str], **settings: float
+) -> eager.optim.Optimizer:
+    weights = dict(model.named_parameters())
+    for pattern in frozen:
+        if not (names := [key for key in weights if fnmatchcase(key, pattern)]):
+            raise tilegrad.Error(
+                f"--freeze '{pattern}' matches no weight. `tilegrad ops --json` lists their names."
+            )
+        for key in names:
+            weights[key].requires_grad = False
+    if not (trainable := [weight for weight in weights.values() if weight.requires_grad]):
+        raise tilegrad.Error("No weight is left to train. `tilegrad ops` shows what can be.")
+    kind: type[eager.optim.Optimizer] = getattr(tilegrad.eager.optim, OPTIMIZERS[name])
+    return kind(trainable, **settings)  # type: ignore[arg-type]

@@ -1,0 +1,82 @@
+"""Epochs of training and validation. Their order depends on the seed alone, so they resume."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tilegrad
+from tilegrad import eager
+from tilegrad.interchange import checkpoints
+from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_tools.training.objective import Objective
+
+
+class Trainer:
+    def __init__(
+        self,
+        objective: Objective,
+        optimizer: eager.optim.Optimizer,
+        columns: Sequence[NDArray],
+        validation: float,
+        batch_size: int,
+        is_fixed: bool,
+        seed: int,
+    ) -> None:
+        """With `is_fixed`, the model takes whole batches only."""
+        self.objective, self.optimizer, self.columns = objective, optimizer, columns
+        self.batch_size, self.is_fixed, self.seed = batch_size, is_fixed, seed
+        order = np.random.default_rng(seed).permutation(len(columns[0]))
+        self.held_out, self.samples = np.split(order, [math.ceil(validation * len(order))])
+        self.steps_per_epoch = (math.floor if is_fixed else math.ceil)(
+            len(self.samples) / batch_size
+        )
+        if not self.steps_per_epoch:
+            raise tilegrad.Error(f"{len(self.samples)} training samples are too few for one batch.")
+        self.step = tilegrad.trainingModel(
+            objective, tilegrad.Options().randomSeed(seed), optimizer
+        )
+        self._predict = tilegrad.inferenceModel(objective.model)
+
+    def save(self, path: Path, epochs: int) -> None:
+        checkpoints.save(self.step._open(), path, {"epochs": str(epochs)})
+
+    def resume(self, path: Path) -> int:
+        """Gives the count of epochs that are done."""
+        done = checkpoints.load(self.step._open(), path).get("epochs", "")
+        self.optimizer.param_groups[0].update(self.optimizer.defaults)  # the flags count
+        return int(done) if done.isdecimal() else 0
+
+    def epoch(self, number: int) -> Iterator[float]:
+        """The loss of each step."""
+        self.objective.train()
+        order = np.random.default_rng([self.seed, number]).permutation(self.samples)
+        for i in range(self.steps_per_epoch):
+            rows = order[i * self.batch_size :][: self.batch_size]
+            loss = self.step(*(eager.from_numpy(x[rows]) for x in self.columns)).item()
+            if not math.isfinite(loss):
+                raise tilegrad.Error(
+                    f"The loss became {loss} in epoch {number}. Lower --lr, or check the data."
+                )
+            yield loss
+
+    def validate(self) -> dict[str, Any]:
+        if not len(self.held_out):
+            return {}
+        objective, losses, hits = self.objective.eval(), [], []
+        for start in range(0, len(self.held_out), self.batch_size):
+            rows = self.held_out[start:][: self.batch_size]
+            padded = np.resize(rows, self.batch_size) if self.is_fixed else rows
+            inputs = (eager.from_numpy(x[padded]) for x in self.columns[:-1])
+            prediction = objective.prediction_in(self._predict(*inputs))[: len(rows)]
+            target = eager.from_numpy(self.columns[-1][rows])
+            losses.append(objective.loss(prediction, target).item() * len(rows))
+            if objective.kind == "cross-entropy" and not target.is_floating_point():
+                guesses = objective.classes_second(prediction, target).argmax(1).numpy()
+                hits += (guesses == target.numpy())[target.numpy() != -100].tolist()
+        scores = {"validation_loss": sum(losses) / len(self.held_out)}
+        return scores | ({"validation_accuracy": sum(hits) / len(hits)} if hits else {})
