@@ -70,3 +70,20 @@ def check_training(model, *args, steps=3, make_optimizer=sgd, options=None, **to
     for _ in range(steps):
         twins.check(*copy.deepcopy(args))
     return twins
+
+
+def batched(iterations=1, accumulation=1, replicas=1):
+    options = tilegrad.Options().deviceIterations(iterations).replicationFactor(replicas)
+    options.Training.gradientAccumulation(accumulation)
+    return options
+
+
+class Summed(nn.Module):
+    """Saved files name this class."""
+
+    def __init__(self):
+        super().__init__()
+        self.w = nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        return (self.w * x).sum()

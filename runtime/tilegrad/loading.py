@@ -172,7 +172,7 @@ class DataLoader(data.DataLoader[Any]):
         source: Any = (
             self.dataset if isinstance(self.dataset, data.IterableDataset) else self.sampler
         )
-        whole, rest = divmod(len(source), self.combinedBatchSize)
+        whole, rest = divmod(len(source), int(self.combinedBatchSize))
         return whole + bool(rest and not self._drops_last)
 
     def terminate(self) -> None:

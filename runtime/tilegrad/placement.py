@@ -36,7 +36,7 @@ def _as_stage(entry: Stage | str | Sequence[str]) -> Stage:
         entry
         if isinstance(entry, Stage)
         else Stage(*entry if isinstance(entry, (list, tuple)) else [entry])
-    )  # type: ignore[list-item]
+    )
 
 
 class Phase:

@@ -63,7 +63,7 @@ def _members(filename: Filename, *wanted: str) -> tuple[dict[str, Any], dict[str
             about = json.loads(archive.read("about.json"))
             if about["format"] > FORMAT:
                 raise UsageError(
-                    f"version mismatch: tilegrad {about['tilegrad']} saved {filename}. Upgrade to it."
+                    f"version mismatch: tilegrad {about['tilegrad']} saved {filename}. Upgrade."
                 )
             return about, {
                 name: archive.read(name) for name in wanted if name in archive.namelist()

@@ -154,3 +154,22 @@ def test_step_hooks_are_refused():
     twins.optimizer.register_step_post_hook(print)
     with pytest.raises(tilegrad.Error, match="step hooks"):
         twins.step(*batch())
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (torch.optim.Adagrad, {"lr_decay": 0.1, "initial_accumulator_value": 0.5}),
+        (torch.optim.Adadelta, {"rho": 0.5, "maximize": True}),
+        (torch.optim.Adamax, {"betas": (0.8, 0.9)}),
+        (torch.optim.NAdam, {"momentum_decay": 0.5}),
+        (torch.optim.NAdam, {"decoupled_weight_decay": True}),
+        (torch.optim.RAdam, {"betas": (0.8, 0.9)}),
+        (torch.optim.RAdam, {"decoupled_weight_decay": True}),
+    ],
+)
+def test_the_optimizers_without_a_native_kernel(kind, settings):
+    twins = Twins(regression(nn.Linear(3, 2)), lambda p: kind(p, 0.1, weight_decay=0.1, **settings))
+    for _ in range(9):
+        twins.check(torch.randn(4, 3), torch.randn(4, 2))
+    assert_close(twins.optimizer.state_dict()["state"], twins.eager_optimizer.state_dict()["state"])

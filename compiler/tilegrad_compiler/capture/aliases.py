@@ -64,7 +64,7 @@ _journal: ContextVar[dict[Alias, dict[str, Any]] | None] = ContextVar("journal",
 
 @contextmanager
 def undone() -> Iterator[list[Alias]]:
-    """Afterwards older aliases are as they were, and the list has the roots that were written to."""
+    """Afterwards older aliases are as they were, and the list has the roots that were written."""
     written: list[Alias] = []
     token = _journal.set(journal := dict[Alias, dict[str, Any]]())
     try:

@@ -65,7 +65,7 @@ def _branch_gradient(
     then: Routine,
     otherwise: Routine,
 ) -> Thunks:
-    floats, reached = [x for x in then.inputs if x.dtype in FLOATS], set()
+    floats, reached = [x for x in then.inputs if x.dtype in FLOATS], set[Value]()
 
     def backwards(way: Routine) -> Routine:
         pairs = zip(way.outputs, [g] if isinstance(g, Value) else g, strict=True)

@@ -142,7 +142,7 @@ class _Assembly:
         return x.expand(*[rounds] * (keeping == "all"), self.batching.replicas, *x.shape)
 
     def _exchanged(self, outcome: Outcome, peers: Peers) -> Outcome:
-        exchange, share = Exchanges(), 1 / peers.count if self.batching.is_mean else 1
+        exchange, share = Exchanges(), 1 / peers.processes if self.batching.is_mean else 1
         totals = exchange(peers.add_up, processing.scaled(outcome.gradients, constant(share)))
         votes = exchange(peers.add_up, {k: x.cast(INT64) for k, x in outcome.conditions.items()})
         shared = {

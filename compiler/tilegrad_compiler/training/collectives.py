@@ -18,7 +18,7 @@ BUCKET_BYTES = 25 * 2**20
 
 
 class Peers(NamedTuple):
-    count: int
+    processes: int
     add_up: Exchange
     take_first: Exchange
 

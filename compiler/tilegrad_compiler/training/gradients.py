@@ -18,7 +18,9 @@ FIRST_ADAPTATION = np.array([0, 1], FLOAT32)
 
 
 def adapted_scale(scale: Value, adaptation: Value) -> Value:
-    return op.Min(scale * op.Pow(2, op.Floor(op.Gather(adaptation, 0, axis=0))), LARGEST_SCALE)
+    return op.Min(
+        scale * op.Pow(2, op.Floor(op.Gather(adaptation, np.array(0), axis=0))), LARGEST_SCALE
+    )
 
 
 def next_adaptation(adaptation: Value, scale: Value, is_finite: Value) -> Value:

@@ -43,7 +43,7 @@ class ReplicaCopies(NamedTuple):
     """The other replicas' values of a buffer. They start as the host's."""
 
     tensor: Any
-    count: int
+    copies: int
 
 
 Slot = HostTensor | OptimizerState | Hyperparameter | RandomState | OwnState | ReplicaCopies

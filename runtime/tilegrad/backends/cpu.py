@@ -59,7 +59,8 @@ class CpuExecutable:
         ]
         self._bound: dict[str, NDArray] = {}  # onnxruntime holds bare pointers
         self._session: onnxruntime.InferenceSession | None = None
-        self._open()
+        if self._outputs:  # onnxruntime cannot load a graph that does nothing
+            self._open()
         _LOADED.add(self)
 
     def _open(self) -> onnxruntime.InferenceSession:
@@ -92,22 +93,23 @@ class CpuExecutable:
 
     def bind(self, arrays: Mapping[str, NDArray]) -> None:
         """The arrays must be contiguous. They are read, and state written, at each later run."""
-        bind_input = self._binding._iobinding.bind_input
         for name, array in arrays.items():
             if name in self._inputs:
+                bind_input = self._binding._iobinding.bind_input
                 bind_input(name, _CPU, self._inputs[name], array.shape, array.ctypes.data)
                 self._bound[name] = array
 
     def run(self) -> dict[str, NDArray]:
         """One step. The results are new arrays."""
+        if not self._outputs:
+            return {}
         session = self._session or self._open()
         results, bind_output = {}, self._binding._iobinding.bind_output
         for name, element_type, shape, dtype in self._outputs:
             results[name] = array = np.empty(shape, dtype)
             bind_output(name, _CPU, element_type, shape, array.ctypes.data)
         try:
-            if results:
-                session.run_with_iobinding(self._binding)
+            session.run_with_iobinding(self._binding)
         except _REFUSALS as error:
             for site in self._call_sites:
                 if failure := site.failure:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -43,10 +44,10 @@ def iterated(
     step.outputs.extend(outputs[name] for name in results)
     prefix_names(step, "node_Iteration_0/")
 
-    attributes = {"body": step, "num_scan_inputs": len(rows)}
+    attributes: dict[str, Any] = {"body": step, "num_scan_inputs": len(rows)}
     loop = ir.node(
         "Scan", [outer[name] for name in parameters], attributes, num_outputs=len(results)
-    )  # type: ignore[arg-type]
+    )
     builder.graph.append(loop)
     for name, y in zip(results, loop.outputs, strict=True):
         like, y.name = value_of(outputs[name]), name

@@ -12,9 +12,10 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from tilegrad.backends import _native
 from tilegrad_compiler.core.dtypes import BOOL, FLOAT32, HALVES, INT64, DType
-from tilegrad_compiler.core.values import Step
+from tilegrad_compiler.core.values import Step, Value
 from tilegrad_compiler.graph.nodes import OPSET, Traced
 from tilegrad_compiler.operators.updates import UPDATES
+from tilegrad_compiler.training.program import NEXT
 
 instruction_sets = _native.instruction_sets
 
@@ -45,8 +46,13 @@ def has_native_kernel(step: Step) -> bool:
     if name in UPDATES:  # these work in place, so they need the stored state itself
         state = [step.inputs[0], *step.inputs[2:]]
         is_stored = all(isinstance(x, Traced) and x.source.is_graph_input() for x in state)
-        return is_stored and types[0] == FLOAT32
+        return is_stored and types[0] == FLOAT32 and all(map(_is_only_stored, step.outputs))
     return NATIVE.get(name) == types
+
+
+def _is_only_stored(y: Value) -> bool:
+    readers = y.source.consumers() if isinstance(y, Traced) else ()
+    return all(str(node.outputs[0].name).endswith(NEXT) for node in readers)
 
 
 def has_standard_kernel(step: Step) -> bool:

@@ -49,7 +49,7 @@ class NameScope(_Hinting):
 
 
 class Attribute(_Hinting):
-    """Attaches hints for PopTorch's compiler to the operators inside `with`. They have no effect."""
+    """Attaches hints for PopTorch's compiler, without effect, to the operators inside `with`."""
 
     def __init__(self, **attributes: Mapping[str, str]) -> None:
         super().__init__(**{f"attribute.{k}": tuple(x.items()) for k, x in attributes.items()})

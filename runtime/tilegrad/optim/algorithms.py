@@ -17,8 +17,9 @@ from tilegrad_compiler.training.optimizers import (
     make_rule,
 )
 
-Table = ClassVar[dict[str, Any]]
-Number, Flag, Type = float | None, bool | None, torch.dtype | None
+Number = float | None
+Flag = bool | None
+Type = torch.dtype | None
 Betas = tuple[float, float] | None
 
 _SCALING = {"loss_scaling": 1.0, "accum_type": torch.float32}
@@ -32,7 +33,7 @@ _ADAM_PREFIXES = {"exp_avg": "Accl1___", "exp_avg_sq": "Accl2___", "step": "Step
 class SGD(Optimizer, torch.optim.SGD):
     """Unlike PyTorch's, it dampens the first step too, and does so even without momentum."""
 
-    _DEFAULTS: Table = {
+    _DEFAULTS: ClassVar[dict[str, Any]] = {
         "lr": None,
         "momentum": 0,
         "dampening": 0,
@@ -40,13 +41,13 @@ class SGD(Optimizer, torch.optim.SGD):
         "nesterov": False,
         "maximize": False,
     }
-    _SHARED: Table = {
+    _SHARED: ClassVar[dict[str, Any]] = {
         **_SCALING,
         "use_combined_accum": False,
         "velocity_accum_type": torch.float32,
         "max_grad_norm": math.inf,
     }
-    _PREFIXES: Table = {"momentum_buffer": "Accl___"}
+    _PREFIXES: ClassVar[dict[str, Any]] = {"momentum_buffer": "Accl___"}
     use_combined_accum: bool
     velocity_accum_type: torch.dtype
 
@@ -80,7 +81,7 @@ class SGD(Optimizer, torch.optim.SGD):
 
 
 class _TwoMoments(Optimizer):
-    _PREFIXES: Table = _ADAM_PREFIXES
+    _PREFIXES: ClassVar[dict[str, Any]] = _ADAM_PREFIXES
     first_order_momentum_accum_type: torch.dtype
     second_order_momentum_accum_type: torch.dtype
 
@@ -97,8 +98,8 @@ def _lamb_rule(group: Settings, corrected: bool) -> UpdateRule:
 class Adam(_TwoMoments, torch.optim.Adam):
     """PyTorch's formula."""
 
-    _DEFAULTS: Table = {**_ADAM, "weight_decay": 0}
-    _SHARED: Table = {**_SCALING, **_MOMENT_TYPES, "max_grad_norm": math.inf}
+    _DEFAULTS: ClassVar[dict[str, Any]] = {**_ADAM, "weight_decay": 0}
+    _SHARED: ClassVar[dict[str, Any]] = {**_SCALING, **_MOMENT_TYPES, "max_grad_norm": math.inf}
 
     def __init__(
         self,
@@ -128,8 +129,8 @@ class Adam(_TwoMoments, torch.optim.Adam):
 class AdamW(_TwoMoments, torch.optim.AdamW):
     """PyTorch's formula, from which `bias_correction=False` drops both divisors."""
 
-    _DEFAULTS: Table = {**_ADAM, "weight_decay": 0.01}
-    _SHARED: Table = {**Adam._SHARED, "bias_correction": True}
+    _DEFAULTS: ClassVar[dict[str, Any]] = {**_ADAM, "weight_decay": 0.01}
+    _SHARED: ClassVar[dict[str, Any]] = {**Adam._SHARED, "bias_correction": True}
     bias_correction: bool
 
     def __init__(
@@ -165,8 +166,8 @@ class AdamW(_TwoMoments, torch.optim.AdamW):
 class LAMB(_TwoMoments):
     """AdamW's step, scaled for each tensor by the ratio of its norm to the step's (You et al.)."""
 
-    _DEFAULTS: Table = {}
-    _SHARED: Table = {
+    _DEFAULTS: ClassVar[dict[str, Any]] = {}
+    _SHARED: ClassVar[dict[str, Any]] = {
         **_SCALING,
         **_MOMENT_TYPES,
         "bias_correction": True,
@@ -205,7 +206,7 @@ class LAMB(_TwoMoments):
 class RMSprop(_TwoMoments, torch.optim.RMSprop):
     """PyTorch's formula, or with `use_tf_variant` TensorFlow's."""
 
-    _DEFAULTS: Table = {
+    _DEFAULTS: ClassVar[dict[str, Any]] = {
         "lr": 0.01,
         "alpha": 0.99,
         "eps": 1e-8,
@@ -214,8 +215,8 @@ class RMSprop(_TwoMoments, torch.optim.RMSprop):
         "centered": False,
         "maximize": False,
     }
-    _SHARED: Table = {**_SCALING, **_MOMENT_TYPES, "use_tf_variant": False}
-    _PREFIXES: Table = {
+    _SHARED: ClassVar[dict[str, Any]] = {**_SCALING, **_MOMENT_TYPES, "use_tf_variant": False}
+    _PREFIXES: ClassVar[dict[str, Any]] = {
         "square_avg": "Accl1___",
         "grad_avg": "Accl2___",
         "momentum_buffer": "Accl3___",

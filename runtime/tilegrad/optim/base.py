@@ -141,7 +141,7 @@ class Optimizer(torch.optim.Optimizer):
                     )
 
     def _know_names(self, names: Mapping[int, str]) -> None:
-        """An executor tells what the model calls each parameter. Loaded state then finds its place."""
+        """An executor tells the parameters' names, by which loaded state finds its place."""
         self._names = [names.get(id(p), "") for p, _ in self._members()]
         self._take_loaded()
 
@@ -154,7 +154,7 @@ class Optimizer(torch.optim.Optimizer):
                 self.state[weight][key] = new / scale
 
     def state_dict(self) -> dict[str, Any]:
-        """PyTorch's, with PopTorch's `ipu_state` and `ipu_param`, which are None before compiling."""
+        """PyTorch's, with `ipu_state` and `ipu_param`, which are None before compiling."""
         ipu_state, ipu_param = self._loaded
         if self._names is not None:
             ipu_state = {name: tensor for name, _, _, tensor, _ in self._named_state()}

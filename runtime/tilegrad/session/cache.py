@@ -6,20 +6,20 @@ The model is traced every time, so no change to it can go unseen. What is saved 
 from __future__ import annotations
 
 import hashlib
-import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 
 import onnx_ir as ir
 import onnxruntime
 
 from tilegrad.backends.image import Image
+from tilegrad.interchange.writing import replacing
 from tilegrad.logs import logger
 from tilegrad_compiler.core.routines import Routine
 from tilegrad_compiler.core.values import Array, Step, Value
+from tilegrad_compiler.errors import Error
 from tilegrad_compiler.graph.nodes import steps_of, value_of
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
@@ -96,19 +96,12 @@ def read_entry(folder: str, key: str) -> Image | None:
 def write_entry(folder: str, key: str, image: Image) -> None:
     try:
         write_whole(Path(folder, f"{key}.tilegrad"), sealed(key, image))
-    except OSError as error:
+    except (OSError, Error) as error:
         logger.warning("The compiled program could not be cached: %s", error)
 
 
 def write_whole(path: Path, data: bytes) -> None:
     """Readers see the old file or the new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.", delete=False) as file:
-        try:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-            os.replace(file.name, path)
-        except BaseException:
-            os.unlink(file.name)
-            raise
+    with replacing(path) as draft:
+        draft.write_bytes(data)

@@ -26,7 +26,7 @@ class OptimizerLink:
     def __init__(self, optimizer: Any, frontend: Frontend) -> None:
         self._frontend = frontend
         self.settings: dict[int | None, NDArray] = {None: np.zeros(_MOST_SETTINGS)}
-        """The optimizer's and each group's hyper-parameters, in arrays that programs are bound to."""
+        """The shared hyper-parameters and each group's, in arrays that programs are bound to."""
         self.rules: list[UpdateRule] = []
         self._seen: list[list[Any]] = []
         self._names: dict[int, str] | None = None

@@ -65,7 +65,7 @@ class StateBinding:
                 self.arrays[name] = stores.kept(name, slot.initial)
             elif isinstance(slot, ReplicaCopies):
                 self.arrays[name] = stores.kept(
-                    name, np.stack([frontend.to_numpy(slot.tensor)] * slot.count)
+                    name, np.stack([frontend.to_numpy(slot.tensor)] * slot.copies)
                 )
             else:
                 self.arrays[name] = stores.random_state

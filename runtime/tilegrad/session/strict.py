@@ -64,9 +64,7 @@ class CallShape:
             for key, child in was.items():
                 self._compare(f"{name}[{key}]", child, olds, now[key], iter(theirs[key]))
         elif old != new:
-            _expect(
-                "Value", name, *(getattr(tree, "value", tree) for tree in (old, new)), differ=True
-            )
+            raise _mismatch("Value", name, getattr(old, "value", old), getattr(new, "value", new))
         else:
             for _, was_type, now_type in zip(_leaves(old), olds, news, strict=False):
                 _expect("Data type", name, was_type[1], now_type[1])
@@ -79,12 +77,16 @@ def _leaves(tree: Tree) -> range:
     return range(tree.count if isinstance(tree, Parsed) else tree is None)
 
 
-def _expect(what: str, name: str, expected: Any, got: Any, differ: bool = False) -> None:
-    if differ or expected != got:
-        raise Error(
-            f"{what} mismatch for {name}: expected {expected} but got {got}. An IPU runs only what "
-            "it was compiled for: keep the arguments alike, or call destroy() to compile again."
-        )
+def _expect(what: str, name: str, expected: Any, got: Any) -> None:
+    if expected != got:
+        raise _mismatch(what, name, expected, got)
+
+
+def _mismatch(what: str, name: str, expected: Any, got: Any) -> Error:
+    return Error(
+        f"{what} mismatch for {name}: expected {expected} but got {got}. An IPU runs only what "
+        "it was compiled for: keep the arguments alike, or call destroy() to compile again."
+    )
 
 
 def _forward_ipus(step: TracedStep) -> list[int]:

@@ -50,7 +50,7 @@ class TrainingOptions(Settings):
         return self._set(name, mean_reduction_strategy, MeanReductionStrategy)
 
     def setAutomaticLossScaling(self, enabled: bool) -> Self:
-        """Adapts the loss scale to the largest that does not overflow, and skips updates that do."""
+        """Seeks the largest loss scale that does not overflow, and skips updates that do."""
         return self._set("automatic_loss_scaling", enabled, bool)
 
     def setConvolutionDithering(self, enabled: bool) -> Self:
