@@ -39,10 +39,9 @@ from tilegrad_sim.targets.target import Target
 Row = dict[str, str]
 PRODUCTS = ("matmul", "conv", "fully_connected")
 TUNED: dict[str, tuple[float, ...]] = {
-    "run_cycles": (4, 8, 12, 16),
-    "vector_macs": (1, 1.5, 2, 4),
+    "run_cycles": (4, 8, 16, 24),
     "transpose_bytes_per_cycle": (1.5, 2, 3, 4),
-    "kernel_code_bytes": (250, 500, 1000),
+    "kernel_code_bytes": (125, 250, 500, 1000),
 }
 """The figures of a target that are not published, and the values that tuning chooses from."""
 _WIDTHS = {"float8": 1, "float16": 2, "float32": 4, "": 4}
@@ -160,12 +159,15 @@ def predict(row: Row, target: Target) -> tuple[float, float | None]:
             sizes["n"], unit.panel_outputs
         )
         return _native.matrix_unit_cycles(unit, panels, sizes["m"], 0), None
-    target = target.replace(tiles=int(row["tiles"]))
+    target = target.replace(tiles=int(row["tiles"]), gap_bytes=0)  # the totals are without gaps
     if kind == "matmul_compute_only":
         product = Product(sizes["groups"], sizes["m"], sizes["k"], sizes["n"])
         return plan_of(target, product, width, partials, proportion).multiply, None
     settings = Settings(
-        target, half_partials=partials == 2, proportions={0: proportion}, synthetic_data=True
+        target,
+        half_partials=("matmul", "conv") * (partials == 2),
+        proportions={0: proportion},
+        synthetic_data=True,
     )
     simulation = simulate(Benchmark(row).build(), settings)
     code = 0 if row["memory_includes_code"] == "true" else code_bytes(simulation.tasks, settings)

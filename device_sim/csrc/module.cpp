@@ -39,7 +39,7 @@ PYBIND11_MODULE(_native, module) {
       .def_readonly("panel_inputs", &Machine::panel_inputs)
       .def_readonly("panel_outputs", &Machine::panel_outputs);
   py::class_<Product>(module, "Product")
-      .def(py::init<Count, Count, Count, Count, Pair, Pair, Pair, bool>());
+      .def(py::init<Count, Count, Count, Count, Pair, Pair, Pair, bool, bool>());
   py::class_<Plan>(module, "Plan")
       .def_readonly("matrix_unit", &Plan::matrix_unit)
       .def_readonly("swapped", &Plan::swapped)

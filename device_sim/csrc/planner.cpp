@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 namespace tilegrad {
@@ -130,39 +131,47 @@ class Search {
   void cost(const Product& p, const Share& s, Plan& plan) const {
     const Count rows = s.patch.rows(), taps = s.kernel_height * p.kernel[1];
     const Count written = rows * (p.transposed ? p.stride[0] * p.stride[1] : 1);
-    const Count operands = s.groups * s.inputs * m_.element_bytes *
-                           (s.patch.reads(p, s.kernel_height) + taps * s.outputs);
-    const Count partials = s.groups * written * s.outputs * m_.partial_bytes;
+    const Count weights = s.groups * taps * s.inputs * s.outputs;
+    const Count results = s.groups * written * s.outputs;
+    const Count activations = s.groups * s.inputs * s.patch.reads(p, s.kernel_height);
+    const Count operands = (activations + (p.of_weights ? results : weights)) * m_.element_bytes;
+    const Count partials = (p.of_weights ? weights : results) * m_.partial_bytes;
+    const Count sharers = p.of_weights ? plan.row_split : plan.input_split;
 
     plan.exchange = operands / m_.exchange_bytes;
     plan.sync = m_.sync_cycles;
     plan.scratch = operands + partials;
+    const Count runs = taps > 1 ? s.patch.images * s.patch.windows[0] : 0;
     if (plan.matrix_unit) {
       const Count panels = s.inputs / m_.panel_inputs * (s.outputs / m_.panel_outputs);
-      const Count runs = taps > 1 ? s.patch.images * s.patch.windows[0] : 0;
       plan.multiply = matrix_unit_cycles(m_, s.groups * taps * panels, rows, runs);
     } else {
-      plan.multiply =
-          m_.launch_cycles + s.groups * taps * s.inputs * s.outputs * rows / m_.vector_macs;
+      // The plain kernels cannot skip the gaps that a stride leaves.
+      plan.multiply = m_.launch_cycles + weights * (written / m_.vector_macs + m_.run_cycles);
     }
 
     const bool narrows = m_.partial_bytes != m_.element_bytes;
     plan.reduce = narrows ? m_.launch_cycles + partials / m_.copy_bytes : 0;
-    if (plan.input_split > 1) {
-      const Count stages = plan.input_split > kWidestReduction ? 2 : 1;
-      const Count received =
-          std::max(partials, std::min(plan.input_split, kWidestReduction) * kVectorBytes);
+    if (sharers > 1) {
+      const Count stages = sharers > kWidestReduction ? 2 : 1;
+      const Count received = std::max(partials, std::min(sharers, kWidestReduction) * kVectorBytes);
       plan.exchange += received / m_.exchange_bytes;
       plan.reduce = stages * m_.launch_cycles + received / m_.reduction_bytes;
       plan.sync += stages * m_.sync_cycles;
       plan.scratch = std::max(plan.scratch, partials + received);
     }
 
+    if (plan.expanded) {
+      const Count windows = s.groups * (plan.swapped ? s.outputs : rows);
+      const Count copied = windows * s.inputs / (plan.swapped ? plan.row_split : plan.output_split);
+      plan.reduce += m_.launch_cycles + copied * m_.element_bytes / m_.copy_bytes;
+    }
+
     if (const Count steps = plan.serial_inputs * plan.serial_outputs; steps > 1) {
       // Each step slices its operands out of the whole, and adds or writes its result back.
-      const Count result = partials / m_.partial_bytes / plan.input_split * m_.element_bytes;
-      const double weights = double(p.groups) * p.inputs * p.outputs * taps * m_.element_bytes;
-      plan.reduce += 2 * m_.launch_cycles + weights / (steps * m_.tiles) / m_.copy_bytes +
+      const Count result = partials / m_.partial_bytes / sharers * m_.element_bytes;
+      const double whole = double(p.groups) * p.inputs * p.outputs * taps * m_.element_bytes;
+      plan.reduce += 2 * m_.launch_cycles + whole / (steps * m_.tiles) / m_.copy_bytes +
                      result * (plan.serial_inputs > 1 ? 3 : 1) / m_.copy_bytes;
       plan.sync += m_.sync_cycles;
       plan.scratch += result;
@@ -185,20 +194,22 @@ double matrix_unit_cycles(const Machine& m, Count panels, Count rows, Count runs
 }
 
 Plan plan_product(const Machine& machine, const Product& p, Count limit) {
-  const Count taps = p.kernel[0] * p.kernel[1], rows = p.batch * p.field[0] * p.field[1];
   // Giving each window a copy of its inputs makes a convolution a plain matrix product.
-  const Count inputs = p.inputs * (p.transposed ? 1 : taps);
+  const Count taps = p.kernel[0] * p.kernel[1];
+  Count rows = p.batch * p.field[0] * p.field[1];
+  Count inputs = p.inputs * (p.transposed ? 1 : taps);
   const Count outputs = p.outputs * (p.transposed ? taps : 1);
+  if (p.of_weights) std::swap(rows, inputs);
   Search search(machine, limit);
   for (bool matrix_unit : {true, false}) {
     if (!matrix_unit && std::min({rows, inputs, outputs}) >= machine.panel_inputs) continue;
     Plan plan;
     plan.matrix_unit = matrix_unit;
-    if (taps > 1) search.consider(p, plan);
+    if (taps > 1 && !(p.of_weights && matrix_unit)) search.consider(p, plan);
     plan.expanded = taps > 1;
-    search.consider({p.groups, rows, inputs, outputs, {1, 1}, {1, 1}, {1, 1}, false}, plan);
+    search.consider({p.groups, rows, inputs, outputs, {1, 1}, {1, 1}, {1, 1}, false, false}, plan);
     plan.swapped = true;
-    search.consider({p.groups, outputs, inputs, rows, {1, 1}, {1, 1}, {1, 1}, false}, plan);
+    search.consider({p.groups, outputs, inputs, rows, {1, 1}, {1, 1}, {1, 1}, false, false}, plan);
   }
   return search.best();
 }

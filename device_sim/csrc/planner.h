@@ -25,6 +25,7 @@ struct Product {
   Count groups, batch, inputs, outputs;
   Pair field, kernel, stride;  // `field` counts the windows
   bool transposed;             // the windows are written, not read
+  bool of_weights;             // the sum is over the windows, and the result is the kernel
 };
 
 struct Plan {

@@ -20,6 +20,7 @@ class Product:
         kernel: _Pair,
         stride: _Pair,
         transposed: bool,
+        of_weights: bool,
         /,
     ) -> None: ...
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
@@ -16,6 +16,7 @@ class Role(Enum):
     """What memory is used for."""
 
     CODE = "code and stacks"
+    GAPS = "gaps"
     WEIGHT = "weights"
     OPTIMIZER = "optimizer state"
     ACCUMULATOR = "gradient accumulators"
@@ -50,17 +51,19 @@ class Settings:
     replicas: int = 1
     returned: int = 1
     """The micro-batches of one replica whose results go to the host in a call."""
-    half_partials: bool = False
-    accumulator_bytes: int = 0
-    """Per element, where the optimizer sets it. Otherwise it is the gradient's."""
+    half_partials: Collection[str] = ()
+    """Which of "matmul" and "conv" add up in float16."""
+    accumulator_bytes: int = 4
+    """Per element."""
     proportions: Mapping[int, float] = field(default_factory=dict)
     """The available memory proportion by IPU."""
     execution: Execution = Execution.PIPELINED
-    recompute: bool | None = None
-    """None recomputes in a pipeline, and wherever there are checkpoints."""
+    recompute: bool = True
+    """In a pipeline, and wherever there are checkpoints."""
     locations: Mapping[Role, Location] = field(default_factory=dict)
     io_tiles: int = 0
-    overlap_io: bool = False
+    overlapped: Collection[str] = ()
+    """The transfers that go on during compute: "FromHost", "ToHost", "Load" or "Store"."""
     synthetic_data: bool = False
     dithering: bool = False
 

@@ -12,7 +12,7 @@ from tilegrad_sim.lowering.flattening import FlatStep
 from tilegrad_sim.lowering.mapping import map_step
 from tilegrad_sim.lowering.tasks import BACKWARD, FORWARD, Place, Task
 from tilegrad_sim.pods import links
-from tilegrad_sim.pods.pipeline import Beat, Pipeline, Work, overlap_io
+from tilegrad_sim.pods.pipeline import Beat, Pipeline, Work, overlap
 from tilegrad_sim.pods.streaming import insert_streaming
 from tilegrad_sim.settings import Execution, Settings
 
@@ -61,7 +61,8 @@ def simulate(
     accumulates = pipeline.overlaps or settings.accumulation * settings.replicas > 1
     if accumulates:
         tasks = schedule.accumulate(tasks, settings)
-    tasks = schedule.recompute(tasks, _recomputed_stages(tasks, pipeline))
+    if settings.recompute:
+        tasks = schedule.recompute(tasks, _recomputed_stages(tasks, pipeline))
     tasks = schedule.order_for_memory(tasks, updates_last=accumulates)
     tasks = links.insert_copies(tasks, settings.target)
     if settings.replicas > 1:
@@ -71,8 +72,8 @@ def simulate(
         tasks, streamed = insert_streaming(tasks, settings, ipus)
     if pipeline.overlaps:
         tasks = pipeline.insert_stashes(tasks)
-    if settings.overlap_io:
-        tasks = overlap_io(tasks)
+    if settings.overlapped:
+        tasks = overlap(tasks, settings.overlapped)
 
     cycles: dict[Work, float] = defaultdict(float)
     for task in tasks:
@@ -102,8 +103,6 @@ def _placer(
 
 
 def _recomputed_stages(tasks: Sequence[Task], pipeline: Pipeline) -> set[int]:
-    wanted = pipeline.settings.recompute
-    if wanted or (wanted is None and pipeline.overlaps):
+    if pipeline.overlaps:
         return set(range(pipeline.stages))
-    marked = {task.place.stage for task in tasks if any(y.checkpoint for y in task.writes)}
-    return marked if wanted is None else set()
+    return {task.place.stage for task in tasks if any(y.checkpoint for y in task.writes)}

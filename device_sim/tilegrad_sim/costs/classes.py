@@ -54,13 +54,15 @@ RATES = {name: rate for names, rate in _RATES_BY_GROUP.items() for name in names
 """Cycles per element on one tile, for 16-bit and for 32-bit elements."""
 APPROXIMATE_GELU = (1.25, 5)
 
+PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "ConvGradWeight")
+
 _NAMES = {
     CostClass.VIEW: "Identity Reshape Expand Transpose Slice Shape Checkpoint",
     CostClass.ELEMENTWISE: " ".join(RATES),
     CostClass.FUSED: (
         "Normalization NormalizationGrad Softmax LogSoftmax CrossEntropy CrossEntropyGrad"
     ),
-    CostClass.PRODUCT: "MatMul Gemm Conv ConvTranspose ConvGradWeight",
+    CostClass.PRODUCT: " ".join(PRODUCTS),
     CostClass.REDUCTION: "ReduceSum ReduceMax ReduceMin ReduceProd ArgMax ArgMin",
     CostClass.COPY: "Concat Pad",
     CostClass.LOOKUP: "Gather GatherGrad",

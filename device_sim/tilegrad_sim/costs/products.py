@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from functools import lru_cache
 from typing import NamedTuple
 
+from tilegrad_compiler.core.dtypes import FLOAT16
 from tilegrad_compiler.core.shapes import fixed_shape
 from tilegrad_compiler.core.values import Step
 from tilegrad_compiler.errors import UnsupportedError
 from tilegrad_sim import _native
-from tilegrad_sim.costs.kernel import Cycles, Kernel
+from tilegrad_sim.costs.kernel import Cycles, Kernel, divide_up
 from tilegrad_sim.targets.target import Target
 
 Pair = tuple[int, int]
@@ -28,6 +30,7 @@ class Product(NamedTuple):
     kernel: Pair = (1, 1)
     stride: Pair = (1, 1)
     transposed: bool = False
+    of_weights: bool = False
 
     @property
     def macs(self) -> int:
@@ -44,16 +47,33 @@ def product_of(step: Step) -> tuple[Product, tuple[bool, bool]]:
     if name == "MatMul":
         groups = math.prod(b[:-2]) if math.prod(b[:-2]) == 1 else math.prod(y[:-2])
         return Product(groups, math.prod(y[:-1]) // groups, a[-1], y[-1]), (False, True)
-    groups = attributes["group"]
-    if name == "ConvGradWeight":
-        return Product(groups, math.prod(y[1:]), math.prod(b) // b[1], y[0] // groups), (True, True)
-    transposed = name == "ConvTranspose"
-    geometry = map(_pair, ((a if transposed else y)[2:], b[2:], attributes["strides"]))
-    field, kernel, stride = geometry
-    channels = a[1] // groups, y[1] // groups
+    groups, kinds = attributes["group"], (name == "ConvTranspose", name == "ConvGradWeight")
+    windows, weights = {"Conv": (y, b), "ConvTranspose": (a, b), "ConvGradWeight": (b, y)}[name]
+    field, kernel, stride = map(_pair, (windows[2:], weights[2:], attributes["strides"]))
+    channels = a[1] // groups, (b if kinds[1] else y)[1] // groups
+    turned = kinds[1], any(kinds)
     if kernel == (1, 1):  # without neighbours the field is only more rows
-        return Product(groups, a[0] * math.prod(field), *channels), (False, transposed)
-    return Product(groups, a[0], *channels, field, kernel, stride, transposed), (False, transposed)
+        return Product(groups, a[0] * math.prod(field), *channels, of_weights=kinds[1]), turned
+    return Product(groups, a[0], *channels, field, kernel, stride, *kinds), turned
+
+
+def has_half_partials(step: Step, kinds: Collection[str]) -> bool:
+    """For a product of float16 operands."""
+    if (own := dict(step.origin.hints).get("partials_type")) is not None:
+        return bool(own == FLOAT16)
+    return ("conv" if step.operator.name.startswith("Conv") else "matmul") in kinds
+
+
+def serialized(step: Step, product: Product) -> tuple[Product, int]:
+    """One piece of what `serializedMatMul` splits, and their number."""
+    mode, factor, _ = dict(step.origin.hints).get("serialization", ("", 1, False))
+    sizes = {"batch": product.batch, "inputs": product.inputs, "outputs": product.outputs}
+    axis = {"input_channels": "batch", "reducing_dim": "inputs"}.get(mode, "outputs")
+    if step.origin.phase != "forward":  # a gradient has the same sizes in other places
+        axis = max(sizes, key=lambda name: (sizes[name] % factor == 0, sizes[name]))
+    sizes[axis] = divide_up(sizes[axis], factor)
+    batch, inputs, outputs = sizes.values()
+    return product._replace(batch=batch, inputs=inputs, outputs=outputs), factor
 
 
 def _pair(sizes: tuple[int, ...]) -> Pair:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from tilegrad_compiler.core.routines import Routine
 from tilegrad_compiler.core.values import (
     Array,
     Attributes,
@@ -44,6 +46,14 @@ def flatten(graph: ir.Graph, arguments: Collection[str]) -> FlatStep:
     successors = {x: named.pop(name + NEXT) for x, name in state.items() if name + NEXT in named}
     given = {x: name for x, name in inputs.items() if name in arguments}
     return FlatStep(needed(flattener.steps, outputs), given, state, [*named.values()], successors)
+
+
+def one_turn(body: Routine, wanted: Sequence[bool]) -> FlatStep:
+    """A loop's body, with the outputs that are wanted. All that it reads counts as state."""
+    flattener = Flattener()
+    results = flattener.replay(body.steps, list(compress(body.outputs, wanted)))
+    state = dict.fromkeys(body.inputs, "operand")
+    return FlatStep(needed(flattener.steps, results), {}, state, results, {})
 
 
 class Flattener(Interpreter):

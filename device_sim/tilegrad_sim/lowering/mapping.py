@@ -7,18 +7,25 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilegrad_compiler.core.dtypes import FLOATS
-from tilegrad_compiler.core.routines import Routine
 from tilegrad_compiler.core.shapes import fixed, fixed_shape
 from tilegrad_compiler.core.values import Array, Origin, Step, Value
 from tilegrad_compiler.graph.builder import RANDOM_STATE
 from tilegrad_sim.costs import tiles
 from tilegrad_sim.costs.classes import CostClass, cost_class
-from tilegrad_sim.costs.kernel import Kernel, divide_up
-from tilegrad_sim.costs.products import kernel_of, plan_of, product_of
-from tilegrad_sim.lowering.flattening import FlatStep, Flattener, needed
+from tilegrad_sim.costs.kernel import Kernel
+from tilegrad_sim.costs.products import (
+    has_half_partials,
+    kernel_of,
+    plan_of,
+    product_of,
+    serialized,
+)
+from tilegrad_sim.lowering.flattening import FlatStep, one_turn
+from tilegrad_sim.lowering.memory import account, passing_bytes
 from tilegrad_sim.lowering.operators import Costs, count, in_turn, operands
+from tilegrad_sim.lowering.schedule import order_for_memory
 from tilegrad_sim.lowering.storage import Widths
-from tilegrad_sim.lowering.tasks import BACKWARD, FORWARD, UPDATE, Place, Task, Tensor
+from tilegrad_sim.lowering.tasks import BACKWARD, FORWARD, PERSISTENT, UPDATE, Place, Task, Tensor
 from tilegrad_sim.settings import DEFAULT_PROPORTION, Role, Settings
 
 LINEAR = "linear"
@@ -35,12 +42,12 @@ class View(NamedTuple):
 
 def map_step(step: FlatStep, settings: Settings, place: Callable[[Origin], Place]) -> list[Task]:
     """The tasks in the order of the trace, with those that talk to the host."""
-    mapper = _Mapper(step, settings, place)
+    widths = Widths(step.steps, [*step.results, *step.successors.values()])
+    mapper = _Mapper(step, widths, settings, place)
     for one in step.steps:
         mapper.add(one)
     for old, new in step.successors.items():
-        if old in mapper.views and (written := mapper.view(new).tensor) in mapper.makers:
-            written.replaces = mapper.views[old].tensor
+        mapper.overwrite(old, new)
     for y in step.results:
         mapper.send(y)
     return mapper.tasks
@@ -48,11 +55,11 @@ def map_step(step: FlatStep, settings: Settings, place: Callable[[Origin], Place
 
 class _Mapper:
     def __init__(
-        self, step: FlatStep, settings: Settings, place: Callable[[Origin], Place]
+        self, step: FlatStep, width: Widths, settings: Settings, place: Callable[[Origin], Place]
     ) -> None:
         self._step, self._settings, self._place_of = step, settings, place
         self._target = settings.compute_target
-        self._width = Widths(step.steps, [*step.results, *step.successors.values()])
+        self._width = width
         self._costs = Costs(self._target, self._width)
         self._known: dict[Hashable, Kernel] = {}
         self._homes: dict[Tensor, Place] = {}
@@ -101,6 +108,10 @@ class _Mapper:
                 tensor = self._tensor(x, "constant", Role.CONSTANT)
             self.views[x] = View(tensor)
         return self.views[x]
+
+    def overwrite(self, old: Value, new: Value) -> None:
+        if old in self.views and (written := self.view(new).tensor) in self.makers:
+            written.replaces = self.views[old].tensor
 
     def send(self, y: Value) -> None:
         """Results leave as soon as they are made, in the micro-batches that return theirs."""
@@ -163,10 +174,10 @@ class _Mapper:
     ) -> Kernel:
         if kind is CostClass.PRODUCT:
             return self._product(step, views, writes[0])
-        if kind is CostClass.LOOP:
-            return self._loop(step, writes)
         for tensor in writes:
             tensor.layout = (step.operator.name, tensor.shape)
+        if kind is CostClass.LOOP:
+            return self._loop(step, writes)
         follows = kind in _IN_PLACE or step.operator.name.startswith("Normalization")
         moves = self._align(step, views, writes) if follows else Kernel()
         if (key := (code, writes[0].tiles)) not in self._known:
@@ -202,22 +213,26 @@ class _Mapper:
         return moves
 
     def _product(self, step: Step, views: Sequence[View], y: Tensor) -> Kernel:
-        product, turns = product_of(step)
+        whole, turns = product_of(step)
+        product, pieces = serialized(step, whole)
         settings, hints = self._settings, dict(step.origin.hints)
         width = max(2, self._width(step.outputs[0]))
-        partials = 2 if width == 2 and settings.half_partials else 4
+        partials = 2 if width == 2 and has_half_partials(step, settings.half_partials) else 4
         proportion = settings.proportions.get(self._place.ipu, DEFAULT_PROPORTION)
         proportion = hints.get("available_memory", proportion)
         plan = plan_of(self._target, product, width, partials, proportion)
-        kernel = kernel_of(plan)
+        kernel = kernel_of(plan).repeated(pieces)
         for side, (x, view, turn) in enumerate(zip(operands(step), views, turns, strict=False)):
             tensor, turned = view.tensor, turn != view.turned
             if tensor.layout is None:  # it is stored as its first product likes it
                 tensor.layout, tensor.turned = (product, side), turned
                 tensor.tiles = min(tensor.tiles, plan.tiles)
-            elif turned != tensor.turned or tensor.layout == LINEAR:
+            elif turned != tensor.turned or tensor.layout == LINEAR or _is_strided(view):
                 copy = tiles.rearrange(self._target, self._costs.size(x), turned != tensor.turned)
                 kernel = copy.feeding(kernel)
+        if max(step.attributes.get("strides", [1])) > 1:  # sorted by position within the stride
+            size = self._costs.size(step.outputs[0] if product.transposed else operands(step)[0])
+            kernel = kernel.then(tiles.rearrange(self._target, size, turned=True))
         y.layout, y.tiles = product, min(y.tiles, plan.tiles)
         if len(views) > 2:  # the bias
             add = tiles.elementwise(self._target, y.elements, y.tiles, 0.375 * width)
@@ -225,24 +240,44 @@ class _Mapper:
         return kernel
 
     def _loop(self, step: Step, writes: Sequence[Tensor]) -> Kernel:
-        """One turn's tasks, times the turns. All that a turn makes counts as scratch."""
-        body: Routine = step.attributes["body"]
-        flattener = Flattener()
-        outputs = flattener.replay(body.steps, body.outputs)
-        state = dict.fromkeys(body.inputs, "operand")
-        turn = FlatStep(needed(flattener.steps, outputs), {}, state, outputs, {})
-        mapper = _Mapper(turn, self._settings, lambda _: self._place)
+        """One turn's tasks, times the turns. The most that a turn holds counts as scratch."""
+        body, carries = step.attributes["body"], step.attributes["carries"]
+        for y, tensor in zip(step.outputs[carries:], writes[carries:], strict=True):
+            tensor.size = min(tensor.size, self._elements_read(y) * self._width(y))
+            tensor.tiles = tiles.spread(self._target, tensor.size)
+        turn = one_turn(body, [i < carries or bool(y.size) for i, y in enumerate(writes)])
+        halves = [
+            x for x, y in zip(body.inputs, operands(step), strict=True) if self._width(y) == 2
+        ]
+        widths = Widths(turn.steps, [] if halves else turn.results, halves)
+        mapper = _Mapper(turn, widths, self._settings, lambda _: self._place)
         for one in turn.steps:
             mapper.add(one)
-        carries, rows = step.attributes["carries"], step.attributes["rows"]
-        moved = (*body.inputs[carries : carries + rows], *body.outputs)
-        slicing = tiles.rearrange(self._target, sum(map(self._costs.size, moved)))
-        kernel = slicing.then(in_turn(task.kernel for task in mapper.tasks))
-        made = divide_up(sum(tensor.size for tensor in mapper.makers), self._target.tiles)
-        for tensor in writes:
-            tensor.layout = (step.operator.name, tensor.shape)
-        kernel = replace(kernel, scratch=kernel.scratch + made, tiles=self._target.tiles)
+        for old, new in zip(body.inputs[:carries], turn.results, strict=False):
+            mapper.overwrite(old, new)
+        tasks = order_for_memory(mapper.tasks, updates_last=False)
+        rows = (*body.inputs[carries:][: step.attributes["rows"]], *turn.results[carries:])
+        slicing = tiles.rearrange(self._target, sum(map(self._costs.size, rows)))
+        kernel = slicing.then(in_turn(task.kernel for task in tasks))
+        scratch = passing_bytes(account(tasks, self._settings))
+        kernel = replace(kernel, scratch=scratch, tiles=self._target.tiles)
         return kernel.repeated(fixed(operands(step)[carries].shape[0]))
+
+    def _elements_read(self, y: Value) -> int:
+        """A loop keeps only as much of what it stacks as is used afterwards."""
+        total = count(y) * (y in self._step.results or y in self._step.successors.values())
+        for step in (step for step in self._step.steps if y in step.inputs):
+            name, result = step.operator.name, step.outputs[0]
+            if name == "Reshape":
+                total += self._elements_read(result)
+            else:
+                total += count(result if name == "Slice" else y)
+        return total
+
+
+def _is_strided(view: View) -> bool:
+    """As an attention head is, cut from a wider tensor. A product copies it together first."""
+    return bool(view.path) and view.tensor.role not in PERSISTENT
 
 
 def _layout(view: View) -> Hashable:

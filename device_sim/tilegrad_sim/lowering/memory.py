@@ -11,9 +11,13 @@ import numpy as np
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.values import Origin
 from tilegrad_sim import _native
+from tilegrad_sim.costs.classes import PRODUCTS
 from tilegrad_sim.costs.tiles import share
 from tilegrad_sim.lowering.tasks import PERSISTENT, Task, Tensor
 from tilegrad_sim.settings import Role, Settings
+
+OVERHEADS = (Role.CODE, Role.GAPS)
+ALWAYS_LIVE = (*OVERHEADS, *PERSISTENT)
 
 
 class Allocation(NamedTuple):
@@ -59,6 +63,9 @@ def account(tasks: Sequence[Task], settings: Settings) -> Memory:
     count, steps = settings.compute_target.tiles, max(len(tasks), 1)
     code = Tensor("code", (), "", 0, count, Role.CODE, Origin())
     allocations = [Allocation(0, steps, 0, count, code_bytes(tasks, settings), code)]
+    if any(task.name in (*PRODUCTS, "Scan") for task in tasks):
+        gaps = Tensor("gaps", (), "", 0, count, Role.GAPS, Origin())
+        allocations.append(Allocation(0, steps, 0, count, settings.target.gap_bytes, gaps))
     cursor = 0
 
     def allocate(start: int, stop: int, tiles: int, size: int, tensor: Tensor) -> None:
@@ -77,6 +84,13 @@ def account(tasks: Sequence[Task], settings: Settings) -> Memory:
             allocate(step, step + 1, tiles, size, scratch)
     table = np.array([allocation[:5] for allocation in allocations], np.int64)
     return Memory(tasks, allocations, *_native.account(table, count, steps))
+
+
+def passing_bytes(memory: Memory) -> int:
+    """The most that a tile holds beyond what is always live."""
+    tile = int(memory.tile_peaks.argmax())
+    held = memory.held(tile, int(memory.tile_peak_steps[tile]))
+    return sum(a.size for a in held if a.tensor.role not in ALWAYS_LIVE)
 
 
 def _lifetimes(tasks: Sequence[Task]) -> dict[Tensor, tuple[int, int]]:

@@ -8,7 +8,7 @@ from functools import reduce
 
 from tilegrad_compiler.core.dtypes import FLOAT16, FLOAT32
 from tilegrad_compiler.core.shapes import fixed
-from tilegrad_compiler.core.values import Array, Step, Value, interpreting, op
+from tilegrad_compiler.core.values import OPERATORS, Array, Inputs, Step, Value, interpreting, op
 from tilegrad_sim.costs import tiles
 from tilegrad_sim.costs.classes import APPROXIMATE_GELU, RATES, CostClass, cost_class
 from tilegrad_sim.costs.kernel import Kernel
@@ -75,7 +75,14 @@ class Costs:
         kernel = in_turn(map(inner, self._expansion(step)))
         if step.operator.name.startswith("Normalization"):
             return kernel
-        return tiles.rearrange(self._target, self.size(operands(step)[0])).then(kernel)  # into rows
+        # A softmax wants whole rows on a tile, where products give and take square blocks.
+        size = self.size(max(operands(step), key=count))
+        move = tiles.rearrange(self._target, size, turned=True)
+        return (
+            move.then(kernel).then(move)
+            if self.size(step.outputs[0]) == size
+            else move.then(kernel)
+        )
 
     def _update(self, step: Step) -> Kernel:
         """One scaled add for the weight and each moment, and whatever else its rule needs."""
@@ -95,11 +102,13 @@ class Costs:
         if cost_class(step.operator) is CostClass.UPDATE:
             inputs = list(step.inputs)
         with interpreting(flattener := Flattener()):
+            kept = _statistics(step, inputs)
             if step.operator.expansion:
                 results = step.operator.expand(inputs, step.attributes)
             else:
                 results = [_softmax(*filter(None, inputs), **step.attributes)]
-        steps = needed(flattener.steps, results)
+        saved = {s.outputs[0] for s in needed(flattener.steps, kept)}
+        steps = [s for s in needed(flattener.steps, results) if s.outputs[0] not in saved]
         return [s for s in steps if any(count(x) > 1 for x in operands(s))]
 
     def _reduction(self, step: Step) -> Kernel:
@@ -148,6 +157,16 @@ class Costs:
     def _host(self, step: Step) -> Kernel:
         sizes = (sum(map(self.size, values)) for values in (operands(step), step.outputs))
         return in_turn(tiles.host_transfer(self._target, size) for size in sizes)
+
+
+def _statistics(step: Step, inputs: Inputs) -> Sequence[Value]:
+    """Those that a norm's backward pass would compute again, and that the IPU's library keeps."""
+    name = step.operator.name
+    if step.origin.phase != "backward" or not name.startswith("Normalization"):
+        return ()
+    x = inputs[name == "NormalizationGrad"]
+    attributes = {key: step.attributes[key] for key in ("axes", "epsilon")}
+    return OPERATORS["Normalization"].expand([x, x, x], attributes)[1:3]
 
 
 def _softmax(x: Value, *, axis: int) -> Value:

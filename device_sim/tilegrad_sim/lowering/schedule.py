@@ -48,7 +48,7 @@ def accumulate(tasks: Sequence[Task], settings: Settings) -> list[Task]:
     for gradient, maker in makers.items():
         updates = [task for task in users.get(gradient, ()) if task.phase == UPDATE]
         if maker.phase == BACKWARD and updates:
-            width = settings.accumulator_bytes or 4
+            width = settings.accumulator_bytes
             total = totals[gradient] = gradient.copy(Role.ACCUMULATOR)
             total.name, total.dtype = "accumulator", f"float{8 * width}"
             total.size = total.elements * width

@@ -54,12 +54,15 @@ def insert_copies(tasks: Sequence[Task], target: Target) -> list[Task]:
 
 
 def ring(settings: Settings, size: float, ipus_per_replica: int) -> Cycles:
-    """A reduce-scatter or an all-gather over the replicas, at the pace of the slowest link."""
+    """A reduce-scatter or an all-gather over the replicas, at the pace of the slowest link.
+
+    Each IPU of a replica has its own ring. They run side by side, and so share the links.
+    """
     target, replicas = settings.target, settings.replicas
     leaves_pod = replicas * ipus_per_replica > target.pod_ipus
     rate = target.gateway_bytes_per_second if leaves_pod else target.link_bytes_per_second
-    steps = replicas - 1
-    return Cycles(links=steps * off_chip(target, size / replicas, rate, target.link_seconds))
+    one_step = ipus_per_replica * off_chip(target, size / replicas, rate, target.link_seconds)
+    return Cycles(links=(replicas - 1) * one_step)
 
 
 def insert_all_reduce(tasks: Sequence[Task], settings: Settings, ipus: int) -> list[Task]:

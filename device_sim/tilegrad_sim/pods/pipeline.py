@@ -8,7 +8,7 @@ on together. Otherwise one micro-batch passes through them all before the next s
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -101,9 +101,9 @@ def _together(count: int, work: Sequence[Work], cycles: dict[Work, float]) -> Be
     return Beat(count, work, [w for w in work if w[0] == slowest])
 
 
-def overlap_io(tasks: Sequence[Task]) -> list[Task]:
-    """I/O tiles move the next micro-batch meanwhile, so only what takes longer than that shows."""
-    streams = {task for task in tasks if task.name in ("FromHost", "ToHost")}
+def overlap(tasks: Sequence[Task], names: Collection[str]) -> list[Task]:
+    """Of transfers that other tiles make meanwhile, only what outlasts the compute shows."""
+    streams = {task for task in tasks if task.name in names and task.phase != UPDATE}
     moving = sum(task.kernel.cycles.total for task in streams)
     working = sum(t.kernel.cycles.total for t in tasks if t not in streams and t.phase != UPDATE)
     shown = max(0, 1 - working / moving) if moving else 0

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilegrad_compiler.errors import Error
+from tilegrad_compiler.graph.builder import RANDOM_STATE
 from tilegrad_sim.costs.kernel import Cycles, Kernel, divide_up
 from tilegrad_sim.costs.tiles import off_chip
 from tilegrad_sim.lowering.tasks import FORWARD, UPDATE, Task, Tensor, readers
@@ -59,7 +60,8 @@ class _Streaming:
     def _is_off_chip(self, x: Tensor) -> bool:
         location = self._location(x)
         is_kept = x.role is not Role.ACTIVATION or x in self._saved
-        return location.off_chip and is_kept and x.elements >= location.least_off_chip
+        is_large = x.elements >= location.least_off_chip and x.name != RANDOM_STATE
+        return location.off_chip and is_kept and is_large
 
     def _is_sharded(self, x: Tensor) -> bool:
         location = self._location(x)

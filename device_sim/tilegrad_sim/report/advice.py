@@ -16,13 +16,20 @@ _NOTABLE = 0.1  # of the memory or the time
 
 
 def advise(simulation: Simulation, memory: Sequence[IpuMemory], cycles: Cycles) -> list[str]:
+    pipeline = simulation.pipeline
+    if pipeline.overlaps and pipeline.micro_batches < pipeline.slots:
+        count = "gradientAccumulation" if pipeline.is_training else "deviceIterations"
+        needed = [f"This pipeline compiles only if {count} is at least {pipeline.slots}."]
+    else:
+        needed = []
     if simulation.fits:
-        return list(_for_speed(simulation, cycles))
+        return [*needed, *_for_speed(simulation, cycles)]
     fullest = max(memory, key=lambda ipu: ipu.peak_tile_bytes)
     if not fullest.tiles_over:
         return ["Streaming memory is full. Shard what is off chip, or use more IPUs."]
     remedies = sorted(_for_memory(simulation, fullest), reverse=True)
     return [
+        *needed,
         *(
             f"{what} {in_bytes(size)} of this tile. {remedy}"
             for size, what, remedy in remedies
@@ -90,7 +97,7 @@ def _for_speed(simulation: Simulation, cycles: Cycles) -> Iterator[str]:
     share = (
         sum(t.kernel.cycles.host * counts[t.place.ipu, pipeline.slot(t)] for t in streams) / total
     )
-    if share > _NOTABLE and not settings.overlap_io:
+    if share > _NOTABLE and not settings.overlapped:
         yield (
             f"Inputs and results take {share:.0%} of the time. Send smaller types, return less, "
             "or overlap them with numIOTiles and set_overlap_for_input."

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from itertools import groupby
 
 from tilegrad_sim.costs.kernel import Cycles
-from tilegrad_sim.lowering.memory import Allocation, Memory
-from tilegrad_sim.lowering.tasks import BACKWARD, FORWARD, PERSISTENT, UPDATE, Task
+from tilegrad_sim.lowering.memory import ALWAYS_LIVE, OVERHEADS, Allocation, Memory
+from tilegrad_sim.lowering.tasks import BACKWARD, FORWARD, UPDATE, Task
 from tilegrad_sim.pods.pipeline import UPDATE_SLOT
 from tilegrad_sim.report.advice import advise
 from tilegrad_sim.report.report import HeldTensor, IpuMemory, Operation, Report, Span
@@ -107,9 +107,9 @@ def _memory(ipu: int, memory: Memory, simulation: Simulation) -> IpuMemory:
         tiles_over=int((memory.tile_peaks > simulation.settings.target.tile_bytes).sum()),
         step=step,
         step_name=name,
-        always_live_bytes=sum(by_role[role] for role in (Role.CODE, *PERSISTENT)),
+        always_live_bytes=sum(by_role[role] for role in ALWAYS_LIVE),
         bytes_by_role={role.value: size for role, size in by_role.items() if size},
-        largest=[_held(a) for a in held if a.tensor.role is not Role.CODE][:_LISTED_TENSORS],
+        largest=[_held(a) for a in held if a.tensor.role not in OVERHEADS][:_LISTED_TENSORS],
         streaming_bytes=simulation.streamed_bytes.get(ipu, 0),
         tile_peaks=memory.tile_peaks.tolist(),
         live_bytes=memory.worst_by_step.tolist(),

@@ -13,7 +13,14 @@ from typing import Any
 from tilegrad_compiler.errors import Error
 
 BUILT_IN = ("mk1", "mk2", "bow", "c600")
-_MAY_BE_ZERO = ("_cycles", "_seconds", "code_bytes", "reserved_bytes", "streaming_bytes")
+_MAY_BE_ZERO = (
+    "_cycles",
+    "_seconds",
+    "code_bytes",
+    "reserved_bytes",
+    "gap_bytes",
+    "streaming_bytes",
+)
 _MOST_TILES = 2**16
 
 
@@ -44,6 +51,7 @@ class Target:
     kernel_code_bytes: int
     exchange_code_bytes: int
     call_code_bytes: int
+    gap_bytes: int
     link_bytes_per_second: float
     link_seconds: float
     pod_ipus: int

@@ -193,7 +193,7 @@ def _row(x: Value, index: Value | int) -> Value:
 
 
 def _all_reduce(node: nodes.AllReduce, values: Replicated) -> Replicated:
-    assignment = node.group.assignment if node.group else [0] * len(values)
+    assignment = node.group.assignment[: len(values)] if node.group else [0] * len(values)
     groups: dict[int, list[Value]] = defaultdict(list)
     for group, value in zip(assignment, values, strict=True):
         groups[group].append(value)

@@ -26,6 +26,7 @@ class Session:
         self._download_on_exit = weights_to_host_on_exit
         self._leading = (ir.num_host_transfers, ir.replication_factor)
         self._depth = 0
+        devices.require_fit(ir, device_desc)
         program = lower(ir)
         self._loads, self._stores = program.loads, program.stores
         self._executable = devices.load(program.builder.graph, device_desc)

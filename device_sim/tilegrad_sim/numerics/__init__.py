@@ -1,0 +1,1 @@
+"""The IPU's number formats, as a graph pass. onnxruntime does the arithmetic."""

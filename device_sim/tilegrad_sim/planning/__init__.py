@@ -1,0 +1,1 @@
+"""The search for a placement that fits and is fast."""

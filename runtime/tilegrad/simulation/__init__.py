@@ -1,0 +1,43 @@
+"""The IPU simulator's public names. What needs ONNX loads on first use."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilegrad.options import Options
+from tilegrad.simulation.plans import Plan
+from tilegrad_sim.report.report import OutOfMemoryError, Report
+from tilegrad_sim.targets.target import Target
+
+__all__ = ["OutOfMemoryError", "Plan", "Report", "Target", "estimate", "plan"]
+
+
+def estimate(
+    model: Any, /, *inputs: Any, options: Options | None = None, optimizer: Any = None, **named: Any
+) -> Report:
+    """Whether a model fits IPUs and how fast it would be, without running it.
+
+    The inputs are one micro-batch. They and the model may be on the `meta` device. Without an
+    optimizer the model is taken to infer. Lack of memory shows in `Report.fits`, not as an error.
+    """
+    from tilegrad.simulation.workloads import Workload
+
+    return Workload.traced(model, inputs, named, options, optimizer).report()
+
+
+def plan(
+    model: Any,
+    /,
+    *inputs: Any,
+    ipus: int,
+    options: Options | None = None,
+    optimizer: Any = None,
+    **named: Any,
+) -> Plan:
+    """Searches for the fastest placement of an unmarked model on at most `ipus` IPUs.
+
+    The arguments are those of `estimate`. Raises `OutOfMemoryError` if none fits.
+    """
+    from tilegrad.simulation.planning import find_plan
+
+    return find_plan(model, inputs, named, ipus, options or Options(), optimizer)

@@ -1,0 +1,78 @@
+"""One traced micro-batch, ready to be simulated."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tilegrad.executor import PoplarExecutor
+from tilegrad.frontends import frontend_of
+from tilegrad.in_forward.context import Trace
+from tilegrad.options import Options
+from tilegrad.session.arguments import bind_call
+from tilegrad.session.optimizer import OptimizerLink
+from tilegrad.session.tracing import trace
+from tilegrad.simulation.settings import settings_of
+from tilegrad_compiler.core.shapes import fixed
+from tilegrad_compiler.errors import Error
+from tilegrad_compiler.training.assembly import assemble
+from tilegrad_compiler.training.optimizers import Training
+from tilegrad_compiler.training.step import TracedStep
+from tilegrad_sim.lowering.flattening import FlatStep, flatten
+from tilegrad_sim.report.report import Report
+from tilegrad_sim.report.summary import summarize
+from tilegrad_sim.simulator import simulate
+
+
+@dataclass
+class Workload:
+    step: FlatStep
+    training: Training | None
+    options: Options
+    overlaps: set[str]
+
+    @staticmethod
+    def of(step: TracedStep, context: Trace, training: Training | None) -> Workload:
+        program, overlaps = assemble(step, training), {side for side, *_ in context.overlaps}
+        return Workload(
+            flatten(program.graph, program.arguments), training, context.options, overlaps
+        )
+
+    @staticmethod
+    def traced(
+        model: Any,
+        inputs: tuple[Any, ...],
+        named: dict[str, Any],
+        options: Options | None,
+        optimizer: Any,
+    ) -> Workload:
+        if not isinstance(options, Options | None):
+            raise Error(f"Invalid type {type(options).__name__} for options: expected Options.")
+        model = model.model if isinstance(model, PoplarExecutor) else model
+        frontend, options, training = frontend_of(model), options or Options(), None
+        if optimizer is not None:
+            training = OptimizerLink(optimizer, frontend).training(model, options)
+        elif options.Training.gradient_accumulation != 1:
+            raise Error(
+                "Without an optimizer there are no gradients: set gradientAccumulation to 1."
+            )
+        call = bind_call(inspect.signature(model.forward), inputs, named)
+        return Workload.of(
+            *trace(model, frontend, options, training, call, lambda *_: None), training
+        )
+
+    @property
+    def micro_batch(self) -> int:
+        """The first size of the first input that has one."""
+        return next((fixed(x.shape[0]) for x in self.step.arguments if x.shape), 1)
+
+    def report(self) -> Report:
+        """Also writes the profile, if the options ask for one."""
+        settings = settings_of(self.options, self.training, self.overlaps)
+        report = summarize(simulate(self.step, settings), self.micro_batch)
+        if folder := self.options.profile_dir:
+            report.save(Path(folder, "report.html"))
+            report.save_trace(Path(folder, "trace.json"))
+        return report

@@ -1,0 +1,139 @@
+"""Predicts published runs of whole models through `tilegrad.estimate`.
+
+    python tools/validate.py FILE.csv [--all]
+
+docs/simulator-accuracy.md describes the columns, and what is assumed where a row is silent.
+"""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import tilegrad
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from models import bert, gpt2, resnet
+
+Row = dict[str, str]
+RUNS = (
+    "bert_base_128_popart_pod16",
+    "bert_base_128_pytorch_pod16",
+    "bert_large_128_popart_pod16",
+    "bert_large_128_packed_pytorch_pod64",
+    "bert_large_512_packed_pytorch_pod16",
+    "bert_large_512_packed_pytorch_pod64",
+    "gpt2_small_alcf_pod16",
+    "resnet50_alcf_16ipu",
+    "resnet50_tf1_pod16",
+    "resnet50_tf1_pod64",
+    "resnet50_tf1_pod256",
+)
+
+
+class TwoProducts(nn.Module):
+    def forward(self, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+        return a @ b @ c
+
+
+def options_of(row: Row, ipus: int) -> tilegrad.Options:
+    shares = json.loads(row["available_memory_proportion"] or "[0.15]")
+    options = tilegrad.Options().ipuTarget(row["chip"])
+    return options.setAvailableMemoryProportion(
+        {f"IPU{i}": shares[i % len(shares)] for i in range(ipus)}
+    )
+
+
+def predict_fit(row: Row) -> tilegrad.Report:
+    with torch.device("meta"):
+        if row["model"].startswith("resnext50"):
+            model: nn.Module = resnet.ResNet50(groups=32, checkpoints=()).eval()
+            inputs = [torch.zeros(int(row["micro_batch"]), 3, 224, 224)]
+        else:
+            model, inputs = TwoProducts(), [*map(torch.zeros, json.loads(row["options"]).values())]
+    return tilegrad.estimate(model, *inputs, options=options_of(row, 1))
+
+
+def training_run(row: Row) -> tuple[nn.Module, Sequence[Tensor], tilegrad.Options, Any]:
+    """The model, one micro-batch, the options and the optimizer."""
+    given, split = json.loads(row["options"]), json.loads(row["pipeline_split"])
+    size, (family, _, variant) = int(row["micro_batch"]), row["model"].partition("-")
+    layers = split.get("layers_per_ipu")
+    options = options_of(row, len(layers or [0])).replicationFactor(int(row["replicas"]))
+    options.deviceIterations(given.get("device_iterations", 1))
+    options.Training.gradientAccumulation(int(row["grad_accum"]))
+    options.Precision.setPartialsType(given.get("partials", "float16"))
+    on_chip = given.get("optimizer_state", "off_chip" if layers else "on_chip") == "on_chip"
+    location = tilegrad.TensorLocationSettings().useOnChipStorage(on_chip)
+    location.useReplicatedTensorSharding(given.get("replica_sharded_state", False))
+    options.TensorLocations.setOptimizerLocation(location)
+    model: nn.Module
+    with torch.device("meta"):
+        if family.startswith("resnet50"):
+            model, inputs = resnet.ResNet50().half(), resnet.micro_batch(size)
+            halves = {"accum_type": torch.float16, "velocity_accum_type": torch.float16}
+            return (
+                model,
+                inputs,
+                options,
+                tilegrad.optim.SGD(model.parameters(), 0.1, 0.9, **halves),
+            )
+        module, kind = {"bert": (bert, bert.Bert), "gpt2": (gpt2, gpt2.Gpt2)}[family]
+        sizes = getattr(module, variant.upper())
+        model = kind(*sizes, *([given["vocab"]] if "vocab" in given else [])).half()
+        inputs = module.micro_batch(size, int(row["seq_len"]))
+    model.split(layers, options)
+    rule = tilegrad.optim.AdamW if given.get("optimizer") == "adamw" else tilegrad.optim.LAMB
+    return model, inputs, options, rule(model.parameters(), accum_type=torch.float16)
+
+
+def predict_training(row: Row) -> tuple[tilegrad.Report, float]:
+    """The report, and the throughput as it is published: packed rows hold several sequences."""
+    model, inputs, options, optimizer = training_run(row)
+    report = tilegrad.estimate(model, *inputs, options=options, optimizer=optimizer)
+    return report, report.samples_per_second * json.loads(row["options"]).get("packing_factor", 1)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Predicts published runs of whole models.")
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--all", action="store_true", help="every run, not the manual's eleven")
+    given = parser.parse_args(arguments)
+    with given.file.open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    runs = [row for row in rows if row["kind"] == "training" and row["grad_accum"]]
+    if not given.all:
+        runs = [row for row in runs if row["name"] in RUNS] or runs
+    errors, fitting, verdicts = [], 0, []
+    print(f"{'run':40}{'published':>10}{'predicted':>10}{'error':>8}{'fullest tile':>14}")
+    for row in runs:
+        report, predicted = predict_training(row)
+        errors.append(predicted / float(row["value"]) - 1)
+        fitting += report.fits
+        figures = f"{float(row['value']):10,.0f}{predicted:10,.0f}{errors[-1]:+8.1%}"
+        print(f"{row['name']:40}{figures}{report.peak_tile_bytes / report.tile_bytes:14.0%}")
+    for row in (row for row in rows if row["kind"] == "fit"):
+        report, published = predict_fit(row), row["fits"] == "true"
+        verdicts.append(report.fits == published)
+        words = "".join(
+            f"{'fits' if fits else 'overflows':>10}" for fits in (published, report.fits)
+        )
+        print(f"{row['name']:40}{words}{report.peak_tile_bytes / report.tile_bytes:22.0%}")
+    sizes = [abs(error) for error in errors] or [0]
+    summary = {"runs": len(runs), "mean_error": fmean(sizes), "worst_error": max(sizes)}
+    print(
+        json.dumps({**summary, "fit": fitting, "verdicts": len(verdicts), "right": sum(verdicts)})
+    )
+
+
+if __name__ == "__main__":
+    main()
