@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
-from tilegrad.backends import _native
+from tilegrad.backends import _native, probing
 from tilegrad_compiler.core.dtypes import BOOL, FLOAT32, HALVES, INT64, DType
 from tilegrad_compiler.core.values import Step, Value
 from tilegrad_compiler.graph.nodes import OPSET, Traced
@@ -76,6 +76,8 @@ def has_standard_kernel(step: Step) -> bool:
 
 @cache
 def _is_registered(name: str, types: tuple[DType | None, ...]) -> bool:
+    if not probing.can_list_kernels():
+        return probing.loads(name, types)
     formal = onnx.defs.get_schema(name, OPSET).inputs
     needed = [
         (

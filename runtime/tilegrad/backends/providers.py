@@ -9,12 +9,14 @@ import numpy as np
 import onnxruntime
 from onnxruntime import OrtValue
 
+from tilegrad.backends import narrow_providers
 from tilegrad.backends.cpu import allowed_cpus
 from tilegrad.backends.image import Image
 from tilegrad.backends.residence import Residence
 from tilegrad.interchange.standard import lower_to_standard
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.errors import Error
+from tilegrad_compiler.graph.builder import RANDOM_STATE
 from tilegrad_compiler.training.program import NEXT, Program
 
 Provider = tuple[str, Mapping[str, Any]]
@@ -36,16 +38,23 @@ class ProviderExecutable:
         residence: Residence,
     ) -> None:
         lower_to_standard(program.graph)
+        self._updated = {k + NEXT: k for k in program.state}
+        self._draws, self._drawn = None, list[str]()
+        for name in narrow_providers.NARROW.intersection(name for name, _ in providers):
+            narrow_providers.refuse_float64(program.graph, name)
+            if draws := narrow_providers.split_off_random_numbers(program.graph, name):
+                self._draws = _session(Image.of(draws).model, [(CPU, {})], threads)
+                self._drawn = [str(y.name) for y in draws.outputs]
+        self._results = {*program.outputs, *self._updated}
         self.image, self._residence = Image.of(program.graph), residence
         self._arguments, self._carried = program.arguments, program.carried
-        self._updated = {k + NEXT: k for k in program.state if k + NEXT in self.image.outputs}
         self._iterations, self._bound = iterations, dict[str, NDArray]()
         self._session = _session(self.image.model, providers, threads)
         name, settings = providers[0]
         self._device = "cuda" if name in _ON_CUDA else "cpu", int(settings.get("device_id", 0))
 
     def uses(self, name: str) -> bool:
-        return name in self.image.inputs
+        return name in self.image.inputs or (name == RANDOM_STATE and bool(self._drawn))
 
     def bind(self, arrays: Mapping[str, NDArray]) -> None:
         self._bound.update(arrays)
@@ -63,7 +72,10 @@ class ProviderExecutable:
 
     def _update(self, arrays: Mapping[str, NDArray]) -> dict[str, NDArray]:
         binding, residence = self._session.io_binding(), self._residence
-        values = [residence.value_of(arrays[name], self._device) for name in self.image.inputs]
+        drawn = self._draws.run(None, {RANDOM_STATE: arrays[RANDOM_STATE]}) if self._draws else ()
+        early = dict(zip(self._drawn, drawn, strict=True))
+        given = {**arrays, **early}
+        values = [residence.value_of(given[name], self._device) for name in self.image.inputs]
         for name, value in zip(self.image.inputs, values, strict=True):
             binding.bind_ortvalue_input(name, value)
         for name in self.image.outputs:
@@ -75,8 +87,9 @@ class ProviderExecutable:
         results: dict[str, OrtValue] = dict(
             zip(self.image.outputs, binding.get_outputs(), strict=True)
         )
-        for output, name in self._updated.items():
-            residence.store(arrays[name], results.pop(output))
+        results |= {k: OrtValue.ortvalue_from_numpy(early[k]) for k in early.keys() & self._results}
+        for output in self._updated.keys() & results:
+            residence.store(arrays[self._updated[output]], results.pop(output))
         return {name: np.array(value.numpy()) for name, value in results.items()}
 
 

@@ -102,7 +102,9 @@ def test_the_present_version_has_a_file_with_the_same_layout(tmp_path):
 
 def test_half_types_and_inference(tmp_path):
     source, target = (torch.nn.Linear(2, 2).bfloat16() for _ in range(2))
-    tilegrad.trainingModel(source, optimizer=adam(source.parameters())).saveCheckpoint(tmp_path / "a")
+    tilegrad.trainingModel(source, optimizer=adam(source.parameters())).saveCheckpoint(
+        tmp_path / "a"
+    )
     tilegrad.inferenceModel(target).loadCheckpoint(tmp_path / "a")
     assert target.weight.equal(source.weight)
 
@@ -116,7 +118,9 @@ def test_a_bad_file_is_refused_by_cause_and_changes_nothing(tmp_path):
     moment = "optimizer.head.weight.exp_avg"
 
     def edited(changes, **header):
-        save_file({k: x for k, x in (state | changes).items() if x is not None}, bad, header or None)
+        save_file(
+            {k: x for k, x in (state | changes).items() if x is not None}, bad, header or None
+        )
 
     for write, cause in [
         (lambda: None, "No such file"),

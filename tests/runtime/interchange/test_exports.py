@@ -40,7 +40,9 @@ def test_the_trained_model_is_in_eval_mode_and_training_goes_on(tmp_path):
     assert "MaxPool" in {node.op_type for node in model.graph.node}
     for size in (1, 6, 9):
         (served,) = run(path, images=batch(9, size)[0].numpy()).values()
-        np.testing.assert_allclose(served, twin.model.eval()(*batch(9, size))[0].detach(), atol=1e-5)
+        np.testing.assert_allclose(
+            served, twin.model.eval()(*batch(9, size))[0].detach(), atol=1e-5
+        )
     twin.model.train()
     assert losses(step, range(3)) == losses(twin, range(3))
 

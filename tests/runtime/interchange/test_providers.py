@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -13,6 +14,10 @@ from tests.runtime.interchange.onnx_models import arrays, assert_same
 from tests.runtime.interchange.test_checkpoints import ROWS, Noisy
 from tests.runtime.interchange.trainers import batch, losses, trainer
 from tilegrad import eager
+from tilegrad.backends import kernels, probing
+from tilegrad_compiler.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from tilegrad_compiler.core.values import OPERATORS
+from tilegrad_compiler.graph.nodes import OPSET
 
 
 def standard():
@@ -126,3 +131,14 @@ def test_a_provider_that_is_missing_or_idle_is_an_error(monkeypatch):
         train("AzureExecutionProvider")
     with pytest.raises(tilegrad.Error, match="providers"):
         tilegrad.Options().useExecutionProviders([])
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64, INT64, BOOL], ids=str)
+def test_probing_finds_the_kernels_that_the_list_has(dtype):
+    for name, operator in OPERATORS.items():
+        if operator.is_standard:
+            schema = onnx.defs.get_schema(name, OPSET)
+            formal = schema.inputs[: max(schema.min_input, 1)]
+            own = [x.type_str == formal[-1 if name == "Where" else 0].type_str for x in formal]
+            types = tuple(dtype if same else BOOL if name == "Where" else INT64 for same in own)
+            assert probing.loads(name, types) == kernels._is_registered(name, types), name
