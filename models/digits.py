@@ -59,7 +59,13 @@ def train(epochs: int = 20) -> float:
     return float((logits.argmax(1) == labels).float().mean())
 
 
+def on_an_ipu() -> tilegrad.Report:
+    model, batch = DigitClassifier(), (torch.zeros(32, 1, 8, 8), torch.zeros(32, dtype=torch.int64))
+    return tilegrad.estimate(model, *batch, optimizer=torch.optim.AdamW(model.parameters()))
+
+
 if __name__ == "__main__":
     accuracy = train()
     print(f"Accuracy of the host model on held-out digits: {accuracy:.1%}")
+    print(f"\nThe same training step on a simulated IPU\n{on_an_ipu()}")
     sys.exit(accuracy < GOAL)

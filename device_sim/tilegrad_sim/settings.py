@@ -25,6 +25,7 @@ class Role(Enum):
     INPUT = "inputs"
     ACTIVATION = "activations"
     GRADIENT = "gradients"
+    FETCHED = "copies from off the chip"
     SCRATCH = "scratch"
 
 

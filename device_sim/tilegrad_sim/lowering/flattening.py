@@ -108,7 +108,7 @@ class Flattener(Interpreter):
 
 
 def _unchanged(name: str, inputs: Inputs, y: Value) -> Value | None:
-    if name == "Identity":
+    if name == "Identity" or (name == "Concat" and len(inputs) == 1):
         return inputs[0]
     if name == "Mul":
         for x, factor in (inputs, inputs[::-1]):

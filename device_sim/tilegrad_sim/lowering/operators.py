@@ -144,11 +144,11 @@ class Costs:
         return tiles.pool(self._target, count(y), 2 ** (x.ndim - 2), self._width(x), gradient=True)
 
     def _sweep(self, step: Step) -> Kernel:
-        x, target = operands(step)[0], self._target
-        rounds = max(1, fixed(x.shape[step.attributes["axis"]]) - 1).bit_length()
+        x, target, axis = operands(step)[0], self._target, step.attributes["axis"]
+        rounds = max(1, fixed(x.shape[axis]) - 1).bit_length()
         sorts = step.operator.name == "TopK"
         if sorts:  # a bitonic network, which also moves the indices
-            rounds *= (max(1, step.attributes["k"]).bit_length() + 2) // 2
+            rounds *= (fixed(step.outputs[0].shape[axis]).bit_length() + 2) // 2
         rate = RATES["Less" if sorts else "Add"][self._width(x) > 2]
         work = tiles.elementwise(target, count(x), tiles.spread(target, self.size(x)), rate)
         move = tiles.rearrange(target, self.size(x) + 4 * count(x) * sorts)

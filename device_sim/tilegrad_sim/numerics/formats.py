@@ -37,6 +37,7 @@ from tilegrad_sim.numerics.partials import with_half_partials
 from tilegrad_sim.numerics.rounding import is_sound, narrowed, stochastically_rounded
 
 _FIRST_STREAM = 2**24  # beyond those of the model's own random operators
+_SLICE = ("slice", True)  # the hint on a part of a product, which is not rounded by itself
 _CHOOSING = frozenset({"Where", "Max", "Min"})
 _EXACT = _CHOOSING | {"Neg", "Abs", "Relu", "ReluGrad", "Gather", "GatherElements", "MaxPooling"}
 _EXACT |= {"ReduceMax", "ReduceMin", "TopK", "After"}
@@ -72,7 +73,8 @@ def _is_wide(x: Value) -> bool:
 
 def _multiplies(step: Step) -> bool:
     """The matrix unit reads float16, however the graph has widened it."""
-    return cost_class(step.operator) is CostClass.PRODUCT or step.operator.name == "ScaledAttention"
+    is_product = cost_class(step.operator) is CostClass.PRODUCT and _SLICE not in step.origin.hints
+    return is_product or step.operator.name == "ScaledAttention"
 
 
 class _Device(Interpreter):
@@ -145,7 +147,8 @@ class _Device(Interpreter):
             return operator.expand(inputs, attributes)  # several kernels, each of which rounds
         is_product = kind is CostClass.PRODUCT and all(x.size for x in filter(None, inputs))
         if has_half and is_product and has_half_partials(step, self._formats.half_partials):
-            return [with_half_partials(step)]
+            with self.attributing(origin._replace(hints=(*origin.hints, _SLICE))):
+                return [with_half_partials(step)]
         with self._plainly():
             if is_exact or kind is CostClass.HOST:
                 results = self.apply(operator, inputs, attributes)

@@ -28,8 +28,8 @@ class Layer:
     """What the backward pass needs without recomputation."""
     result: int = 0
     """What a checkpoint after it holds, or 0 if it can have none."""
-    is_tied: bool = False
-    """Whether it uses a weight of the first layer's."""
+    tied: int = 0
+    """What it uses of the first layer's weights."""
 
 
 def measure(step: FlatStep, settings: Settings, names: Sequence[str]) -> list[Layer]:
@@ -52,8 +52,8 @@ def measure(step: FlatStep, settings: Settings, names: Sequence[str]) -> list[La
         elif x.role is Role.WEIGHT:
             layer.weights += x.size
             layer.trained_elements += x.elements * (tasks[-1].phase == UPDATE)
-            for task in tasks:
-                layers[task.place.stage].is_tied |= layer is layers[0] and task.place.stage > 0
+            for stage in {task.place.stage for task in tasks} - {0} if layer is layers[0] else ():
+                layers[stage].tied += x.size
     return layers
 
 
@@ -84,6 +84,10 @@ def best_split(
     stages, body = scheme.depth + bool(scheme.returning), len(layers) - scheme.returning
     accumulates = stages > 1 or settings.accumulation * scheme.replicas > 1
 
+    target, tied = settings.target, sum(layer.tied for layer in layers[:body]) * (stages > 1)
+    crossings = 2 if any(layer.backward for layer in layers) else 1
+    travel = crossings * tied / target.link_bytes_per_second * target.clock_hz
+
     def cycles(layer: Layer) -> float:
         return layer.backward + layer.forward * (2 if scheme.checkpoints and stages > 1 else 1)
 
@@ -100,7 +104,7 @@ def best_split(
 
     def fill(most_cycles: float, most_bytes: float) -> Split | None:
         busy, held = [0.0] * scheme.depth, [0.0] * scheme.depth
-        busy[0] = sum(layer.forward + layer.backward for layer in layers[body:])
+        busy[0] = sum(layer.forward + layer.backward for layer in layers[body:]) + travel
         held[0] = sum(size(layer, stages - 1) for layer in layers[body:])
         ipus, ipu = list[int](), 0
 

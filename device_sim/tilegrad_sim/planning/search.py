@@ -16,7 +16,7 @@ from tilegrad_sim.simulator import Simulation, simulate
 
 PROPORTIONS = (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6)
 _RESPLITS = 3
-_PATIENCE = 200_000  # steps to simulate before settling for the best so far
+_PATIENCE = 600_000  # steps to simulate before settling for the best so far
 
 
 class Candidate(NamedTuple):
@@ -46,13 +46,13 @@ class Search:
     def best(self, ipus: int) -> Candidate:
         """The fastest that fits, or else the one that comes nearest to fitting."""
         target, best = self._settings.compute_target, None
-        room = float(target.tiles * (target.tile_bytes - target.reserved_bytes))
+        room = float(target.tiles * (target.tile_bytes - target.reserved_bytes - target.gap_bytes))
         schemes = list(self._schemes(ipus))
         hopes = {i: self._hope(s, room) for i, s in enumerate(schemes)}
         for i in sorted(filter(hopes.__getitem__, hopes), key=lambda i: -hopes[i]):
             if best and (hopes[i] <= best.speed or self._effort > _PATIENCE):
                 break
-            found = self._fitted(schemes[i], room)
+            found = self._fitted(schemes[i], room, best.speed if best else 0)
             if found and (not best or found.speed > best.speed):
                 best = found
         return best or self._leanest(schemes, room)
@@ -61,7 +61,7 @@ class Search:
         layers = self._layers
         names = [layer.name for layer in layers if layer.result and self._trains]
         sparse = names[:: max(1, math.isqrt(len(names)))]
-        tied = [len(layers) - i for i, layer in enumerate(layers) if layer.is_tied][:1]
+        tied = [len(layers) - i for i, layer in enumerate(layers) if layer.tied][:1]
         checkpoints = dict.fromkeys(((), tuple(names), tuple(sparse)))
         streams = any(layer.optimizer for layer in layers) and self._settings.target.streaming_bytes
         for depth in range(1, min(ipus, len(layers)) + 1):
@@ -96,7 +96,7 @@ class Search:
         count = settings.accumulation if self._trains else settings.device_iterations
         return scheme.replicas * count / (count + stages - 1) / max(split.cycles, 1) if split else 0
 
-    def _fitted(self, scheme: Scheme, room: float) -> Candidate | None:
+    def _fitted(self, scheme: Scheme, room: float, to_beat: float) -> Candidate | None:
         """Lowers the memory proportions, and then moves layers off the IPUs that are too full."""
         limits, settings = [room] * scheme.depth, self._settings_for(scheme)
         capacity, tiles = settings.target.tile_bytes, settings.compute_target.tiles
@@ -104,8 +104,8 @@ class Search:
             if (split := best_split(self._layers, scheme, settings, limits)) is None:
                 return None
             ample = self._tried(scheme, split, [len(PROPORTIONS) - 1] * scheme.depth)
-            if ample.simulation.fits:
-                return ample
+            if ample.simulation.fits or ample.speed <= to_beat:
+                return ample if ample.simulation.fits else None
             lean = self._tried(scheme, split, [0] * scheme.depth)
             if lean.simulation.fits:
                 return self._most_ample(lean, split)
@@ -126,14 +126,14 @@ class Search:
 
     def _leanest(self, schemes: Sequence[Scheme], room: float) -> Candidate:
         deepest = max(scheme.depth for scheme in schemes)
-        scheme = max(
-            (s for s in schemes if s.depth == deepest and not s.returning),
-            key=lambda s: (s.optimizer_off_chip, len(s.checkpoints)),
-        )
-        settings = self._settings_for(scheme)
-        while not (split := best_split(self._layers, scheme, settings, [room] * deepest)):
-            room *= 1.1
-        return self._tried(scheme, split, [0] * deepest)
+        streams, tried = any(scheme.optimizer_off_chip for scheme in schemes), []
+        for scheme in schemes:
+            if (scheme.depth, scheme.optimizer_off_chip, scheme.returning) == (deepest, streams, 0):
+                settings, limit = self._settings_for(scheme), room
+                while not (split := best_split(self._layers, scheme, settings, [limit] * deepest)):
+                    limit = 1.1 * max(limit, 1)
+                tried.append(self._tried(scheme, split, [0] * deepest))
+        return min(tried, key=lambda candidate: candidate.simulation.peak_tile_bytes)
 
     def _tried(self, scheme: Scheme, split: Split, levels: Sequence[int]) -> Candidate:
         self._effort += len(self._step.steps)

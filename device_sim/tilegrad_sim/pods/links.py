@@ -28,7 +28,7 @@ def insert_copies(tasks: Sequence[Task], target: Target) -> list[Task]:
             return x
         key = (x, task.place.ipu, task.phase if is_state else "")
         if key not in copies:
-            copies[key] = copy = x.copy(Role.SCRATCH if is_state else x.role)
+            copies[key] = copy = x.copy(Role.FETCHED if is_state else x.role)
             sender, stage = home, home.place.stage + (1 if home.phase == FORWARD else -1)
             if is_state or UPDATE in (home.phase, task.phase):  # a tied weight travels each time
                 stage = task.place.stage

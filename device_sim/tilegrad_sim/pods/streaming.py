@@ -77,7 +77,7 @@ class _Streaming:
 
     def _written(self, y: Tensor) -> Tensor:
         if y.replaces and self._is_off_chip(y.replaces):
-            return self._shard(y.replaces).copy(Role.SCRATCH)
+            return self._shard(y.replaces).copy(Role.FETCHED)
         if y.replaces:
             y.replaces = self._shard(y.replaces)
         return y
@@ -87,11 +87,11 @@ class _Streaming:
         here = self._shard(stored) if self._is_sharded(stored) else x
         is_fresh = stored.role is Role.ACTIVATION and task.phase == FORWARD
         if self._is_off_chip(stored) and not is_fresh:
-            here = self._shard(stored).copy(Role.SCRATCH)
+            here = self._shard(stored).copy(Role.FETCHED)
             before.append(self._transfer("Load", task, stored, (), (here,)))
         if self._is_sharded(stored) and task.phase != UPDATE:
             kernel = Kernel(ring(self._settings, x.size, self._ipus), exchanges=1)
-            part, here = here, x.copy(Role.SCRATCH)
+            part, here = here, x.copy(Role.FETCHED)
             before.append(_beside(task, "AllGather", kernel, (part,), (here,)))
         return here
 

@@ -64,7 +64,8 @@ def _for_memory(simulation: Simulation, memory: IpuMemory) -> Iterator[tuple[int
     yield flowing, "Activations and gradients take", f"{remedy}."
     remedy = "Halve the micro-batch, or give this stage fewer layers and checkpoints."
     yield held(Role.STASH), "Pipeline stashes take", remedy
-    if not settings.locations.get(Role.OPTIMIZER, Location()).off_chip:
+    is_on_chip = not settings.locations.get(Role.OPTIMIZER, Location()).off_chip
+    if is_on_chip and settings.target.streaming_bytes:
         option = (
             "TensorLocations.setOptimizerLocation(TensorLocationSettings().useOnChipStorage(False))"
         )

@@ -51,7 +51,7 @@ class Span:
     phase: str
     start: int
     cycles: int
-    period: int
+    period: float
     repeats: int
 
 

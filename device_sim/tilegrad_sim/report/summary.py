@@ -140,7 +140,7 @@ def _timeline(simulation: Simulation) -> list[Span]:
                 name = phase = UPDATE
             lane = ipu if pipeline.overlaps or slot == UPDATE_SLOT else 0
             start, length = round(now + busy[lane]), round(cycles[ipu, slot])
-            spans.append(Span(ipu, name, phase, start, length, round(period), beat.repeats))
+            spans.append(Span(ipu, name, phase, start, length, period, beat.repeats))
             busy[lane] += cycles[ipu, slot]
         now += period * beat.repeats
     return spans

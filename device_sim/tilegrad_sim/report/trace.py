@@ -17,7 +17,7 @@ def trace_of(report: Report) -> dict[str, Any]:
     microseconds = 1e6 * report.seconds / max(report.cycles, 1)
     events: list[dict[str, Any]] = []
 
-    def add(process: int, ipu: int, name: str, start: int, cycles: int, **details: Any) -> None:
+    def add(process: int, ipu: int, name: str, start: float, cycles: float, **details: Any) -> None:
         times = {"ts": start * microseconds, "dur": cycles * microseconds}
         events.append(
             {"ph": "X", "pid": process, "tid": ipu, "name": name, **times, "args": details}
@@ -31,16 +31,23 @@ def trace_of(report: Report) -> dict[str, Any]:
                 {"ph": "M", "pid": pid, "tid": memory.ipu, "name": "thread_name", "args": label}
             )
 
-    folded = set()
+    shown_until: dict[int, float] = {}
     for span in report.timeline:
         for beat in range(min(span.repeats, _SHOWN_REPEATS)):
-            add(_TIMELINE, span.ipu, span.name, span.start + beat * span.period, span.cycles)
-    for span in report.timeline:  # the first span of a long run gives its start
-        if (rest := span.repeats - _SHOWN_REPEATS) > 0 and span.ipu not in folded:
-            folded.add(span.ipu)
-            first = min(s.start for s in report.timeline if s.repeats == span.repeats)
-            start = first + _SHOWN_REPEATS * span.period
-            add(_TIMELINE, span.ipu, f"{rest} more beats", start, rest * span.period)
+            add(
+                _TIMELINE,
+                span.ipu,
+                span.name,
+                start := span.start + beat * span.period,
+                span.cycles,
+            )
+            if span.repeats > _SHOWN_REPEATS:
+                shown_until[span.ipu] = start + span.cycles
+    steady = next((span for span in report.timeline if span.repeats > _SHOWN_REPEATS), None)
+    for ipu, start in shown_until.items():
+        assert steady
+        cycles = steady.start + steady.repeats * steady.period - start
+        add(_TIMELINE, ipu, f"{steady.repeats - _SHOWN_REPEATS} more beats", start, cycles)
 
     clocks: dict[int, int] = defaultdict(int)
     for task in report.operations:

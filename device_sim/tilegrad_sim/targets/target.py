@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import os
 import tomllib
 from functools import cache
@@ -21,6 +20,7 @@ _MAY_BE_ZERO = (
     "gap_bytes",
     "streaming_bytes",
 )
+_LEAST, _MOST, _MOST_WHOLE = 1e-9, 1e18, 2**40  # so that nothing computed from them overflows
 _MOST_TILES = 2**16
 
 
@@ -68,8 +68,9 @@ class Target:
             value, whole = getattr(self, field.name), field.type == "int"
             zero = field.name.endswith(_MAY_BE_ZERO) or field.name == "quarter_macs"
             is_number = type(value) is int or (isinstance(value, float) and not whole)
-            if not (is_number and math.isfinite(value) and (value >= 0 if zero else value > 0)):
-                wanted = f"{'whole ' * whole}number {'from' if zero else 'above'} 0"
+            most = _MOST_WHOLE if whole else _MOST
+            if not (is_number and (0 <= value <= most) and (zero or value >= _LEAST)):
+                wanted = f"{'whole ' * whole}number {'from' if zero else 'above'} 0, up to {most:g}"
                 raise Error(f"A target's {field.name} must be a {wanted}, not {value!r}.")
         if self.tiles > _MOST_TILES:
             raise Error(f"A target may have at most {_MOST_TILES} tiles, not {self.tiles}.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from keyword import iskeyword
 from typing import Any
 
 from tilegrad.enums import AutoStage
@@ -14,6 +15,8 @@ from tilegrad.placement import PipelinedExecution
 from tilegrad.settings.groups import TensorLocationSettings
 from tilegrad_compiler.errors import Error
 from tilegrad_sim.report.report import Report
+
+_PATHS_IN_A_LINE = 4
 
 
 def checkpoint_result(module: Any, inputs: Any, result: Any) -> None:
@@ -69,7 +72,12 @@ class Choices:
         if self.checkpoints:
             yield "def keep(layer, inputs, y):"
             yield "    poptorch.recomputationCheckpoint(y[0] if isinstance(y, tuple) else y)"
-            yield from (f"{_expression(p)}.register_forward_hook(keep)" for p in self.checkpoints)
+            yield "for path in ["
+            for start in range(0, len(self.checkpoints), _PATHS_IN_A_LINE):
+                paths = self.checkpoints[start : start + _PATHS_IN_A_LINE]
+                yield f"    {', '.join(map(repr, paths))},"
+            yield "]:"
+            yield "    model.get_submodule(path).register_forward_hook(keep)"
         strategy = "poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement)"
         yield f"options.setExecutionStrategy({strategy})"
         yield f"options.replicationFactor({self.replicas}).autoRoundNumIPUs()"
@@ -97,7 +105,7 @@ def unmark(model: Any) -> None:
 
 
 def _expression(path: str) -> str:
-    if all(part.isidentifier() for part in path.split(".")):
+    if all(part.isidentifier() and not iskeyword(part) for part in path.split(".")):
         return f"model.{path}"
     return f"model.get_submodule({path!r})"
 

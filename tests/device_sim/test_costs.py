@@ -1,0 +1,160 @@
+"""The planner, the accounting and the costs, against published figures and sums done by hand."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import tilegrad
+from device_sim.simulated import Calling, inferred, simulator
+from tilegrad import Target
+from tilegrad_compiler.core.values import OPERATORS, Operator, Step, Value
+from tilegrad_sim import _native
+from tilegrad_sim.costs import tiles
+from tilegrad_sim.costs.classes import RATES, cost_class
+from tilegrad_sim.costs.products import Product, machine, plan_of
+from tilegrad_sim.lowering.flattening import Flattener
+from tools import calibrate
+
+MK2, BOW = Target.load("mk2"), Target.load("bow")
+
+
+def test_every_operator_has_a_class_or_an_expansion():
+    assert [name for name, op in OPERATORS.items() if not (cost_class(op) or op.expansion)] == []
+
+
+def test_an_operator_without_a_cost_is_an_error():
+    x = Value((2,), np.dtype("float32"))
+    with pytest.raises(tilegrad.Error, match="no cost for Mystery"):
+        Flattener().replay([Step(Operator("Mystery"), [x], {}, [x])], [])
+
+
+@pytest.mark.parametrize("rows", [48, 600, 2048])
+def test_one_panel_takes_what_was_measured_on_bow(rows):
+    cycles = _native.matrix_unit_cycles(machine(BOW, 2, 2), 1, rows, 0)
+    assert cycles == pytest.approx(4 * rows + 332, abs=24)  # tessellate-ipu's sweep
+
+
+@pytest.mark.parametrize(("elements", "measured"), [(10, 285), (1024, 1815)])
+def test_an_add_takes_what_was_measured_on_bow(elements, measured):
+    kernel = tiles.elementwise(BOW, elements, 1, RATES["Add"][1])
+    assert kernel.cycles.total == pytest.approx(measured, rel=0.01)
+
+
+@pytest.mark.parametrize(("columns", "teraflops"), [(1024, 198), (2048, 211)])
+def test_a_whole_product_is_near_the_rate_measured_on_bow(columns, teraflops):
+    product = Product(1, 4096, 4096, columns)
+    seconds = plan_of(BOW, product, 2, 2, 0.6).cycles / BOW.clock_hz
+    assert 2 * product.macs / seconds / 1e12 == pytest.approx(teraflops, rel=0.15)
+
+
+def test_a_product_on_one_tile_by_hand():
+    plan = plan_of(MK2.replace(tiles=1), Product(1, 96, 32, 16), 2, 2, 0.6)
+    assert plan.multiply == 168 + 2 * (164 + 96 * 4)  # two panels
+    assert plan.exchange == (96 * 32 + 32 * 16) * 2 / 4
+    assert plan.scratch == (96 * 32 + 32 * 16 + 96 * 16) * 2
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_plans_respect_the_tiles_the_peak_rate_and_the_memory_limit(seed):
+    groups, batch, inputs, outputs = 2 ** np.random.default_rng(seed).uniform(0, [3, 6, 10, 10])
+    geometry = [(28, 28), (3, 3)] if seed % 2 else [(32, 1), (1, 1)]
+    product = Product(int(groups), int(batch), int(inputs), int(outputs), *geometry)
+    ample, tight = (plan_of(MK2, product, 2, 4, share) for share in (0.6, 0.05))
+    assert max(ample.tiles, tight.tiles) <= MK2.tiles
+    assert ample.multiply * ample.tiles * MK2.half_macs_float_partials >= product.macs
+    assert tight.scratch <= 0.05 * MK2.tile_bytes and tight.cycles >= ample.cycles
+
+
+def test_a_tight_limit_splits_serially_and_an_impossible_one_is_exceeded():
+    product = Product(1, 4096, 4096, 4096)
+    ample, tight, impossible = (plan_of(MK2, product, 2, 4, share) for share in (1, 0.1, 0))
+    steps = [plan.serial_inputs * plan.serial_outputs for plan in (ample, tight)]
+    assert steps[0] < steps[1] and ample.cycles < tight.cycles
+    assert 0 < impossible.scratch < tight.scratch
+
+
+def test_types_and_partials_set_the_pace():
+    halves = simulator()
+    halves.Precision.setPartialsType(torch.float16)
+    cases = (torch.float32, None), (torch.float16, None), (torch.float16, halves)
+    reports = [inferred(torch.matmul, *[(2048, 2048)] * 2, dtype=t, options=o) for t, o in cases]
+    single, mixed, half = (report.cycles_by_kind["compute"] for report in reports)
+    assert single > 1.5 * mixed > 2.25 * half
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_accounting_agrees_with_a_table_of_every_tile_and_step(seed):
+    rng, count, steps = np.random.default_rng(seed), 13, 9
+    table, rows = np.zeros((steps, count), int), []
+    for _ in range(30):
+        (start, stop), (first, width) = (
+            sorted(rng.integers(0, steps + 1, 2)),
+            rng.integers(0, count, 2),
+        )
+        rows.append((start, stop, first, width + 1, size := rng.integers(100)))
+        table[start:stop, (first + np.arange(width + 1)) % count] += size
+    expected = table.max(0), table.argmax(0), table.max(1), table.sum(1)
+    for found, wanted in zip(_native.account(np.array(rows), count, steps), expected, strict=True):
+        np.testing.assert_array_equal(found, wanted)
+    with pytest.raises(ValueError, match="outside"):
+        _native.account(np.array([(0, steps + 1, 0, 1, 1)]), count, steps)
+
+
+def test_an_elementwise_step_by_hand():
+    elements = 1472 * 1000
+    report = inferred(torch.exp, (elements,))
+    assert report.cycles_by_kind["compute"] == 270 + 3 * 1000
+    assert report.cycles_by_kind["host"] == pytest.approx(
+        2 * (8.81e-6 + 4 * elements / 5.5e9) * 1.33e9, abs=1
+    )
+    assert (
+        report.memory[0].bytes_by_role.get("inputs", 0)
+        + report.memory[0].bytes_by_role.get("activations", 0)
+        == 4000
+    )
+
+
+def test_operands_in_different_layouts_cost_exchange():
+    alike, turned = (inferred(f, *[(1024, 1024)] * 2) for f in (torch.add, lambda a, b: a + b.T))
+    assert alike.cycles_by_kind["exchange"] == 0 < turned.cycles_by_kind["exchange"]
+
+
+def test_a_loop_costs_its_turns():
+    lstm = torch.nn.LSTM(64, 64)
+    short, long = (tilegrad.estimate(lstm, torch.zeros(steps, 8, 64)) for steps in (10, 100))
+    assert long.cycles_by_kind["sync"] == pytest.approx(10 * short.cycles_by_kind["sync"], rel=0.2)
+
+
+def test_a_half_model_is_stored_as_half_throughout():
+    layers = torch.nn.Sequential(
+        torch.nn.Linear(512, 512), torch.nn.LayerNorm(512), torch.nn.GELU()
+    )
+    model = Calling(lambda x, **_: tilegrad.identity_loss(layers(x), "sum"))
+    model.layers = layers.half()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    report = tilegrad.estimate(model, torch.zeros(4096, 512).half(), optimizer=optimizer)
+    types = {x.type for x in report.memory[0].largest if "4096,512" in x.type}
+    assert types == {"float16[4096,512]"}
+
+
+def test_calibration_scores_a_file(tmp_path, capsys):
+    header = "op,passes,params,target,tiles,dtype,partials_dtype,available_memory_proportion,cycles"
+    rest = ",total_memory_bytes,cycles_include,memory_includes_code,provenance,family,macs"
+    row = 'tile_add,fwd,"{""elements"": 100}",bow,1,float32,,,%d,,,,made up,add,'
+    (path := tmp_path / "rows.csv").write_text("\n".join((header + rest, row % 420, row % 840)))
+    calibrate.main([str(path)])
+    summary = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert summary == {"rows": 2, "cycles_error": 0.25, "memory_error": None}
+
+
+def test_calibration_takes_a_convolution_through_the_whole_simulator():
+    """Graphcore's poplibs (MIT) estimates this layer of VGG-16 at 789,468 cycles and 436.5 MB."""
+    sizes = {"batch": 4, "field": [56, 56], "kernel": [3, 3], "stride": [1, 1], "groups": 1}
+    sizes |= {"padding_lower": [1, 1], "padding_upper": [1, 1]}
+    sizes |= {"in_channels_per_group": 256, "out_channels_per_group": 256}
+    row = {"op": "conv", "passes": "fwd+bwd+wu", "params": json.dumps(sizes), "tiles": "1472"}
+    row |= {"dtype": "float16", "partials_dtype": "float32", "memory_includes_code": "true"}
+    cycles, memory = calibrate.predict({**row, "available_memory_proportion": "0.6"}, MK2)
+    assert cycles == pytest.approx(789_468, rel=0.15) and memory == pytest.approx(436.5e6, rel=0.25)

@@ -1,0 +1,57 @@
+import pytest
+
+import tilegrad
+from tilegrad import Target
+
+
+@pytest.mark.parametrize(
+    ("name", "half", "single", "mebibytes"),
+    [
+        ("mk1", 124.5, 31.1, 304),
+        ("mk2", 250, 62.6, 897),
+        ("bow", 348.6, 87.1, 897),
+        ("c600", 280, 70, 897),
+    ],
+)
+def test_built_in_targets_have_the_published_peaks(name, half, single, mebibytes):
+    target = Target.load(name)
+    teraflops = 2 * target.tiles * target.clock_hz / 1e12
+    assert teraflops * target.half_macs == pytest.approx(half, rel=0.01)
+    assert teraflops * target.float_macs == pytest.approx(single, rel=0.01)
+    assert target.tiles * target.tile_bytes == mebibytes * 2**20
+
+
+def test_a_file_states_only_what_differs_from_its_base(tmp_path):
+    (path := tmp_path / "wide.toml").write_text('base = "bow"\ntiles = 2944\n')
+    assert (
+        Target.load(path)
+        == Target.load(str(path))
+        == Target.load("bow").replace(name="wide", tiles=2944)
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (b"tiles = 0", "tiles must be a whole number above 0"),
+        (b"tiles = 1.5", "tiles must be a whole number"),
+        (b"tiles = true", "tiles must be a whole number"),
+        (b"tiles = 1000000000", "at most"),
+        (b"half_macs = 1" + b"0" * 30, "half_macs must be"),
+        (b"clock_hz = nan", "clock_hz must be"),
+        (b"tile = 3", "has no tile"),
+        (b'base = "mk9"', "must be one of"),
+        (b"name = 3", "must be a string"),
+        (b"tiles =", "Cannot read"),
+        (b"\xff\xfe", "Cannot read"),
+    ],
+)
+def test_a_bad_file_is_explained(tmp_path, text, complaint):
+    (path := tmp_path / "bad.toml").write_bytes(text)
+    with pytest.raises(tilegrad.Error, match=complaint):
+        Target.load(path)
+
+
+def test_an_unknown_name_lists_the_known_ones():
+    with pytest.raises(tilegrad.Error, match="mk1, mk2, bow, c600"):
+        Target.load("mk3")
