@@ -1,7 +1,11 @@
-"""BERT for pre-training, marked for a pipeline of IPUs. Run it for the simulator's report."""
+"""BERT for pre-training, marked for a pipeline of IPUs.
+
+`python -m models.bert [report.html]` estimates BERT-Large on 16 Bow IPUs.
+"""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -125,4 +129,6 @@ if __name__ == "__main__":
     )
     model.split([3, 7, 7, 7], options)
     optimizer = tilegrad.optim.LAMB(model.parameters(), accum_type=torch.float16)
-    print(tilegrad.estimate(model, *inputs, options=options, optimizer=optimizer))
+    print(report := tilegrad.estimate(model, *inputs, options=options, optimizer=optimizer))
+    if len(sys.argv) > 1:
+        report.save(sys.argv[1])

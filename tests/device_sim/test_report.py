@@ -1,5 +1,6 @@
 import json
 from html.parser import HTMLParser
+from itertools import pairwise
 
 import pytest
 import torch
@@ -65,7 +66,7 @@ def test_the_trace_spans_the_call_and_no_ipu_does_two_things_at_once(strategy, t
         (e["tid"], e["ts"], e["ts"] + e["dur"]) for e in events if e["ph"] == "X" and not e["pid"]
     )
     assert max(end for *_, end in spans) == pytest.approx(report.seconds * 1e6, rel=1e-4)
-    assert all(a[0] != b[0] or a[2] <= b[1] + 0.01 for a, b in zip(spans, spans[1:], strict=False))
+    assert all(a[0] != b[0] or a[2] <= b[1] + 0.01 for a, b in pairwise(spans))
     assert {"sync", "exchange", "compute", "links", "host"} <= {event["name"] for event in events}
 
 

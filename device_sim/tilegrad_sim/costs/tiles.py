@@ -93,13 +93,14 @@ def pick(target: Target, indices: int, width: int) -> Kernel:
     return receive(target, held * (4 + width), tiles).then(compute(target, held * _INDEX_CYCLES))
 
 
-def pool(target: Target, windows: int, taps: int, width: int, gradient: bool) -> Kernel:
-    """Each tile receives the taps of its windows. The gradient also needs the forward values."""
-    tiles = spread(target, windows * width)
-    size = share(windows * width, tiles) * taps
-    work = size / VECTOR_BYTES * (_TAP_GRADIENT_CYCLES if gradient else _TAP_CYCLES)
-    kernel = receive(target, size * (1 + gradient), tiles).then(compute(target, work))
-    return kernel.then(rearrange(target, windows * width))
+def pool(target: Target, results: int, operands: int, taps: int, gradient: bool) -> Kernel:
+    """Sizes are in bytes. A tile's patch is small, so its border is taken to be as large again."""
+    tiles = spread(target, results)
+    work = share(results, tiles) / VECTOR_BYTES * taps
+    kernel = compute(target, work * (_TAP_GRADIENT_CYCLES if gradient else _TAP_CYCLES))
+    patches = receive(target, 2 * share(operands, tiles), tiles)
+    into_vectors, back = (rearrange(target, size, turned=True) for size in (operands, results))
+    return into_vectors.then(patches).then(kernel).then(back)
 
 
 def off_chip(target: Target, size: float, bytes_per_second: float, seconds: float) -> float:

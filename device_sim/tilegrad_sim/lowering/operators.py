@@ -139,9 +139,10 @@ class Costs:
         x, y = operands(step)[0], step.outputs[0]
         if step.operator.name != "MaxPoolingGrad":
             taps = math.prod(step.attributes["kernel_shape"])
-            return tiles.pool(self._target, count(y), taps, self._width(x), gradient=False)
+            return tiles.pool(self._target, self.size(y), self.size(x), taps, gradient=False)
         # Each element looks at the windows that can cover it: up to two on each axis.
-        return tiles.pool(self._target, count(y), 2 ** (x.ndim - 2), self._width(x), gradient=True)
+        taps, size = 2 ** (x.ndim - 2), 2 * self.size(x)  # the maxima and their gradients
+        return tiles.pool(self._target, self.size(y), size, taps, gradient=True)
 
     def _sweep(self, step: Step) -> Kernel:
         x, target, axis = operands(step)[0], self._target, step.attributes["axis"]

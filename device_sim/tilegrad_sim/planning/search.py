@@ -97,21 +97,25 @@ class Search:
         return scheme.replicas * count / (count + stages - 1) / max(split.cycles, 1) if split else 0
 
     def _fitted(self, scheme: Scheme, room: float, to_beat: float) -> Candidate | None:
-        """Lowers the memory proportions, and then moves layers off the IPUs that are too full."""
-        limits, settings = [room] * scheme.depth, self._settings_for(scheme)
+        """Lowers the memory proportions of the IPUs that are too full, or moves layers off them."""
+        limits, settings, best = [room] * scheme.depth, self._settings_for(scheme), None
         capacity, tiles = settings.target.tile_bytes, settings.compute_target.tiles
         for _ in range(_RESPLITS):
             if (split := best_split(self._layers, scheme, settings, limits)) is None:
-                return None
+                break
             ample = self._tried(scheme, split, [len(PROPORTIONS) - 1] * scheme.depth)
-            if ample.simulation.fits or ample.speed <= to_beat:
-                return ample if ample.simulation.fits else None
-            lean = self._tried(scheme, split, [0] * scheme.depth)
-            if lean.simulation.fits:
-                return self._most_ample(lean, split)
-            for ipu, peak in _peaks(lean).items():
+            if ample.speed <= to_beat:
+                break
+            if ample.simulation.fits:
+                return ample
+            fullest = self._tried(scheme, split, [0] * scheme.depth)
+            if fullest.simulation.fits:
+                found, fullest = self._most_ample(fullest, split), ample
+                if found.speed > to_beat:
+                    best, to_beat = found, found.speed
+            for ipu, peak in _peaks(fullest).items():
                 limits[ipu] = min(limits[ipu], split.held[ipu] + (capacity - peak) * tiles)
-        return None
+        return best
 
     def _most_ample(self, best: Candidate, split: Split) -> Candidate:
         """Bisects the proportions of all IPUs at once, for each IPU's memory is its own."""

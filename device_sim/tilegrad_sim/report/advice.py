@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from tilegrad_sim.costs.classes import PRODUCTS
 from tilegrad_sim.costs.kernel import Cycles
 from tilegrad_sim.lowering.tasks import RECOMPUTE
 from tilegrad_sim.pods.pipeline import UPDATE_SLOT
@@ -52,7 +53,7 @@ def _for_memory(simulation: Simulation, memory: IpuMemory) -> Iterator[tuple[int
 
     proportion = settings.proportions.get(memory.ipu, DEFAULT_PROPORTION)
     lower = min(proportion, held(Role.SCRATCH) / settings.target.tile_bytes) / 2
-    if lower >= 0.025:
+    if lower >= 0.025 and memory.step_name.startswith(PRODUCTS):
         option = f'setAvailableMemoryProportion({{"IPU{memory.ipu}": {lower:.2f}}})'
         yield held(Role.SCRATCH), "Scratch takes", f"{option} makes products use less."
     remedy = "Halve the micro-batch and double gradientAccumulation"
@@ -60,8 +61,9 @@ def _for_memory(simulation: Simulation, memory: IpuMemory) -> Iterator[tuple[int
         remedy = "Halve the micro-batch and double deviceIterations"
     elif not any(task.phase == RECOMPUTE for task in simulation.tasks):
         remedy += ", or put recomputationCheckpoint between layers"
-    flowing = held(Role.ACTIVATION, Role.GRADIENT, Role.INPUT)
-    yield flowing, "Activations and gradients take", f"{remedy}."
+    flowing = held(Role.SCRATCH) * (not memory.step_name.startswith(PRODUCTS))
+    flowing += held(Role.ACTIVATION, Role.GRADIENT, Role.INPUT)
+    yield flowing, "Tensors that grow with the batch take", f"{remedy}."
     remedy = "Halve the micro-batch, or give this stage fewer layers and checkpoints."
     yield held(Role.STASH), "Pipeline stashes take", remedy
     is_on_chip = not settings.locations.get(Role.OPTIMIZER, Location()).off_chip

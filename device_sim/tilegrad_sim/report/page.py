@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
@@ -70,11 +71,12 @@ def _area(values: Sequence[int], top: float) -> str:
 
 
 def _layers(report: Report) -> list[tuple[str, int]]:
-    """The costliest, with repeated layers as one."""
+    """The costliest. Where there are many, repeated layers count as one."""
     members: dict[str, list[str]] = {}
+    is_crowded = len(report.cycles_by_layer) > 2 * _SHOWN_LAYERS
     for layer in filter(report.cycles_by_layer.get, report.cycles_by_layer):
-        pattern = ".".join("*" if part.isdigit() else part for part in layer.split("."))
-        members.setdefault(layer if pattern.endswith("*") else pattern, []).append(layer)
+        pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", layer, count=1)
+        members.setdefault(pattern if is_crowded else layer, []).append(layer)
     totals = Counter(
         {
             pattern if len(layers) > 1 else layers[0]: sum(
@@ -100,7 +102,18 @@ def _bars(timeline: Sequence[Span]) -> tuple[list[Bar], int]:
         is_cut = span.repeats == longest.repeats
         start = span.start - omitted * longest.period * (not is_cut and span.start > resumes)
         placed += [(span, start + i * span.period) for i in range(span.repeats - omitted * is_cut)]
-    end = max(1, *(start + span.cycles for span, start in placed))
+    passes = max(
+        (start + span.cycles for span, start in placed if span.phase != "update"), default=0
+    )
+    update = max((span.cycles for span in timeline if span.phase == "update"), default=0)
+    # Beside a shortened steady state, a whole update would seem to take most of the time.
+    shrink = min(1, passes / 5 / update) if omitted and update else 1
+    end = max(1, passes + shrink * update)
     return [
-        Bar(span, 100 * start / end, 100 * span.cycles / end) for span, start in placed
+        Bar(
+            span,
+            100 * start / end,
+            100 * span.cycles * (shrink if span.phase == "update" else 1) / end,
+        )
+        for span, start in placed
     ], omitted

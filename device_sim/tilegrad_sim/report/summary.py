@@ -16,6 +16,7 @@ from tilegrad_sim.settings import Role
 from tilegrad_sim.simulator import Simulation
 
 ROOT = "(model)"
+_TRAFFIC = {"FromHost": "(host)", "ToHost": "(host)", "AllReduce": "(replicas)"}
 _LISTED_TENSORS = 8
 
 
@@ -73,6 +74,8 @@ def _whole(parts: Mapping[str, float], total: int) -> dict[str, int]:
 def _layer(task: Task) -> str:
     """An update's origin names its weight, whose layer is meant."""
     module = task.origin.module
+    if task.name in _TRAFFIC:
+        return _TRAFFIC[task.name]
     if task.phase == UPDATE:
         return module.rpartition(".")[0] or (ROOT if module else "(optimizer)")
     return module or ROOT
