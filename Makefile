@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find runtime device_sim -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-models lint format
+.PHONY: demo test test-models test-portable lint format
 
 demo: .venv/installed
 	$(BIN)/python -m models.digits
@@ -13,6 +13,10 @@ test: lint
 
 test-models: .venv/installed
 	$(BIN)/pytest -q tests/models/pretrained.py
+	$(BIN)/pytest -q tests/models/pretrained_onnx.py tests/models/over_2_gb.py
+
+test-portable: .venv/installed
+	tests/portable/run.sh
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Sequence
 
 import tilegrad
-from tilegrad_tools import ops, run, train
+from tilegrad_tools import estimate, ops, run, train
 
-COMMANDS = {"train": train, "ops": ops, "run": run}
+COMMANDS = {"train": train, "estimate": estimate, "ops": ops, "run": run}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -35,7 +35,7 @@ def survey(path: Path) -> dict[str, Any]:
         if roles.cuts_gradient(node, file.opsets):
             gradient = "quantises" if has_rule(node, file.opsets) else "no rule"
         counts[kind_of(node), gradient] += 1
-    weights = roles.weights(file.nodes, file.tensors, file.inputs, file.outputs)
+    weights = file.weights()
     cut_off = roles.cut_off(file.nodes, file.opsets, weights, file.outputs)
     return {
         "opset": file.opsets[""],

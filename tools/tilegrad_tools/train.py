@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = (group := parser.add_argument_group("training")).add_argument
     add("--epochs", type=number(int, 1), default=10, help="default: 10")
-    add("--batch-size", type=number(int, 1), help="default: the model's, or 32 if that is free")
+    add("--batch-size", type=number(int, 1), help="default: 32, or the next that the model allows")
     add("--optimizer", choices=OPTIMIZERS, default="adamw", help="default: adamw")
     add("--lr", type=number(float, 0), default=1e-3, help="the learning rate (default: 0.001)")
     add("--weight-decay", type=number(float, 0), help="default: 0.01 for adamw, else 0")
@@ -96,13 +96,12 @@ def _trainer(options: argparse.Namespace) -> Trainer:
     inputs = {name: model._file.input_type(name) for name in model.input_names}
     columns = data.columns(options.data, inputs, options.input, options.target)
     fixed = next((n for x in inputs.values() for n in x.shape[:1] if isinstance(n, int)), None)
-    if fixed and options.batch_size not in (None, fixed):
-        raise Error(f"The model fixes its batch size at {fixed}. Leave out --batch-size.")
+    size = options.batch_size or 32 + -32 % (fixed or 1)
+    if fixed and size % fixed:
+        raise Error(f"The model takes {fixed} samples at a time. Make --batch-size a multiple.")
     loss = options.loss or ("mse" if columns[-1].dtype.kind == "f" else "cross-entropy")
     given = {key: getattr(options, key) for key in ("lr", "weight_decay", "momentum")}
     settings = {key: value for key, value in given.items() if value is not None}
     optimizer = optimizer_for(model, options.optimizer, options.freeze, **settings)
-    objective, size = Objective(model, loss, options.prediction), fixed or options.batch_size or 32
-    return Trainer(
-        objective, optimizer, columns, options.validation, size, bool(fixed), options.seed
-    )
+    objective = Objective(model, loss, options.prediction)
+    return Trainer(objective, optimizer, columns, options.validation, size, fixed, options.seed)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import onnxruntime
@@ -48,10 +51,12 @@ class ProviderExecutable:
         self._results = {*program.outputs, *self._updated}
         self.image, self._residence = Image.of(program.graph), residence
         self._arguments, self._carried = program.arguments, program.carried
+        self._process = os.getpid()
         self._iterations, self._bound = iterations, dict[str, NDArray]()
         self._session = _session(self.image.model, providers, threads)
         name, settings = providers[0]
         self._device = "cuda" if name in _ON_CUDA else "cpu", int(settings.get("device_id", 0))
+        _LOADED.add(self)
 
     def uses(self, name: str) -> bool:
         return name in self.image.inputs or (name == RANDOM_STATE and bool(self._drawn))
@@ -60,6 +65,8 @@ class ProviderExecutable:
         self._bound.update(arrays)
 
     def run(self) -> dict[str, NDArray]:
+        if os.getpid() != self._process:
+            raise Error("A provider does not survive a fork. Make the executor in this process.")
         if self._iterations == 1:
             return self._update(self._bound)
         arrays, turns = dict(self._bound), []
@@ -91,6 +98,18 @@ class ProviderExecutable:
         for output in self._updated.keys() & results:
             residence.store(arrays[self._updated[output]], results.pop(output))
         return {name: np.array(value.numpy()) for name, value in results.items()}
+
+
+_LOADED: WeakSet[ProviderExecutable] = WeakSet()
+
+
+def _abandon_all() -> None:
+    """In a forked child the sessions' threads are gone, so freeing them would hang."""
+    for executable in _LOADED:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(executable))
+
+
+os.register_at_fork(after_in_child=_abandon_all)
 
 
 def _session(

@@ -23,13 +23,12 @@ def differentiate(onnx_model: Source, of: str, wrt: str | Sequence[str]) -> onnx
     derivative, `.grad` is added again.
     """
     from tilegrad.interchange import standard  # these bring in onnx
-    from tilegrad_compiler.capture.onnx_files import roles
     from tilegrad_compiler.capture.onnx_files.file import OnnxFile
     from tilegrad_compiler.graph.builder import GraphBuilder
 
     file, builder = OnnxFile(onnx_model), GraphBuilder()
     wrt = [wrt] if isinstance(wrt, str) else list(dict.fromkeys(wrt))
-    named = {*wrt, *roles.weights(file.nodes, file.tensors, file.inputs, file.outputs)}
+    named = {*wrt, *file.weights()}
     stored = {name: x for name, x in file.tensors.items() if name in named}
     types = {name: file.input_type(name) for name in file.inputs}
     types |= {name: Array(x) for name, x in stored.items()}

@@ -65,6 +65,15 @@ def test_the_loss_scale_and_the_buffers_of_replicas_resume(tmp_path):
     assert {"norm.running_mean.replicas", "optimizer.loss_scale_adaptation"} <= state.keys()
 
 
+def test_a_file_moves_to_the_simulator_and_back(tmp_path):
+    (plain, _), (simulated, _) = trainer(), trainer(1, options=tilegrad.Options().useIpuModel(True))
+    for source, target in ((plain, simulated), (simulated, plain)):
+        losses(source, range(2))
+        source.saveCheckpoint(tmp_path / "state")
+        target.loadCheckpoint(tmp_path / "state")
+        assert losses(target, range(2)) == pytest.approx(losses(source, range(2)), rel=1e-5)
+
+
 class Noisy(eager.nn.Module):
     def __init__(self):
         super().__init__()

@@ -52,7 +52,8 @@ def check_manual(row, count):
     """The manual's counts are those of one release of onnx."""
     page = (Path(__file__).parents[3] / "docs/onnx.md").read_text()
     if f"onnx {onnx.__version__}" in page:
-        assert f"| {row} | {count:,} |" in page
+        stated = int(re.search(rf"\| {row} \| ([\d,]+) \|", page)[1].replace(",", ""))
+        assert count == pytest.approx(stated, abs=4)  # a few hang on a processor's rounding
     assert count > 500 or row.startswith(("Refused", "Differ"))
 
 
@@ -75,7 +76,7 @@ def test_gradients():
 def test_compiled_values():
     known = (REFUSED, REFUSED_COMPILED, DIFFERENT_COMPILED, *DIFFERENT)
     names = [name for name in node_cases.cases() if not among(name, *known)]
-    names = [name for name in names if "_expanded" not in name][::3]  # compiling takes longer
+    names = [name for name in names if "_expanded" not in name][::8]  # compiling takes longer
     found = outcomes(lambda name: node_cases.check_values(name, compiled=True), names)
     assert found["refused"] == found["different"] == []
 

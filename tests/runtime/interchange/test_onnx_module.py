@@ -65,6 +65,37 @@ def test_statistics_and_settings_are_not_weights():
     assert listed.floor.grad != 0 and len(list(listed.parameters())) == 1
 
 
+def test_the_notes_of_pytorchs_exporter_decide_what_is_a_weight():
+    text = "g (float[2] x) => (float[2] y) { y = Sum(x, scalar, buffer, rotations, places) }"
+    model = model_of(text, scalar=np.float32(1), buffer=(2,), rotations=(2,), places=(2,))
+    kind = "pkg.torch.export.graph_signature.InputSpec.kind"
+    sources = "pkg.onnxscript.optimizer.folded_from"
+    for name, key, value in [
+        ("scalar", kind, "PARAMETER"),
+        ("buffer", kind, "BUFFER"),
+        ("rotations", sources, "['arange', 'cos', 'rotary.inv_freq']"),
+        ("places", sources, "['arange', 'positions.weight']"),
+    ]:
+        model.graph.value_info.add(name=name).metadata_props.add(key=key, value=value)
+    assert list(OnnxModule(model).state_dict()) == ["scalar", "places"]
+
+
+def test_a_branch_on_the_data_is_compiled_and_differentiated():
+    model = model_of(
+        """g (float[2] x) => (float[2] y) {
+            total = ReduceSum <keepdims = 0> (x)
+            positive = Greater(total, zero)
+            y = If (positive) <then_branch = a () => (float[2] p) { p = Mul(x, w) },
+                               else_branch = b () => (float[2] q) { q = Neg(w) }>
+        }""",
+        zero=np.float32(0),
+        w=np.float32([1, 1]),
+    )
+    x, zeros = np.float32([1, 2]), np.zeros(2, np.float32)
+    net, _, losses = train(model, [(x, zeros), (-x, zeros)])
+    assert losses == pytest.approx([2.5, 0.585]) and net.w.tolist() == pytest.approx([0.81, 0.54])
+
+
 class Spare(nn.Module):
     """Its file omits outputs that a backward pass might want."""
 

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import multiprocessing
 import pickle
 
 import onnx
@@ -118,12 +119,24 @@ def test_a_failed_step_changes_nothing(pair):
     assert losses(step, range(2)) == pytest.approx(losses(twin, range(2)), rel=1e-5)
 
 
+def test_a_forked_child_is_refused_and_exits(pair):
+    def child():
+        with pytest.raises(tilegrad.Error, match="fork"):
+            losses(pair[0], [0])
+        pair[0].destroy()
+        gc.collect()
+
+    (process := multiprocessing.get_context("fork").Process(target=child, daemon=True)).start()
+    process.join(20)
+    assert process.exitcode == 0
+
+
 def test_a_provider_that_is_missing_or_idle_is_an_error(monkeypatch):
     def train(name):
         losses(trainer(options=tilegrad.Options().useExecutionProviders([name]))[0], [0])
 
-    with pytest.raises(tilegrad.Error, match="has no CUDAExecutionProvider, only"):
-        train("CUDAExecutionProvider")
+    with pytest.raises(tilegrad.Error, match="has no AbsentExecutionProvider, only"):
+        train("AbsentExecutionProvider")
     with pytest.raises(tilegrad.Error, match="takes no node"):
         train("AzureExecutionProvider")  # is in every build, for operators of its own
     monkeypatch.setattr(onnxruntime.InferenceSession, "get_providers", lambda _: [])

@@ -24,22 +24,20 @@ class Trainer:
         columns: Sequence[NDArray],
         validation: float,
         batch_size: int,
-        is_fixed: bool,
+        fixed: int | None,
         seed: int,
     ) -> None:
-        """With `is_fixed`, the model takes whole batches only."""
+        """A model whose batch size is `fixed` accumulates gradients up to `batch_size`."""
         self.objective, self.optimizer, self.columns = objective, optimizer, columns
-        self.batch_size, self.is_fixed, self.seed = batch_size, is_fixed, seed
+        self.batch_size, self.fixed, self.seed = batch_size, fixed, seed
         order = np.random.default_rng(seed).permutation(len(columns[0]))
         self.held_out, self.samples = np.split(order, [math.ceil(validation * len(order))])
-        self.steps_per_epoch = (math.floor if is_fixed else math.ceil)(
-            len(self.samples) / batch_size
-        )
+        self.steps_per_epoch = (math.floor if fixed else math.ceil)(len(self.samples) / batch_size)
         if not self.steps_per_epoch:
             raise tilegrad.Error(f"{len(self.samples)} training samples are too few for one batch.")
-        self.step = tilegrad.trainingModel(
-            objective, tilegrad.Options().randomSeed(seed), optimizer
-        )
+        options = tilegrad.Options().randomSeed(seed).outputMode(tilegrad.OutputMode.All)
+        options.Training.gradientAccumulation(batch_size // (fixed or batch_size))
+        self.step = tilegrad.trainingModel(objective, options, optimizer)
         self._predict = tilegrad.inferenceModel(objective.model)
 
     def save(self, path: Path, epochs: int) -> None:
@@ -57,7 +55,7 @@ class Trainer:
         order = np.random.default_rng([self.seed, number]).permutation(self.samples)
         for i in range(self.steps_per_epoch):
             rows = order[i * self.batch_size :][: self.batch_size]
-            loss = self.step(*(eager.from_numpy(x[rows]) for x in self.columns)).item()
+            loss = self.step(*(eager.from_numpy(x[rows]) for x in self.columns)).mean().item()
             if not math.isfinite(loss):
                 raise tilegrad.Error(
                     f"The loss became {loss} in epoch {number}. Lower --lr, or check the data."
@@ -68,9 +66,10 @@ class Trainer:
         if not len(self.held_out):
             return {}
         objective, losses, hits = self.objective.eval(), [], []
-        for start in range(0, len(self.held_out), self.batch_size):
-            rows = self.held_out[start:][: self.batch_size]
-            padded = np.resize(rows, self.batch_size) if self.is_fixed else rows
+        size = self.fixed or self.batch_size
+        for start in range(0, len(self.held_out), size):
+            rows = self.held_out[start:][:size]
+            padded = np.resize(rows, size) if self.fixed else rows
             inputs = (eager.from_numpy(x[padded]) for x in self.columns[:-1])
             prediction = objective.prediction_in(self._predict(*inputs))[: len(rows)]
             target = eager.from_numpy(self.columns[-1][rows])

@@ -71,3 +71,19 @@ class Objective(nn.Module):
             f"The {self.kind} loss cannot compare the output '{self.output}', of shape "
             f"{list(prediction.shape)}, with {kind} targets of shape {list(target.shape)}."
         )
+
+
+class AnyLoss(nn.Module):
+    """For estimates: the mean square of the first float output stands for the user's loss."""
+
+    def __init__(self, model: nn.OnnxModule) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        results = self.model(*inputs)
+        y: Tensor
+        for y in results if isinstance(results, tuple) else (results,):
+            if y.is_floating_point():
+                return (y * y).mean()
+        raise Error("The model has no float output to train.")

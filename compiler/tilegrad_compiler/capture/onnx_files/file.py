@@ -48,6 +48,12 @@ class OnnxFile:
     def sources(self) -> list[str]:
         return [*self.inputs, *self.tensors]
 
+    def weights(self) -> list[str]:
+        guessed = set(roles.weights(self.nodes, self.tensors, self.inputs, self.outputs))
+        verdicts = roles.exporters_verdicts(self.model.graph)
+        floats = (name for name, x in self.tensors.items() if x.dtype in FLOATS)
+        return [name for name in floats if verdicts.get(name, name in guessed)]
+
     def input_type(self, name: str) -> Value:
         """A dimension that the file leaves free is a symbol."""
         declared = self.inputs[name].type

@@ -92,6 +92,19 @@ def weights(
     return [name for name, x in tensors.items() if name in operands and _looks_learned(x)]
 
 
+def exporters_verdicts(graph: onnx.GraphProto) -> dict[str, bool]:
+    """Whether a tensor is a weight, where PyTorch's exporter has left a note that tells."""
+    verdicts = {}
+    for value in graph.value_info:
+        notes = {entry.key: entry.value for entry in value.metadata_props}
+        sources = notes.get("pkg.onnxscript.optimizer.folded_from", "")
+        if kind := notes.get("pkg.torch.export.graph_signature.InputSpec.kind"):
+            verdicts[value.name] = kind == "PARAMETER"
+        elif "'arange" in sources and "weight'" not in sources:  # a table, such as of rotations
+            verdicts[value.name] = False
+    return verdicts
+
+
 def _looks_learned(x: NDArray) -> bool:
     if x.dtype not in FLOATS or not (x.ndim and x.size):
         return False

@@ -40,9 +40,8 @@ class OnnxModule(Module):
         super().__init__()
         self._file = file = OnnxFile(path)
         self.input_names, self.output_names = tuple(file.inputs), tuple(file.outputs)
-        if parameters is None:
-            parameters = roles.weights(file.nodes, file.tensors, file.inputs, file.outputs)
-        chosen, statistics = set(parameters), roles.statistics(file.nodes)
+        chosen = set(file.weights() if parameters is None else parameters)
+        statistics = roles.statistics(file.nodes)
         if unknown := chosen - {name for name, x in file.tensors.items() if x.dtype in FLOATS}:
             raise Error(f"{file.name} has no float initializer named '{min(unknown)}'.")
         frozen = roles.cut_off(file.nodes, file.opsets, chosen, file.outputs)

@@ -1,0 +1,142 @@
+"""`tilegrad train`, `tilegrad ops` and `tilegrad estimate`."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from tests.runtime.interchange.onnx_models import arrays, assert_same, model_of, normal, run
+from tilegrad.eager.nn import OnnxModule
+from tilegrad_tools.main import main
+
+MLP = """g (float[%s,4] x) => (float[%s,2] y) {
+    p = Gemm(x, "first.weight", "first.bias")  h = Tanh(p)  z = Gemm(h, last)  y = %s(z) }"""
+
+
+def write_model(path="m.onnx", batch="N", end="Identity"):
+    tensors = {"first.weight": (4, 8), "first.bias": (8,), "last": (8, 2)}
+    onnx.save(model_of(MLP % (batch, batch, end), **tensors), path)
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_model()
+    x = normal(200, 4).astype(np.float64)
+    np.savez("data.npz", x=x, labels=(x[:, 0] > x[:, 1]).astype(np.uint8))
+
+
+@pytest.fixture
+def result_of(capsys):
+    def result(line, status=0):
+        assert main([*line.split(), "--json"]) == status
+        return json.loads(capsys.readouterr().out)
+
+    return result
+
+
+@pytest.mark.parametrize(("batch", "end"), [("N", "Identity"), (16, "Softmax")])
+def test_a_classifier_learns(batch, end, result_of):
+    write_model(batch=batch, end=end)
+    last = result_of("train m.onnx data.npz --lr 0.03 --freeze *.bias")["epochs"][-1]
+    assert last["epoch"] == 10 and last["loss"] < 0.15 and last["validation_accuracy"] >= 0.9
+    x = normal(16, 4, seed=5)
+    assert (run("m.trained.onnx", x=x)["y"].argmax(1) == (x[:, 0] > x[:, 1])).mean() > 0.9
+    before, after = (arrays(OnnxModule(path)) for path in ("m.onnx", "m.trained.onnx"))
+    assert [name for name in before if (before[name] == after[name]).all()] == ["first.bias"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "end", "loss"),
+    [
+        ("", "Identity", lambda y, t: (y - t) ** 2),
+        ("--loss l1", "Identity", lambda y, t: abs(y - t)),
+        ("--loss binary-cross-entropy", "Identity", lambda y, t: np.logaddexp(0, y) - y * t),
+        ("--loss binary-cross-entropy", "Sigmoid", lambda y, t: -np.log(abs(1 - t - y))),
+    ],
+)
+def test_the_loss_is_the_named_one(flags, end, loss, result_of):
+    write_model(end=end)
+    np.savez("other.npz", a=(x := normal(8, 4)), b=(t := np.float32(x[:, :2] > 0)), c=x)
+    line = f"train m.onnx other.npz --input a --target b --epochs 1 --validation 0 {flags}"
+    expected = loss(run("m.onnx", x=x)["y"], t).mean()
+    assert result_of(line)["epochs"] == [{"epoch": 1, "loss": pytest.approx(expected, rel=1e-4)}]
+
+
+def test_a_fixed_batch_of_one_trains_as_a_free_one(result_of):
+    line = "train m.onnx data.npz --epochs 2 --batch-size 20"
+    free = result_of(line)["epochs"][-1]
+    write_model(batch=1)
+    assert result_of(line)["epochs"][-1] == pytest.approx(free, rel=1e-4)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd --momentum 0.9"])
+def test_resuming_gives_the_uninterrupted_result(optimizer, result_of, capsys):
+    line = f"train m.onnx data.npz --optimizer {optimizer}"
+    whole = result_of(f"{line} --epochs 3 -o whole.onnx")
+    assert main(f"{line} --epochs 1 --checkpoint state --resume".split()) == 0
+    assert "epoch 1: loss" in capsys.readouterr().out
+    rest = result_of(f"{line} --epochs 3 --checkpoint state --resume")
+    assert rest["epochs"] == whole["epochs"][1:]
+    assert_same(arrays(OnnxModule("m.trained.onnx")), arrays(OnnxModule("whole.onnx")))
+
+
+def test_ops_names_what_has_no_gradient(result_of, capsys):
+    text = """g (float[N,2] x) => (float[N,2] y, int64[N,1] best) {
+        a = Mul(x, before)  b = com.microsoft.Gelu(a)  y = Mul(b, after)  best = ArgMax(y) }"""
+    onnx.save(model_of(text, domains=', "com.microsoft": 1', before=(2,), after=(2,)), "m.onnx")
+    found = result_of("ops m.onnx")
+    gradients = {row["name"]: row["gradient"] for row in found["operators"]}
+    assert gradients == {"Mul": "yes", "ArgMax": "zero", "com.microsoft.Gelu": "no rule"}
+    assert (list(found["trainable"]), list(found["cut_off"])) == (["after"], ["before"])
+    assert main(["ops", "m.onnx"]) == 0
+    assert "before: com.microsoft.Gelu node 'b'" in capsys.readouterr().out
+
+
+def test_estimate_fails_when_the_model_does_not_fit(result_of):
+    inference = result_of("estimate m.onnx --batch-size 64 --report report.html")
+    training = result_of("estimate m.onnx --batch-size 64 --optimizer adam")
+    assert inference["fits"] and training["cycles"] > inference["cycles"]
+    assert "<html" in Path("report.html").read_text()
+    text = "g (float[N,T] x) => (float[N,N] y) { p = Gemm <transB = 1> (x, x) y = Softmax(p) }"
+    onnx.save(model_of(text), "large.onnx")
+    assert not result_of("estimate large.onnx --target mk1 --batch-size 16384 --dim T=8", 1)["fits"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("ops absent.onnx", "No such file"),
+        ("ops data.npz", "not an ONNX model"),
+        ("estimate m.onnx --dim T=3", "named 'T'"),
+        ("estimate m.onnx --target mk9", "mk9"),
+        ("estimate m.onnx --report absent/r.txt", "neither"),
+        ("train m.onnx m.onnx", "not an .npz"),
+        ("train m.onnx bad.npz", "No array 'x'"),
+        ("train m.onnx bad.npz --input good", "which array is the target"),
+        ("train m.onnx data.npz --target y", "No array 'y'"),
+        ("train m.onnx bad.npz --input wide --target labels", "'wide' is float32[6,5]"),
+        ("train m.onnx bad.npz --input good --target short", "has 5 samples"),
+        ("train m.onnx bad.npz --input good --target wide", "cannot compare"),
+        ("train m.onnx bad.npz --input good --target words", "must hold numbers"),
+        ("train m.onnx bad.npz --input good --target labels", "label is out of range"),
+        ("train m.onnx bad.npz --input good --target nan", "became nan"),
+        ("train m.onnx pickled.npz", "plain arrays"),
+        ("train m.onnx data.npz --freeze head.*", "matches no weight"),
+        ("train m.onnx data.npz --freeze *", "No weight is left"),
+        ("train m.onnx data.npz --prediction z", "No output 'z'"),
+        ("train m.onnx data.npz -o absent/m.onnx", "Cannot write"),
+        ("train m.onnx data.npz --checkpoint bad.npz", "--resume"),
+        ("train m.onnx data.npz --checkpoint bad.npz --resume", "no safetensors"),
+    ],
+)
+def test_a_mistake_gets_one_line(line, cause, capsys):
+    good = normal(6, 4)
+    odd = {"words": ["a"] * 6, "nan": good[:, :2] * np.nan, "short": np.arange(5)}
+    np.savez("bad.npz", good=good, wide=normal(6, 5), labels=np.arange(6), **odd)
+    np.savez("pickled.npz", x=np.array([None]))
+    assert main(line.split()) == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    assert cause in message and not Path("m.trained.onnx").exists()
