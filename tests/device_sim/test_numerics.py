@@ -198,6 +198,13 @@ def test_a_masks_infinity_is_no_exception():
     torch.testing.assert_close(run(attend, x, options=options), attend(x), rtol=0.01, atol=0.01)
 
 
+def test_constants_raise_no_exception():
+    options = simulator()
+    options.Precision.enableFloatingPointExceptions(True)
+    y = run(lambda x: x + torch.arange(2.0).log().exp(), torch.ones(2), options=options)
+    assert y.tolist() == [1, 2]
+
+
 def test_both_ways_of_a_branch_are_narrowed():
     def choose(flag, i):
         return tilegrad.cond(flag, lambda i: i * i > 0, [i], lambda i: i + 1 > 0, [i])[0]

@@ -42,6 +42,7 @@ def test_a_file_states_only_what_differs_from_its_base(tmp_path):
         (b"tile = 3", "has no tile"),
         (b'base = "mk9"', "must be one of"),
         (b"name = 3", "must be a string"),
+        (b"", "is empty"),
         (b"tiles =", "Cannot read"),
         (b"\xff\xfe", "Cannot read"),
     ],

@@ -15,6 +15,7 @@ import onnx_ir as ir
 from tilegrad_compiler.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT64
 from tilegrad_compiler.core.routines import Routine, Tracer
 from tilegrad_compiler.core.values import (
+    Array,
     Attributes,
     Inputs,
     Interpreter,
@@ -85,6 +86,7 @@ class _Device(Interpreter):
     ) -> None:
         self._outer, self._formats, self._state, self._streams = outer, formats, state, streams
         self._seen: dict[Hashable, Sequence[Value]] = {}
+        self._constants: set[Value] = set()  # computed when compiling, so they cannot trap
         self._is_guarded = self._is_plain = False
         self.drawn: set[Value | None] = {state} - {None}
         """The generator's own arithmetic, which needs its 64 bits."""
@@ -116,7 +118,9 @@ class _Device(Interpreter):
     def apply(self, operator: Operator, inputs: Inputs, attributes: Attributes) -> Sequence[Value]:
         if self._is_plain:
             with self._outer.attributing(self.origin):
-                return self._outer.apply(operator, inputs, attributes)
+                outputs = self._outer.apply(operator, inputs, attributes)
+            self._constants.update(outputs if self._is_constant(inputs) else ())
+            return outputs
         if operator.name == "Identity":
             return list(filter(None, inputs))
         key = (operator, *inputs, *sorted(attributes.items()))  # so that a repeat rounds alike
@@ -124,6 +128,9 @@ class _Device(Interpreter):
             types = operator.output_types(inputs, attributes)
             self._seen[key] = self._compute(Step(operator, inputs, attributes, types, self.origin))
         return self._seen[key]
+
+    def _is_constant(self, inputs: Inputs) -> bool:
+        return all(x is None or isinstance(x, Array) or x in self._constants for x in inputs)
 
     @contextmanager
     def _plainly(self) -> Iterator[None]:
@@ -164,7 +171,7 @@ class _Device(Interpreter):
 
     def _arithmetic(self, step: Step, has_half: bool) -> Sequence[Value]:
         operator, inputs, attributes, types, _ = step
-        traps = self._formats.exceptions and not self._is_guarded
+        traps = self._formats.exceptions and not (self._is_guarded or self._is_constant(inputs))
         if has_half and self._formats.stochastic_rounding:
             wide = [x.cast(FLOAT32) if x and x.dtype == FLOAT16 else x for x in inputs]
             exact = self.apply(

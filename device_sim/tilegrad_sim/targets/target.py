@@ -87,7 +87,8 @@ class Target:
                 f"Unknown IPU target {source!r}. Give one of {', '.join(BUILT_IN)}, "
                 "a tilegrad.Target, or the path of a TOML file."
             )
-        figures = _read(Path(source))
+        if not (figures := _read(Path(source))):
+            raise Error(f"The target {source} is empty. Give it a base or some figures.")
         base = figures.pop("base", "mk2")
         if base not in BUILT_IN:
             raise Error(f"The base of {source} must be one of {', '.join(BUILT_IN)}, not {base!r}.")
