@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tilegrad
-from device_sim.simulated import Calling, inferred, simulator
+from tests.device_sim.simulated import Calling, inferred, simulator
 from tilegrad import Target
 from tilegrad_compiler.core.values import OPERATORS, Operator, Step, Value
 from tilegrad_sim import _native

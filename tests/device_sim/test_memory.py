@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tilegrad
-from device_sim.simulated import SMALL, Calling, Stack, held, inferred, simulator, trained
+from tests.device_sim.simulated import SMALL, Calling, Stack, held, inferred, simulator, trained
 from tilegrad import xl
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tilegrad
-from device_sim.simulated import Calling, Stack, simulator
+from tests.device_sim.simulated import Calling, Stack, simulator
 from tilegrad_compiler.core.values import Array
 from tilegrad_sim.numerics.rounding import stochastically_rounded
 

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import tilegrad
-from device_sim.simulated import SMALL, Calling, Stack, simulator, trained
 from models import bert, gpt2, resnet
+from tests.device_sim.simulated import SMALL, Calling, Stack, simulator, trained
 
 
 def planned(model, ipus, options=None, rows=4):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tilegrad
-from device_sim.simulated import Calling, Stack, held, simulator, trained
+from tests.device_sim.simulated import Calling, Stack, held, simulator, trained
 from tilegrad import TensorLocationSettings
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import tilegrad
-from device_sim.simulated import SMALL, Calling, Stack, simulator, trained
+from tests.device_sim.simulated import SMALL, Calling, Stack, simulator, trained
 
 
 class Page(HTMLParser):
