@@ -181,7 +181,7 @@ class Options(Settings):
     def useExecutionProviders(self, providers: Iterable[Any]) -> Self:
         """onnxruntime's providers, best first: names, or pairs of a name and its settings."""
         given = [providers] if isinstance(providers, str) else list(providers)
-        pairs = [(p, {}) if isinstance(p, str) else p for p in given]
+        pairs: list[Any] = [(p, {}) if isinstance(p, str) else p for p in given]
         if not pairs or any(len(typed("providers", p, tuple | list)) != 2 for p in pairs):
             raise UsageError("providers takes names, or pairs of a name and its settings.")
         chosen = [(name, dict(typed(name, settings, Mapping))) for name, settings in pairs]

@@ -95,6 +95,12 @@ def test_ops_names_what_has_no_gradient(result_of, capsys):
     assert "before: com.microsoft.Gelu node 'b'" in capsys.readouterr().out
 
 
+def test_a_damaged_operator_name_is_an_error(capsys):
+    Path("m.onnx").write_bytes(Path("m.onnx").read_bytes().replace(b"Identity", b"Id\xffntity"))
+    assert main(["train", "m.onnx", "data.npz"]) == 2
+    assert len(capsys.readouterr().err.splitlines()) == 1
+
+
 def test_estimate_fails_when_the_model_does_not_fit(result_of):
     inference = result_of("estimate m.onnx --batch-size 64 --report report.html")
     training = result_of("estimate m.onnx --batch-size 64 --optimizer adam")

@@ -61,6 +61,8 @@ def generalized(traces: Mapping[int, ir.Graph]) -> ir.Graph:
                 builder.output(str(sources[0].name), result)
     except Error as error:
         raise Error(error.message, str(builder.origin)) from None
+    except TypeError:  # a shape rule did arithmetic that symbols lack
+        raise Error("An operator needs the batch size as a number.", str(builder.origin)) from None
     return builder.graph
 
 

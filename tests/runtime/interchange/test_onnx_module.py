@@ -175,6 +175,27 @@ def test_an_exported_file_trains_as_its_pytorch_model_does(name, tmp_path):
     np.testing.assert_allclose(served, module(x).detach(), atol=1e-4)
 
 
+def test_single_output_nodes_have_the_gradients_of_their_decomposition():
+    text = """g (float[N,2,4] x) => (float[N,2,2] y) {
+        h = Mul(x, first)  %s
+        p = MaxPool <kernel_shape = [2], strides = [2]> (n)  d = Dropout(p)
+        y = MatMul(d, last) }"""
+    whole = "n = LayerNormalization(h, scale, bias)"
+    parts = """m = ReduceMean <axes = [-1]> (h)  c = Sub(h, m)  s = Mul(c, c)
+        v = ReduceMean <axes = [-1]> (s)  e = Add(v, epsilon)  r = Sqrt(e)  u = Div(c, r)
+        t = Mul(u, scale)  n = Add(t, bias)"""
+    shapes = {"first": (4,), "scale": (4,), "bias": (4,), "last": (2, 2)}
+    models = (
+        model_of(text % whole, **shapes),
+        model_of(text % parts, 15, **shapes, epsilon=np.float32(1e-5)),
+    )
+    trained = [
+        arrays(train(model, [(normal(3, 2, 4), normal(3, 2, 2))] * 3)[0]) for model in models
+    ]
+    assert_same(*trained, 1e-5)
+    assert not np.allclose(trained[0]["first"], arrays(OnnxModule(models[0]))["first"])
+
+
 def test_a_dropout_node_drops_only_if_the_file_and_the_module_say_so():
     text = "g (float[N] x) => (float[N] y) { y = Dropout(x, rate, on) }"
     x = eager.ones(1000)

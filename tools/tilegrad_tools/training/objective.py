@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tilegrad import Error
-from tilegrad.eager import Tensor, nn
+from tilegrad.eager import Tensor, nn, zeros_like
 from tilegrad.eager.nn import functional
 
 
@@ -82,8 +82,7 @@ class AnyLoss(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         results = self.model(*inputs)
-        y: Tensor
         for y in results if isinstance(results, tuple) else (results,):
             if y.is_floating_point():
-                return (y * y).mean()
+                return functional.mse_loss(y, zeros_like(y))
         raise Error("The model has no float output to train.")

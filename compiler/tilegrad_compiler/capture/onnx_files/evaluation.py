@@ -48,7 +48,7 @@ def schema_of(node: onnx.NodeProto, opsets: Opsets) -> OpSchema | None:
 def _schema(name: str, version: int, domain: str) -> OpSchema | None:
     try:
         return onnx.defs.get_schema(name, version, domain)
-    except onnx.defs.SchemaError:
+    except (onnx.defs.SchemaError, TypeError):  # a damaged name is bytes
         return None
 
 
