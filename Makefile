@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find runtime device_sim -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-models test-portable lint format
+.PHONY: demo bench test-sanitized test test-models test-portable lint format
 
 demo: .venv/installed
 	$(BIN)/python -m models.digits
@@ -17,6 +17,14 @@ test-models: .venv/installed
 
 test-portable: .venv/installed
 	tests/portable/run.sh
+
+# Runs the kernels' tests on a build with the address and undefined-behaviour sanitizers.
+test-sanitized: .venv/installed
+	tools/check_sanitized.sh
+
+bench: .venv/installed
+	$(BIN)/pip install --quiet jax optax
+	$(BIN)/python tools/benchmark.py
 
 lint: .venv/installed
 	$(BIN)/ruff check

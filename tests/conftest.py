@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+from graphs import BACK_END_STAGES
 from tilegrad.session import session
 from tilegrad_compiler.graph.checks import verify_graph
 
@@ -20,10 +21,7 @@ def verified_stages(monkeypatch):
     """Every graph that a test compiles is verified after every pass."""
 
     def verify(stage, graph):
-        if stage not in (
-            "write_state_in_place",
-            "lower_loops",
-        ):  # their nodes are the back end's own
+        if stage not in BACK_END_STAGES:
             verify_graph(graph)
 
     monkeypatch.setattr(session, "unobserved", verify)

@@ -7,6 +7,9 @@ from tilegrad_compiler.core.values import Array, interpreting
 from tilegrad_compiler.graph.builder import GraphBuilder
 from tilegrad_compiler.graph.checks import verify_graph
 
+BACK_END_STAGES = ("use_native_kernels", "fuse_elementwise", "write_state_in_place", "lower_loops")
+"""After these a graph has nodes that the operator table lacks."""
+
 
 def on_numpy(function, arrays):
     return [y.data for y in function(*map(Array, arrays))]
@@ -21,7 +24,9 @@ def build(function, types):
 
 def on_cpu(function, arrays, native=True, instruction_set=None, threads=2):
     graph, names = build(function, map(Array, arrays))
-    lower_for_cpu(graph, native, lambda stage, graph: stage == "lower_loops" or verify_graph(graph))
+    lower_for_cpu(
+        graph, native, lambda stage, graph: stage in BACK_END_STAGES or verify_graph(graph)
+    )
     executable = CpuExecutable(graph, threads, instruction_set)
     executable.bind({f"x{i}": np.array(x, order="C") for i, x in enumerate(arrays)})
     results = executable.run()

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from textwrap import fill
 
-from tilegrad.backends.kernels import NATIVE
+from tilegrad.backends.fusion import INSTRUCTIONS
+from tilegrad.backends.native import NATIVE
 from tilegrad_compiler.core.values import OPERATORS
 from tilegrad_compiler.functions.registry import FAMILIES
 from tilegrad_compiler.operators.updates import UPDATES
@@ -32,17 +33,19 @@ singular value decompositions, Bessel functions, and results whose size depends 
 
 ## The graph
 
-Standard ONNX operators:
+A star marks those that have a native CPU kernel. Standard ONNX operators:
 
 {standard}
 
-tilegrad's own operators, of which the starred ones have a native CPU kernel:
+tilegrad's own operators:
 
 {own}"""
 
 
 def listed(names: Iterable[str]) -> str:
-    return ", ".join(f"`{name}`" + "\\*" * (name in {*NATIVE, *UPDATES}) for name in sorted(names))
+    return ", ".join(
+        f"`{name}`" + "\\*" * (name in {*NATIVE, *INSTRUCTIONS, *UPDATES}) for name in sorted(names)
+    )
 
 
 def page() -> str:

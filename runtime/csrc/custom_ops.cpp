@@ -53,33 +53,33 @@ class NodeAttributes final : public Attributes {
   const ort::KernelInfo* info_;
 };
 
+// Our graphs have fixed shapes, which onnxruntime checks at their inputs. So a node asks for its
+// operands' types and shapes once, which is most of what a small kernel would cost.
+struct Node {
+  Kernel kernel;
+  std::vector<Tensor> operands;
+};
+
 class NodeCall final : public Call {
  public:
-  explicit NodeCall(ort::Context* context) : context_(context) {}
-
-  size_t input_count() const override {
+  NodeCall(ort::Context* context, std::vector<Tensor>& operands)
+      : context_(context), operands_(operands) {
     size_t count;
     check(ort::input_count(api, context_, &count));
-    return count;
+    for (size_t position = 0; position < count; ++position) {
+      const ort::Value* value;
+      check(ort::input(api, context_, position, &value));
+      require(value, "an operand is missing");
+      if (position == operands.size()) operands.push_back(described(value));
+      check(ort::data(api, value, &operands[position].data));
+    }
   }
 
-  Tensor input(size_t position) const override {
-    require(position < input_count(), "an operand is missing");
-    const ort::Value* value;
-    ort::TypeAndShape* info;
-    void* data;
-    size_t rank;
-    int type;
-    check(ort::input(api, context_, position, &value));
-    require(value, "an operand is missing");
-    check(ort::data(api, value, &data));
-    check(ort::type_and_shape(api, value, &info));
-    check(ort::element_type(api, info, &type));
-    check(ort::rank(api, info, &rank));
-    Shape shape(rank);
-    check(ort::dimensions(api, info, shape.data(), rank));
-    ort::release_type_and_shape(api, info);
-    return {data, static_cast<Type>(type), std::move(shape)};
+  size_t input_count() const override { return operands_.size(); }
+
+  const Tensor& input(size_t position) const override {
+    require(position < operands_.size(), "an operand is missing");
+    return operands_[position];
   }
 
   void parallel(Index count, const std::function<void(Index)>& task) const override {
@@ -91,6 +91,19 @@ class NodeCall final : public Call {
   }
 
  private:
+  static Tensor described(const ort::Value* value) {
+    ort::TypeAndShape* info;
+    size_t rank;
+    int type;
+    check(ort::type_and_shape(api, value, &info));
+    check(ort::element_type(api, info, &type));
+    check(ort::rank(api, info, &rank));
+    Shape shape(rank);
+    check(ort::dimensions(api, info, shape.data(), rank));
+    ort::release_type_and_shape(api, info);
+    return {nullptr, static_cast<Type>(type), std::move(shape)};
+  }
+
   void* allocate(size_t position, const Shape& shape) override {
     ort::Value* value;
     void* data;
@@ -100,6 +113,7 @@ class NodeCall final : public Call {
   }
 
   ort::Context* context_;
+  const std::vector<Tensor>& operands_;
 };
 
 // Each operator declares one variadic input of any types; kernels check their own operands.
@@ -125,13 +139,16 @@ struct Adapter : ort::CustomOp {
     least_variadic_inputs = least_variadic_outputs = [](Self) { return 1; };
     inputs_are_homogeneous = outputs_are_homogeneous = [](Self) { return 0; };
     create = [](Self self, ort::Table, const ort::KernelInfo* info, void** kernel) {
-      return guarded([&] { *kernel = new Kernel(of(self).make(NodeAttributes(info))); });
+      return guarded([&] { *kernel = new Node{of(self).make(NodeAttributes(info)), {}}; });
     };
     compute = [](void* kernel, ort::Context* context) {
-      NodeCall call(context);
-      return guarded([&] { (*static_cast<Kernel*>(kernel))(call); });
+      return guarded([&] {
+        Node& node = *static_cast<Node*>(kernel);
+        NodeCall call(context, node.operands);
+        node.kernel(call);
+      });
     };
-    destroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
+    destroy = [](void* kernel) { delete static_cast<Node*>(kernel); };
   }
 
   const Operator* wrapped;

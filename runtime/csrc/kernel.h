@@ -32,6 +32,18 @@ inline Index product(const Shape& shape, size_t from = 0, size_t to = SIZE_MAX) 
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// Memory that the thread keeps from call to call, for fresh pages cost more than small kernels do.
+// Each `Purpose` has its own. It starts on a cache line, and holds whatever was left in it.
+template <typename Purpose>
+float* scratch(Index count) {
+  constexpr Index kLine = 16;
+  thread_local std::vector<float> memory;
+  if (static_cast<Index>(memory.size()) < count + kLine) memory.resize(count + kLine);
+  return memory.data() + -(reinterpret_cast<uintptr_t>(memory.data()) / sizeof(float)) % kLine;
+}
+
 inline bool all_below(const Index* indices, Index count, Index limit) {
   uint64_t largest = 0;  // unsigned, so that a negative index is huge
   for (Index i = 0; i < count; ++i) largest = std::max<uint64_t>(largest, indices[i]);
@@ -63,7 +75,7 @@ class Attributes {
 class Call {
  public:
   virtual size_t input_count() const = 0;
-  virtual Tensor input(size_t position) const = 0;
+  virtual const Tensor& input(size_t position) const = 0;
   // Runs `task(i)` for every i below `count`, on the pool's threads. A task must not throw.
   virtual void parallel(Index count, const std::function<void(Index)>& task) const = 0;
 

@@ -20,6 +20,7 @@ from tilegrad.timing import Timed
 from tilegrad_compiler.errors import Error, UsageError
 
 if TYPE_CHECKING:
+    from tilegrad.backends.timeline import Profile
     from tilegrad.session.session import Session
     from tilegrad.session.variant import Variant
     from tilegrad.simulation import Report
@@ -135,6 +136,17 @@ class PoplarExecutor(Timed):
         if not self.isCompiled():
             raise Error("Please compile the model before obtaining its compilation time.")
         return timedelta(seconds=self._open().compilation_seconds)
+
+    def profile(self) -> Profile:
+        """Times the latest call's kernels, by layer, by repeating it on copies of the state."""
+        with self._lock:
+            executable = self._variant("profile").executable
+            if (
+                not (self._latest and hasattr(executable, "profile"))
+                or not executable.image.outputs
+            ):
+                raise Error("profile() needs a call that has run, on the default CPU provider.")
+            return executable.profile()
 
     def cycleCount(self) -> int:
         """The simulator's estimate of the latest call's cycles."""

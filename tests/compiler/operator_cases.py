@@ -224,11 +224,17 @@ CASES = [
     ),
     Case("Softmax", [A], lambda x: x.softmax(0), {"axis": 0}),
     Case("LogSoftmax", [A], lambda x: x.log_softmax(1), {"axis": 1}),
-    Case("CrossEntropy", [(3, 4), LABELS], lambda x, y: F.cross_entropy(x, y, reduction="none")),
+    Case(
+        "CrossEntropy",
+        [(3, 4), LABELS],
+        lambda x, y: F.cross_entropy(x, y, reduction="none", ignore_index=3),
+        {"ignored": 3},
+    ),
     Case(
         "CrossEntropyGrad",
         [(3,), (3, 4), LABELS],
         lambda g, x, y: gradient_of(lambda x: F.cross_entropy(x, y, reduction="none"), g, x),
+        {"ignored": -100},
     ),
     Case(
         "ScaledAttention",
@@ -251,6 +257,10 @@ CASES = [
 
 # These have no PyTorch function for a judge, and have test files of their own.
 TESTED_APART = {
+    **dict.fromkeys(
+        ("NormBackward", "RecurrenceGrad", "ScaledAttentionGrad"),
+        "the rows of their forward operators",
+    ),
     "After": "runtime/test_recomputation.py",
     "Branch": "runtime/test_ops.py",
     "Checkpoint": "runtime/test_recomputation.py",

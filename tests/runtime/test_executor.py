@@ -245,3 +245,13 @@ def test_options_freeze_when_used():
 def test_importing_tilegrad_is_light():
     code = "import sys, tilegrad; print(sorted({'torch', 'onnx_ir'} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_a_profile_names_layers_and_kernels_and_changes_nothing():
+    model = regression(nn.Sequential(nn.Linear(300, 300), nn.Linear(300, 1)))
+    (step := tilegrad.trainingModel(model))(torch.randn(300, 300), torch.randn(300, 1))
+    before, profile = copy.deepcopy(model.state_dict()), step.profile()
+    assert {"body.0, forward", "body.0, backward", "body.1.weight, update"} <= profile.layers.keys()
+    assert sum(profile.layers.values()) == pytest.approx(sum(profile.kernels.values()))
+    assert profile.kernels["Gemm"] > 0 and "Gemm" in str(profile)
+    assert_close(model.state_dict(), before, rtol=0, atol=0)

@@ -1,22 +1,28 @@
 """Each native kernel against its standard-ONNX expansion, on every instruction set here."""
 
+import os
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from graphs import build, on_cpu
+from graphs import build, on_cpu, on_numpy
 from tilegrad.backends import kernels
 from tilegrad.backends.cpu import CpuExecutable, lower_for_cpu
-from tilegrad_compiler.core.values import Array, apply
+from tilegrad.backends.fusion import INSTRUCTIONS
+from tilegrad.backends.native import NATIVE
+from tilegrad_compiler.autodiff.walk import pull_back_function
+from tilegrad_compiler.core.values import Array, apply, op
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.operators.updates import UPDATES
 from tilegrad_compiler.operators.windows import Windows
 
+SEEDS = int(os.environ.get("KERNEL_SEEDS", 8))
 pytestmark = pytest.mark.parametrize("instruction_set", kernels.instruction_sets())
 
 
 def floats(random, *shape):
-    return random.normal(size=shape).astype(np.float32)
+    return np.asarray(random.normal(size=shape), np.float32)
 
 
 def ints(random, low, high, count):
@@ -34,7 +40,7 @@ def random_windows(random):
 def conv_grad_weight(random):
     windows, sizes = random_windows(random)
     batch, group, depth = ints(random, 1, 4, 3)
-    filters = int(random.choice([1, 3, 9, 16, 19, 33, 70]))
+    filters = int(random.choice([1, 1, 2, 3, 9, 16, 19, 33, 70]))
     x, g = (batch, group * depth, *sizes), (batch, group * filters, *windows.counts(sizes))
     return [floats(random, *x), floats(random, *g)], {"group": group, **vars(windows)}
 
@@ -57,10 +63,77 @@ def gather_grad(random):
     return [g, np.asarray(random.integers(-4, 4, middle))], {"axis": len(before[:1]), "size": 4}
 
 
-def relu_grad(random):
-    g, y = floats(random, 2, int(random.integers(2, 40000)))
-    g[0], y[:2] = np.inf, (0, np.nan)
-    return [g, y], {}
+def convolution(transposed):
+    def make(random):
+        windows, sizes = random_windows(random)
+        sizes = (*sizes[:-1], sizes[-1] + int(random.choice([80, 95, 104])))
+        (batch, group), (depth, filters) = ints(random, 1, 4, 2), ints(random, 1, 11, 2)
+        attributes, w = (
+            {"group": group, **vars(windows)},
+            (group * filters, depth, *windows.kernel_shape),
+        )
+        if not transposed:
+            return [
+                floats(random, batch, group * depth, *sizes),
+                floats(random, *w),
+                floats(random, w[0]),
+            ], attributes
+        g = floats(random, batch, group * filters, *windows.counts(sizes))
+        return [g, floats(random, *w)], {**attributes, "output_padding": windows.leftovers(sizes)}
+
+    return make
+
+
+def reduce_sum(random):
+    axes = [(0,), (0, 2), (2,), (0, 1)][random.integers(4)]
+    return [floats(random, *ints(random, 17, 70, 3))], {
+        "axes": axes,
+        "keepdims": bool(random.integers(2)),
+    }
+
+
+def cross_entropy(with_gradient):
+    def make(random):
+        rows, classes = ints(random, 1, 300, 2)
+        logits, labels = floats(random, rows, classes) * 9, random.integers(-1, classes, rows)
+        logits[logits < -20] = -np.inf
+        return [*[floats(random, rows)] * with_gradient, logits, labels], {"ignored": -1}
+
+    return make
+
+
+def normalization(with_gradient):
+    def make(random):
+        shape = n, g, c, d = ints(random, 2, 30, 4)
+        axes, weights = [((0, 2, 3), (g, 1, 1)), ((2, 3), (g, c, 1)), ((2, 3), (c, d)), ((3,), ())][
+            random.integers(4)
+        ]
+        x, scale = floats(random, *shape) + 5, floats(random, *weights)
+        slope = floats(random, n, g, c, d) + x  # so that its sums do not cancel
+        inputs = [slope, x, scale] if with_gradient else [x, scale, scale * 2]
+        return [np.asarray(array) for array in inputs], {"axes": axes, "epsilon": 0.1}
+
+    return make
+
+
+def attention(with_gradient):
+    def make(random):
+        (queries, keys), (width, value_width) = ints(random, 1, 70, 2), ints(random, 1, 40, 2)
+        shapes = [(queries, value_width)] * with_gradient + [
+            (queries, width),
+            (keys, width),
+            (keys, value_width),
+        ]
+        inputs = [floats(random, 2, 3, *shape) for shape in shapes]
+        inputs += [
+            floats(random, *[(2, 1, 1), (3, queries), ()][random.integers(3)], keys),
+            random.integers(2**62, size=2),
+        ]
+        rate = float(random.choice([0, 0.25]))
+        attributes = {"scale": 0.3, "causal": bool(random.integers(2)), "rate": rate, "stream": 3}
+        return inputs if rate else inputs[: -1 - random.integers(2)], attributes
+
+    return make
 
 
 def seeded(**attributes):
@@ -79,28 +152,102 @@ MAKERS = {
     "GatherGrad": gather_grad,
     "MaxPooling": max_pooling,
     "MaxPoolingGrad": max_pooling_grad,
-    "ReluGrad": relu_grad,
+    "Conv": convolution(transposed=False),
+    "ConvTranspose": convolution(transposed=True),
+    "CrossEntropy": cross_entropy(with_gradient=False),
+    "CrossEntropyGrad": cross_entropy(with_gradient=True),
+    "NormBackward": normalization(with_gradient=True),
+    "Normalization": normalization(with_gradient=False),
+    "ReduceSum": reduce_sum,
+    "ScaledAttention": attention(with_gradient=False),
+    "ScaledAttentionGrad": attention(with_gradient=True),
     "SeededDropout": seeded(rate=0.3),
     "SeededUniform": seeded(),
 }
 
 
-@pytest.mark.parametrize("name", kernels.NATIVE)
-@pytest.mark.parametrize("seed", range(8))
-def test_kernel_equals_its_expansion(name, seed, instruction_set):
-    arrays, attributes = MAKERS[name](np.random.default_rng(seed))
-
-    def function(*inputs):
-        return apply(name, *inputs, **attributes)
-
+def check(function, arrays, instruction_set):
+    """Gives the native nodes that were used."""
     graph, _ = build(function, map(Array, arrays))
     lower_for_cpu(graph, True, lambda *_: None)
-    assert [node.op_type for node in graph] == [name]
     native = on_cpu(function, arrays, instruction_set=instruction_set)
     for got, want in zip(native, on_cpu(function, arrays, native=False), strict=True):
-        assert_allclose(got, want, rtol=1e-5, atol=1e-4, strict=True)
-    alone = on_cpu(function, arrays, instruction_set=instruction_set, threads=1)
-    np.testing.assert_array_equal(native[0], alone[0])
+        size = np.abs(want[np.isfinite(want)]).max(initial=1)
+        assert_allclose(got, want, rtol=1e-5, atol=3e-6 * size, strict=True)
+    for got, alone in zip(native, on_cpu(function, arrays, True, instruction_set, 1), strict=True):
+        np.testing.assert_array_equal(got, alone)
+    return [node.op_type for node in graph if node.domain]
+
+
+@pytest.mark.parametrize("name", sorted(NATIVE.keys() - {"Recurrence", "RecurrenceGrad"}))
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_kernel_equals_its_expansion(name, seed, instruction_set):
+    arrays, attributes = MAKERS[name](np.random.default_rng(seed))
+    assert len(check(lambda *xs: apply(name, *xs, **attributes), arrays, instruction_set)) == 1
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_a_recurrence_and_its_gradient(seed, instruction_set):
+    random, (cell, gates) = np.random.default_rng(seed), [("lstm", 4), ("gru", 3)][seed % 2]
+    (time, batch, width), reverse = ints(random, 1, 40, 3), bool(random.integers(2))
+    shapes = [
+        (time, batch, gates * width),
+        (gates * width, width),
+        (gates * width,),
+        *[(batch, width)] * (gates - 2),
+    ]
+
+    def run(xs):
+        return apply("Recurrence", *xs[:3], None, *xs[3:], cell=cell, reverse=reverse)
+
+    def function(*inputs):
+        outputs = run(inputs)
+        return [*outputs, *pull_back_function(run, inputs, outputs, [True] * len(inputs))]
+
+    used = check(function, [floats(random, *shape) / 4 for shape in shapes], instruction_set)
+    assert {"Recurrence", "RecurrenceGrad"} <= set(used)
+
+
+@pytest.mark.parametrize("instruction", INSTRUCTIONS)
+def test_each_fused_instruction_over_the_whole_range(instruction, instruction_set):
+    name, _, approximate = instruction.partition(" ")
+    attributes = {"approximate": approximate or "none"} if name.startswith("Gelu") else {}
+    x = np.array([*np.linspace(-12, 12, 4001), 0, np.nan, 1e-8, 1e-3, -50, 95, -95], np.float32)
+    arrays = [x[::-1].copy(), x] if name.endswith(("Grad", "Add", "Sub", "Mul", "Div")) else [x]
+
+    def function(*inputs):
+        return [-apply(name, *inputs, **attributes)[0]]
+
+    exact = on_numpy(function, [array.astype(np.float64) for array in arrays])[0]
+    floor = 4e-6 if name.startswith("Gelu") else 1e-37  # 1 + erf has no small relative error
+    assert_allclose(
+        on_cpu(function, arrays, True, instruction_set)[0], exact, rtol=1e-6, atol=floor
+    )
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_random_chains_with_broadcasts_and_branches(seed, instruction_set):
+    random = np.random.default_rng(seed)
+    a, b, c = shape = ints(random, 2, 40, 3)
+    arrays = [floats(random, *s) for s in (shape, shape, (c,), (b, 1), (a, 1, c), (1,))]
+    picks = random.integers(1000, size=(40, 3))
+
+    def function(*inputs):
+        values = list(inputs)
+        for kind, i, j in picks:
+            x, y = values[-1 - i % 3], values[j % len(values)]
+            ways = [
+                x + y,
+                x - y,
+                op.Tanh(x) * op.Sigmoid(y),
+                op.Relu(x + y),
+                op.Sin(x),
+                x.sum((0,)) / 99,
+            ]
+            values.append(ways[kind % len(ways)])
+        return values[len(inputs) :: 5]
+
+    assert "Fused" in check(function, arrays, instruction_set)
 
 
 UPDATE_FORMS = {

@@ -88,7 +88,7 @@ class _Labels:
         require(target.dtype not in FLOATS, "Class labels must be integers.")
         self.shape = expected
         self.rows = move_axis(x, axis, x.ndim - 1).reshape(target.size, x.shape[axis])
-        labels = target.cast(INT64).reshape(target.size)
+        self.given = labels = target.cast(INT64).reshape(target.size)
         self.ignored = op.Equal(labels, ignore_index)
         self.classes = op.Where(self.ignored, 0, labels)
         self.weights = None if weight is None else op.Gather(weight, self.classes, axis=0)
@@ -100,8 +100,10 @@ class _Labels:
     def weighted(self, losses: Value) -> Value:
         return losses if self.weights is None else losses * self.weights
 
+    def masked(self, losses: Value) -> Value:
+        return op.Where(self.ignored, 0, losses)
+
     def reduced(self, losses: Value, reduction: int) -> Value:
-        losses = op.Where(self.ignored, 0, losses)
         if reduction == NONE:
             return losses.reshape(*self.shape)
         return sum_(losses) / self.total_weight() if reduction == MEAN else sum_(losses)
@@ -114,7 +116,7 @@ def nll_loss(
     labels = _Labels(x, target, weight, ignore_index)
     columns = without_wraparound(labels.classes, labels.rows.shape[1]).reshape(target.size, 1)
     losses = -op.GatherElements(labels.rows, columns, axis=1).reshape(target.size)
-    return labels.reduced(labels.weighted(losses), reduction), labels.total_weight()
+    return labels.reduced(labels.masked(labels.weighted(losses)), reduction), labels.total_weight()
 
 
 @function()
@@ -134,11 +136,13 @@ def cross_entropy_loss(
             terms = terms * weight.reshape(weight.size, *[1] * (x.ndim - axis - 1))
         return reduced(-terms.sum((axis,), keepdims=False), reduction)
     labels = _Labels(x, target, weight, ignore_index)
-    losses = labels.weighted(op.CrossEntropy(labels.rows, labels.classes))
+    losses = labels.weighted(op.CrossEntropy(labels.rows, labels.given, ignored=ignore_index))
     if label_smoothing:
         terms = op.LogSoftmax(labels.rows, axis=1)
         spread = (terms if weight is None else terms * weight).sum((1,), keepdims=False)
-        losses = losses * (1 - label_smoothing) - spread * _share(label_smoothing, x, axis)
+        losses = losses * (1 - label_smoothing) - labels.masked(spread) * _share(
+            label_smoothing, x, axis
+        )
     return labels.reduced(losses, reduction)
 
 

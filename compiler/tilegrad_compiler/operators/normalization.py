@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
-from tilegrad_compiler.core.values import Thunks, Value, op
+from tilegrad_compiler.autodiff.walk import sum_to
+from tilegrad_compiler.core.values import Thunks, Value, apply, op
 from tilegrad_compiler.operators.table import composite, gradient, same_type
 
 Axes = tuple[int, ...]
@@ -40,11 +42,16 @@ def _normalization_gradient(
 ) -> Thunks:
     if (dy := g[0]) is None:
         return ()
-    return (
-        lambda: op.NormalizationGrad(dy, x, scale, axes=axes, epsilon=epsilon),
-        lambda: dy * op.Normalization(x, 1, 0, axes=axes, epsilon=epsilon),
-        lambda: dy,
-    )
+    of_x, of_scale, of_bias = apply("NormBackward", dy, x, scale, axes=axes, epsilon=epsilon)
+    return lambda: of_x, lambda: of_scale, lambda: of_bias if bias.shape == scale.shape else dy
+
+
+@composite("NormBackward")
+def _norm_backward(g: Value, x: Value, scale: Value, **attributes: Any) -> Sequence[Value]:
+    """The gradients of the input, the scale and a bias like it, which one kernel gives together."""
+    of_scale = g * op.Normalization(x, 1, 0, **attributes)
+    of_x = op.NormalizationGrad(g, x, scale, **attributes)
+    return of_x, sum_to(of_scale, scale, "Normalization"), sum_to(g, scale, "Normalization")
 
 
 @composite("NormalizationGrad", infer=same_type)

@@ -34,24 +34,31 @@ def _log_softmax(g: Value, y: Value, x: Value, *, axis: int) -> Thunks:
     return [lambda: g - op.Exp(y) * g.sum((axis,))]
 
 
-def _columns(labels: Value, logits: Value) -> Value:
-    return without_wraparound(labels, logits.shape[1]).reshape(labels.size, 1)
+def _columns(labels: Value, logits: Value, ignored: int) -> tuple[Value, Value]:
+    """Each row's class, and whether the row is ignored."""
+    column = labels.reshape(labels.size, 1)
+    is_ignored = op.Equal(column, ignored)
+    return op.Where(is_ignored, 0, without_wraparound(column, logits.shape[1])), is_ignored
 
 
 @composite("CrossEntropy")
-def _cross_entropy(logits: Value, labels: Value) -> Value:
-    """The loss of each row of [rows, classes]."""
-    picked = op.GatherElements(op.LogSoftmax(logits, axis=1), _columns(labels, logits), axis=1)
-    return -picked.reshape(labels.size)
+def _cross_entropy(logits: Value, labels: Value, *, ignored: int) -> Value:
+    """The loss of each row of [rows, classes], or zero if its label is the ignored one."""
+    columns, is_ignored = _columns(labels, logits, ignored)
+    picked = op.GatherElements(op.LogSoftmax(logits, axis=1), columns, axis=1)
+    return op.Where(is_ignored, 0, -picked).reshape(labels.size)
 
 
 @gradient("CrossEntropy")
-def _cross_entropy_gradient(g: Value, y: Value, logits: Value, labels: Value) -> Thunks:
-    return [lambda: op.CrossEntropyGrad(g, logits, labels)]
+def _cross_entropy_gradient(
+    g: Value, y: Value, logits: Value, labels: Value, *, ignored: int
+) -> Thunks:
+    return [lambda: op.CrossEntropyGrad(g, logits, labels, ignored=ignored)]
 
 
 @composite("CrossEntropyGrad")
-def _cross_entropy_grad(g: Value, logits: Value, labels: Value) -> Value:
-    g = g.reshape(g.size, 1)
+def _cross_entropy_grad(g: Value, logits: Value, labels: Value, *, ignored: int) -> Value:
+    columns, is_ignored = _columns(labels, logits, ignored)
+    g = op.Where(is_ignored, 0, g.reshape(g.size, 1))
     scaled = op.Exp(op.LogSoftmax(logits, axis=1)) * g
-    return op.ScatterElements(scaled, _columns(labels, logits), -g, axis=1, reduction="add")
+    return op.ScatterElements(scaled, columns, -g, axis=1, reduction="add")

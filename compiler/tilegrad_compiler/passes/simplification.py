@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -73,6 +73,43 @@ def _sum(step: Step, x: Value, **_: Any) -> Value | None:
     return x.reshape(*y.shape) if x.size == y.size != 0 else None
 
 
+def _joined_pads(a: Value, b: Value) -> Value | None:
+    """The gradients of neighbouring slices, which are added up, are better put side by side."""
+    pads = [producer(x, "Pad") for x in (a, b)]
+    if a.shape != b.shape or not all(pad and _is_all(pad.inputs[1] or a, 0) for pad in pads):
+        return None
+    first, second = sorted(filter(None, pads), key=lambda pad: pad.attributes["pads"][: a.ndim])
+    axes = {
+        i % a.ndim for pad in (first, second) for i, n in enumerate(pad.attributes["pads"]) if n
+    }
+    if len(axes) != 1:
+        return None
+    axis, widths = axes.pop(), list(first.attributes["pads"])
+    if widths[axis] + _operand(first).shape[axis] != second.attributes["pads"][axis]:
+        return None
+    widths[a.ndim + axis] = second.attributes["pads"][a.ndim + axis]
+    both = op.Concat(_operand(first), _operand(second), axis=axis)
+    return op.Pad(both, 0, pads=tuple(widths)) if any(widths) else both
+
+
+def _add(step: Step, a: Value, b: Value) -> Value | None:
+    return _joined_pads(a, b) or _arithmetic(0, commutes=True)(step, a, b)
+
+
+def _concat(step: Step, *parts: Value, axis: int) -> Value | None:
+    def pieces(x: Value) -> Sequence[Value | None]:
+        inner, is_only_use = (
+            producer(x, "Concat"),
+            isinstance(x, Traced) and len(x.source.uses()) == 1,
+        )
+        return inner.inputs if inner and is_only_use and inner.attributes["axis"] == axis else [x]
+
+    flat = [piece for part in parts for piece in pieces(part)]
+    if len(flat) > len(parts):
+        return op.Concat(*flat, axis=axis)
+    return parts[0] if len(parts) == 1 else None
+
+
 def _arithmetic(neutral: int, commutes: bool) -> Callable[..., Value | None]:
     def rule(step: Step, a: Value, b: Value) -> Value | None:
         shape, again = step.outputs[0].shape, getattr(op, step.operator.name)
@@ -100,7 +137,8 @@ _RULES: dict[str, Callable[..., Value | None]] = {
     "Gemm": _gemm,
     "MatMul": _matmul,
     "ReduceSum": _sum,
-    "Add": _arithmetic(0, commutes=True),
+    "Concat": _concat,
+    "Add": _add,
     "Sub": _arithmetic(0, commutes=False),
     "Mul": _arithmetic(1, commutes=True),
     "Div": _arithmetic(1, commutes=False),

@@ -1,11 +1,10 @@
-// The gradient of a convolution's weight, as a sum of outer products.
+// The gradient of a convolution's weight, image by image so that each stays in the cache.
 //
-// The output gradient is transposed so that a vector holds neighbouring filters. Each element of
-// the padded input is then broadcast straight from where it lies, with no matrix of columns.
+// With many filters it is a sum of outer products: the output gradient is transposed so that a
+// vector holds neighbouring filters, and each element of the padded input is broadcast straight
+// from where it lies. With few, as in a depthwise convolution, it is dot products along the rows.
 
-#include <memory>
-
-#include "simd.h"
+#include "functions.h"
 #include "windows.h"
 
 namespace tilegrad {
@@ -14,7 +13,7 @@ namespace {
 constexpr int kTaps = 6;                      // rows of the register tile
 constexpr int kMostVectors = kRegisters / 8;  // and its columns
 constexpr Index kPlacesPerBlock = 256;        // keeps a block of the gradient in the first cache
-constexpr Index kLeastTasks = 8;
+constexpr Index kSmallWeight = 1 << 16;
 
 // sums[tap][filter] += the sum over places of x[places[p] + taps[tap]] * g[p][filter]
 template <int Vectors>
@@ -30,90 +29,177 @@ void accumulate(const float* x, const Index* taps, const Index* places, Index co
       for (int v = 0; v < Vectors; ++v) tile[t][v] += rows[t][places[p]] * load(g + v * kLanes);
     }
   }
+#pragma GCC unroll 8
   for (int t = 0; t < kTaps; ++t) {
+#pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v, sums += kLanes) store(sums, load(sums) + tile[t][v]);
   }
 }
 
-void conv_grad_weight(Call& call, const Windows& windows, Index groups) {
-  const Tensor input = call.input(0), gradient = call.input(1);
-  const Plane plane(windows, input.shape);
-  require(gradient.shape.size() == input.shape.size(), "the gradient has the wrong rank");
-  const Index batch = input.shape[0], channels = input.shape[1], all_filters = gradient.shape[1];
-  require(groups > 0 && channels % groups == 0 && all_filters % groups == 0, "uneven groups");
-  const Shape counts(gradient.shape.begin() + 2, gradient.shape.end());
-  for (size_t axis = 0; axis < counts.size(); ++axis) {
-    require(counts[axis] <= plane.counts[axis], "the gradient is larger than the output");
-  }
-  const Index depth = channels / groups, filters = all_filters / groups;
-  const Index area = product(plane.sizes), padded = product(plane.padded),
-              outputs = product(counts);
-  const float* x = input.as<float>(batch * channels * area);
-  const float* g = gradient.as<float>(batch * all_filters * outputs);
+using Four = float __attribute__((vector_size(16)));
 
+// From [filter][place], with `step` between filters, to [place][`width` filters].
+void transpose(const float* from, Index step, Index filters, Index places, Index width, float* to) {
+  if (filters < width) std::fill_n(to, places * width, 0.0f);
+  const Index whole_filters = filters / 4 * 4, whole_places = places / 4 * 4;
+  for (Index f = 0; f < whole_filters; f += 4) {
+    for (Index p = 0; p < whole_places; p += 4) {
+      Four rows[4];
+      for (int i = 0; i < 4; ++i) std::memcpy(&rows[i], from + (f + i) * step + p, sizeof(Four));
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) {
+        const Four column{rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
+        std::memcpy(to + (p + i) * width + f, &column, sizeof column);
+      }
+    }
+  }
+  for (Index f = 0; f < filters; ++f) {
+    for (Index p = f < whole_filters ? whole_places : 0; p < places; ++p)
+      to[p * width + f] = from[f * step + p];
+  }
+}
+
+struct Problem {
+  Problem(Call& call, const Windows& windows, Index group_count)
+      : plane(windows, call.input(0).shape), groups(group_count) {
+    const Tensor input = call.input(0), gradient = call.input(1);
+    require(gradient.shape.size() == input.shape.size(), "the gradient has the wrong rank");
+    require(groups > 0 && input.shape[1] % groups == 0 && gradient.shape[1] % groups == 0,
+            "uneven groups");
+    const Shape counts(gradient.shape.begin() + 2, gradient.shape.end());
+    for (size_t axis = 0; axis < counts.size(); ++axis) {
+      require(counts[axis] <= plane.counts[axis], "the gradient is larger than the output");
+    }
+    batch = input.shape[0], depth = input.shape[1] / groups, filters = gradient.shape[1] / groups;
+    area = product(plane.sizes), padded = product(plane.padded), outputs = product(counts);
+    x = input.as<float>(batch * groups * depth * area);
+    g = gradient.as<float>(batch * groups * filters * outputs);
+    places = grid_offsets(plane.padded, counts, windows.strides);
+    const Shape in_kernel = grid_offsets(plane.padded, windows.kernel, windows.dilations);
+    for (Index c = 0; c < depth; ++c) {
+      for (const Index tap : in_kernel) taps.push_back(c * padded + tap);
+    }
+    tap_count = taps.size();
+    taps.resize(round_up(tap_count, kTaps), 0);
+    Shape shape = windows.kernel;
+    shape.insert(shape.begin(), {groups * filters, depth});
+    result = call.output<float>(0, shape);
+  }
+
+  float* blank_image() const {
+    float* image = scratch<Problem>(depth * padded + kLanes);
+    std::fill_n(image, depth * padded + kLanes, 0.0f);
+    return image;
+  }
+
+  void embed(Index n, Index group, float* image) const {
+    for (Index c = 0; c < depth; ++c)
+      plane.embed(x + ((n * groups + group) * depth + c) * area, image + c * padded);
+  }
+
+  const float* gradient_of(Index n, Index group, Index filter) const {
+    return g + ((n * groups + group) * filters + filter) * outputs;
+  }
+
+  Plane plane;
+  Index groups, batch, depth, filters, area, padded, outputs, tap_count;
+  const float *x, *g;
+  float* result;
   Shape taps, places;
-  const Shape in_kernel = grid_offsets(plane.padded, windows.kernel, windows.dilations);
-  const Shape in_image = grid_offsets(plane.padded, counts, windows.strides);
-  for (Index c = 0; c < depth; ++c) {
-    for (const Index tap : in_kernel) taps.push_back(c * padded + tap);
-  }
-  for (Index n = 0; n < batch; ++n) {
-    for (const Index place : in_image) places.push_back(n * channels * padded + place);
-  }
-  const Index tap_count = taps.size(), place_count = places.size();
-  const Index tiles = ceil_div(tap_count, kTaps);
-  taps.resize(tiles * kTaps, 0);
+};
 
-  Shape shape = windows.kernel;
-  shape.insert(shape.begin(), {all_filters, depth});
-  float* result = call.output<float>(0, shape);
-  if (product(shape) == 0) return;
-
-  const int vectors = filters <= kLanes ? 1 : filters <= 2 * kLanes ? 2 : kMostVectors;
+// Tasks own their sums, so the result doesn't depend on the number of threads.
+void by_outer_products(Call& call, const Problem& p) {
+  const int vectors = p.filters <= kLanes ? 1 : p.filters <= 2 * kLanes ? 2 : kMostVectors;
   const auto add_tile = vectors == 1   ? accumulate<1>
                         : vectors == 2 ? accumulate<2>
                                        : accumulate<kMostVectors>;
-  const Index width = vectors * kLanes, panels = ceil_div(filters, width);
-
-  // A panel is [place][filter] for `width` filters of one group.
-  const std::unique_ptr<float[]> images(new float[batch * channels * padded]);
-  const std::unique_ptr<float[]> transposed(new float[groups * panels * place_count * width]);
-  call.in_ranges(batch * channels, padded, [&](Index begin, Index end) {
-    for (Index i = begin; i < end; ++i) plane.embed(x + i * area, 0.0f, &images[i * padded]);
-  });
-  call.in_ranges(groups * panels * batch, outputs * width, [&](Index begin, Index end) {
-    for (Index i = begin; i < end; ++i) {
-      const Index panel = i / batch, first = panel % panels * width;
-      const Index real = std::min(width, filters - first);
-      const float* from =
-          g + (i % batch * all_filters + panel / panels * filters + first) * outputs;
-      float* to = &transposed[i * outputs * width];
-      for (Index p = 0; p < outputs; ++p, to += width) {
-        for (Index f = 0; f < real; ++f) to[f] = from[f * outputs + p];
-        std::fill(to + real, to + width, 0.0f);
+  const Index width = vectors * kLanes, panels = ceil_div(p.filters, width), taps = p.taps.size();
+  // A small weight is shared out by images, and a large one by filters.
+  const Index shares = panels * width * taps < kSmallWeight ? 1 : std::min(panels, kLeastTasks);
+  const Index parts =
+      std::clamp<Index>(ceil_div(kLeastTasks, p.groups * shares), 1, std::max<Index>(p.batch, 1));
+  const Index per_part = p.groups * panels * taps * width;
+  float* all_sums = scratch<Plane>(parts * per_part);
+  call.parallel(parts * p.groups * shares, [&](Index task) {
+    const Index part = task / shares / p.groups, group = task / shares % p.groups,
+                share = task % shares;
+    const Index begin = share * panels / shares, end = (share + 1) * panels / shares;
+    float *image = p.blank_image(), *block = scratch<Tensor>(kPlacesPerBlock * width);
+    float* sums = all_sums + part * per_part + group * panels * taps * width;
+    std::fill(sums + begin * taps * width, sums + end * taps * width, 0.0f);
+    for (Index n = part * p.batch / parts; n < (part + 1) * p.batch / parts; ++n) {
+      p.embed(n, group, image);
+      for (Index start = 0; start < p.outputs; start += kPlacesPerBlock) {
+        const Index count = std::min(kPlacesPerBlock, p.outputs - start);
+        for (Index panel = begin; panel < end; ++panel) {
+          transpose(p.gradient_of(n, group, panel * width) + start, p.outputs,
+                    std::min(width, p.filters - panel * width), count, width, block);
+          for (Index tap = 0; tap < taps; tap += kTaps) {
+            add_tile(image, &p.taps[tap], &p.places[start], count, block,
+                     sums + (panel * taps + tap) * width);
+          }
+        }
       }
     }
   });
+  call.in_ranges(p.groups * panels, parts * taps * width, [&](Index begin, Index end) {
+    for (Index panel = begin; panel < end; ++panel) {
+      float* sums = all_sums + panel * taps * width;
+      for (Index part = 1; part < parts; ++part) {
+        for (Index i = 0; i < taps * width; ++i) sums[i] += sums[part * per_part + i];
+      }
+      const Index first = panel % panels * width;
+      transpose(sums, width, p.tap_count, std::min(width, p.filters - first), p.tap_count,
+                p.result + (panel / panels * p.filters + first) * p.tap_count);
+    }
+  });
+}
 
-  // Tasks own their sums, so the result doesn't depend on the number of threads.
-  const Index parts = std::min(tiles, ceil_div(kLeastTasks, groups * panels));
-  std::vector<float> all_sums(groups * panels * tiles * kTaps * width);
-  call.parallel(groups * panels * parts, [&](Index task) {
-    const Index panel = task / parts, group = panel / panels, first = panel % panels * width;
-    const Index begin = task % parts * tiles / parts * kTaps;
-    const Index end = (task % parts + 1) * tiles / parts * kTaps;
-    float* sums = &all_sums[panel * tiles * kTaps * width];
-    for (Index p = 0; p < place_count; p += kPlacesPerBlock) {
-      for (Index tap = begin; tap < end; tap += kTaps) {
-        add_tile(&images[group * depth * padded], &taps[tap], &places[p],
-                 std::min(kPlacesPerBlock, place_count - p),
-                 &transposed[(panel * place_count + p) * width], sums + tap * width);
+// The gradient is spread out like the padded input. Lanes between its elements are masked off.
+void by_dot_products(Call& call, const Problem& p) {
+  const Index span = round_up(p.outputs ? p.places.back() + 1 : 0, kLanes);
+  std::vector<float> is_place(span);
+  for (const Index place : p.places) is_place[place] = 1;
+  Shape starts;
+  for (Index i = 0; i < span; i += kLanes) {
+    if (total(load(&is_place[i]))) starts.push_back(i);
+  }
+  const Index width = p.plane.counts.back();
+  const bool has_rows = p.outputs && p.outputs % width == 0 && p.places[width - 1] == width - 1 &&
+                        p.outputs == product(p.plane.counts);
+  call.parallel(p.groups, [&](Index group) {
+    float *image = p.blank_image(), *spread = scratch<Tensor>(span);
+    float* sums = scratch<Windows>(p.filters * p.taps.size() * kLanes);
+    std::fill_n(spread, span, 0.0f);
+    std::fill_n(sums, p.filters * p.taps.size() * kLanes, 0.0f);
+    for (Index n = 0; n < p.batch; ++n) {
+      p.embed(n, group, image);
+      for (Index f = 0; f < p.filters; ++f) {
+        const float* g = p.gradient_of(n, group, f);
+        for (Index o = 0; has_rows && o < p.outputs; o += width)
+          copy_row(g + o, width, spread + p.places[o]);
+        for (Index o = 0; !has_rows && o < p.outputs; ++o) spread[p.places[o]] = g[o];
+        for (size_t first = 0; first < p.taps.size(); first += kTaps) {
+          Floats tile[kTaps] = {};
+          for (const Index i : starts) {
+            const Floats gradient = load(spread + i);
+            const Ints mask = load(&is_place[i]) != 0;
+#pragma GCC unroll 8
+            for (int t = 0; t < kTaps; ++t)
+              tile[t] += gradient * Floats(Ints(load(image + p.taps[first + t] + i)) & mask);
+          }
+          float* to = sums + (f * p.taps.size() + first) * kLanes;
+#pragma GCC unroll 8
+          for (int t = 0; t < kTaps; ++t) store(to + t * kLanes, load(to + t * kLanes) + tile[t]);
+        }
       }
     }
-    for (Index f = 0; f < std::min(width, filters - first); ++f) {
-      float* row = result + (group * filters + first + f) * tap_count;
-      for (Index tap = begin; tap < std::min(end, tap_count); ++tap)
-        row[tap] = sums[tap * width + f];
+    for (Index f = 0; f < p.filters; ++f) {
+      for (Index t = 0; t < p.tap_count; ++t) {
+        p.result[(group * p.filters + f) * p.tap_count + t] =
+            total(load(sums + (f * p.taps.size() + t) * kLanes));
+      }
     }
   });
 }
@@ -121,7 +207,9 @@ void conv_grad_weight(Call& call, const Windows& windows, Index groups) {
 const Operator kOperator{
     "ConvGradWeight", {Type::kFloat}, [](const Attributes& attributes) -> Kernel {
       return [windows = Windows(attributes), groups = attributes.integer("group")](Call& call) {
-        conv_grad_weight(call, windows, groups);
+        const Problem problem(call, windows, groups);
+        if (problem.filters * problem.tap_count == 0) return;
+        (problem.filters <= 2 && groups > 1 ? by_dot_products : by_outer_products)(call, problem);
       };
     }};
 

@@ -1,19 +1,37 @@
-// Gradients whose standard form is slow: a selection and a scatter.
+// Gradients whose standard form is slow: a sum and a scatter.
 
-#include "kernel.h"
+#include "functions.h"
 
 namespace tilegrad {
 namespace {
 
-void relu_grad(Call& call) {
-  const Tensor gradient = call.input(0);
-  const Index size = gradient.size();
-  const float *g = gradient.as<float>(size), *y = call.input(1).as<float>(size);
-  float* result = call.output<float>(0, gradient.shape);
-  call.in_ranges(size, 1, [=](Index begin, Index end) {
-    for (Index i = begin; i < end; ++i) {
-      const float passed = g[i];
-      result[i] = y[i] <= 0 ? 0 : passed;
+// Adds up the first and last axis of [outer, kept, inner].
+void sum(Call& call, Index outer, Index inner, const Shape& shape) {
+  const Index kept = product(shape);
+  const float* x = call.input(0).as<float>(outer * kept * inner);
+  float* result = call.output<float>(0, shape);
+  if (inner != 1) {
+    return call.in_ranges(kept, outer * inner, [&](Index begin, Index end) {
+      for (Index k = begin; k < end; ++k) {
+        double all = 0;
+        for (Index o = 0; o < outer; ++o) all += row_sum(x + (o * kept + k) * inner, inner);
+        result[k] = all;
+      }
+    });
+  }
+  constexpr Index kColumns = 256, kRows = 128;  // partial sums keep the rounding small
+  call.in_ranges(ceil_div(kept, kColumns), outer * kColumns, [&](Index begin, Index end) {
+    for (Index first = begin * kColumns; first < std::min(end * kColumns, kept);
+         first += kColumns) {
+      const Index width = std::min(kColumns, kept - first);
+      std::fill_n(result + first, width, 0.0f);
+      for (Index start = 0; start < outer; start += kRows) {
+        float part[kColumns] = {};
+        for (Index o = start; o < std::min(outer, start + kRows); ++o) {
+          for (Index k = 0; k < width; ++k) part[k] += x[o * kept + first + k];
+        }
+        for (Index k = 0; k < width; ++k) result[first + k] += part[k];
+      }
     }
   });
 }
@@ -47,7 +65,15 @@ void gather_grad(Call& call, size_t axis, Index size) {
 }
 
 const Operator kOperators[] = {
-    {"ReluGrad", {Type::kFloat}, [](const Attributes&) { return Kernel(relu_grad); }},
+    {"Sum",
+     {Type::kFloat},
+     [](const Attributes& attributes) -> Kernel {
+       const Index outer = attributes.integer("outer"), inner = attributes.integer("inner");
+       Shape shape = attributes.integers("shape");
+       require(!shape.empty(), "the shape is missing");
+       shape.erase(shape.begin());  // a list cannot be empty, so it starts with a filler
+       return [=](Call& call) { sum(call, outer, inner, shape); };
+     }},
     {"GatherGrad",
      {Type::kFloat},
      [](const Attributes& attributes) -> Kernel {

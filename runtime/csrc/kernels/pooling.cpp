@@ -1,9 +1,17 @@
 // Max pooling that keeps NaN, and its gradient.
 
+#include <limits>
+#include <utility>
+
 #include "windows.h"
 
 namespace tilegrad {
 namespace {
+
+template <size_t... Lane>
+Floats gather(const float* from, const int32_t* places, std::index_sequence<Lane...>) {
+  return Floats{from[places[Lane]]...};
+}
 
 void max_pooling(Call& call, const Windows& windows) {
   const Tensor input = call.input(0);
@@ -14,9 +22,10 @@ void max_pooling(Call& call, const Windows& windows) {
   require(area > 0 && area < INT32_MAX, "the plane is empty or too large");
 
   // The position of each tap of each window. One in the padding repeats a real one.
-  std::vector<int32_t> plain(area), padded(product(plane.padded)), table(taps * outputs);
+  std::vector<int32_t> plain(area), padded(product(plane.padded), -1),
+      table(taps * outputs + kLanes);
   std::iota(plain.begin(), plain.end(), 0);
-  plane.embed(plain.data(), -1, padded.data());
+  plane.embed(plain.data(), padded.data());
   const Shape offsets = grid_offsets(plane.padded, windows.kernel, windows.dilations);
   const Shape corners = grid_offsets(plane.padded, plane.counts, windows.strides);
   for (Index o = 0; o < outputs; ++o) {
@@ -36,15 +45,22 @@ void max_pooling(Call& call, const Windows& windows) {
       const float* from = x + i * area;
       float* best = maxima + i * outputs;
       Index* where = positions + i * outputs;
-      for (Index o = 0; o < outputs; ++o) best[o] = from[where[o] = table[o]];
-      for (Index t = 1; t < taps; ++t) {
-        const int32_t* row = &table[t * outputs];
-#pragma GCC ivdep
-        for (Index o = 0; o < outputs; ++o) {
-          const float value = from[row[o]];
-          const bool wins = !(value <= best[o]) & (best[o] == best[o]);
-          best[o] = wins ? value : best[o];
-          where[o] += wins * (row[o] - where[o]);
+      for (Index o = 0; o < outputs; o += kLanes) {
+        const int32_t* places = &table[o];
+        Floats largest = splat(-std::numeric_limits<float>::infinity());
+        Ints winners;
+        std::memcpy(&winners, places, sizeof winners);
+        for (Index t = 0; t < taps; ++t, places += outputs) {
+          Ints candidates;
+          std::memcpy(&candidates, places, sizeof candidates);
+          const Floats values = gather(from, places, std::make_index_sequence<kLanes>());
+          const Ints wins = ~(values <= largest) & (largest == largest);
+          largest = wins ? values : largest;
+          winners = wins ? candidates : winners;
+        }
+        store(best + o, largest, outputs - o);
+        for (int lane = 0; lane < kLanes; ++lane) {
+          if (o + lane < outputs) where[o + lane] = winners[lane];
         }
       }
     }

@@ -1,6 +1,7 @@
 // The widest vector of the instruction set that this file is being compiled for.
 #pragma once
 
+#include <cstdint>
 #include <cstring>
 
 #if defined(__x86_64__)
@@ -28,6 +29,36 @@ inline Floats load(const float* from) {
 }
 
 inline void store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof vector); }
+
+using Ints = int32_t __attribute__((vector_size(sizeof(Floats))));
+using Words = uint32_t __attribute__((vector_size(sizeof(Floats))));
+
+inline Floats splat(float x) { return x - Floats{}; }
+
+inline Ints lane_numbers() {
+  Ints numbers{};
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+// These touch at most `count` elements, for the end of a row.
+inline Floats load(const float* from, int64_t count, float rest = 0) {
+  if (count >= kLanes) return load(from);
+  Floats vector = splat(rest);
+  for (int i = 0; i < count; ++i) vector[i] = from[i];
+  return vector;
+}
+
+inline void store(float* to, Floats vector, int64_t count) {
+  if (count >= kLanes) return store(to, vector);
+  for (int i = 0; i < count; ++i) to[i] = vector[i];
+}
+
+inline float total(Floats vector) {
+  float sum = 0;
+  for (int i = 0; i < kLanes; ++i) sum += vector[i];
+  return sum;
+}
 
 // Decaying moments end up denormal, which x86 computes many times slower. While one of these
 // lives, its thread rounds them to zero; the caller's mode is then restored.

@@ -2,8 +2,26 @@
 #pragma once
 
 #include "kernel.h"
+#include "simd.h"
 
 namespace tilegrad {
+
+constexpr Index kLeastTasks = 8;
+
+// Rows are short, so a call of memcpy would cost more than the copy.
+template <typename T>
+void copy_row(const T* from, Index count, T* to) {
+  if (count < kLanes) {
+    for (Index i = 0; i < kLanes; ++i) {
+      if (i < count) to[i] = from[i];
+    }
+    return;
+  }
+  for (Index i = 0; i < count; i += kLanes) {
+    const Index at = std::min(i, count - kLanes);
+    std::memcpy(to + at, from + at, kLanes * sizeof(T));
+  }
+}
 
 // The flat offsets, in an array of `sizes`, of a grid of `counts` points that lie `steps` apart.
 inline Shape grid_offsets(const Shape& sizes, const Shape& counts, const Shape& steps) {
@@ -61,12 +79,10 @@ struct Plane {
 
   // Copies a plane into the middle of a padded one.
   template <typename T>
-  void embed(const T* plane, T fill, T* into) const {
-    std::fill_n(into, product(padded), fill);
+  void embed(const T* plane, T* into) const {
     const Index width = sizes.back();
-    for (size_t row = 0; row < rows.size(); ++row) {
-      std::copy_n(plane + row * width, width, into + rows[row]);
-    }
+    for (size_t row = 0; row < rows.size(); ++row)
+      copy_row(plane + row * width, width, into + rows[row]);
   }
 
   Shape sizes, padded, counts;

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
+import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from weakref import WeakSet
 
 import numpy as np
@@ -14,16 +18,22 @@ import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as ort
 
 from tilegrad.backends import kernels
+from tilegrad.backends.fusion import fuse_elementwise
 from tilegrad.backends.host_calls import call_sites
 from tilegrad.backends.image import Image
-from tilegrad.backends.in_place import write_state_in_place
-from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad.backends.in_place import DONE, write_state_in_place
+from tilegrad.backends.native import use_native_kernels
+from tilegrad.backends.timeline import Profile, read_profile
+from tilegrad_compiler.core.dtypes import DType, NDArray
 from tilegrad_compiler.core.values import Step
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.passes import loops
 from tilegrad_compiler.passes.pipeline import Observer, passes_for, run_passes
 
 _CPU = ort.OrtDevice(ort.OrtDevice.cpu(), ort.OrtDevice.default_memory(), 0)
+_PLANNED_ELEMENTS = 2**21
+_SMALL = 16384  # bytes
+_Output = tuple[str, int, tuple[int, ...], DType]
 _FAILED = "The update failed and changed nothing"
 _REFUSALS = (RuntimeError, ort.Fail, ort.InvalidArgument, ort.InvalidGraph, ort.NotImplemented)
 
@@ -35,8 +45,9 @@ def lower_for_cpu(graph: ir.Graph, native: bool, observe: Observer) -> None:
     def lower_loops(graph: ir.Graph) -> None:
         loops.lower_loops(graph, lambda body: run_passes(body, for_bodies, lambda *_: None))
 
-    for_bodies = [*passes_for(has_kernel), lower_loops]
-    run_passes(graph, [*passes_for(has_kernel), write_state_in_place, lower_loops], observe)
+    passes = [*passes_for(has_kernel), *[use_native_kernels, fuse_elementwise] * native]
+    for_bodies = [*passes, lower_loops]
+    run_passes(graph, [*passes, write_state_in_place, lower_loops], observe)
 
 
 def allowed_cpus() -> int:
@@ -57,21 +68,26 @@ class CpuExecutable:
             (name, number, shape, ir.DataType(number).numpy())
             for name, (number, shape) in self.image.outputs.items()
         ]
+        self._large_outputs = [y for y in self._outputs if math.prod(y[2]) * y[3].itemsize > _SMALL]
+        self._buffers: dict[str, NDArray] = {}
         self._bound: dict[str, NDArray] = {}  # onnxruntime holds bare pointers
         self._session: onnxruntime.InferenceSession | None = None
         if self._outputs:  # onnxruntime cannot load a graph that does nothing
             self._open()
         _LOADED.add(self)
 
-    def _open(self) -> onnxruntime.InferenceSession:
+    def _open(self, record_in: str = "") -> onnxruntime.InferenceSession:
         options = onnxruntime.SessionOptions()
         # Our passes have done its optimizers' work, and in-place writes must know what it aliases.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # This keeps the graph's own order. The default puts off nodes, whose inputs then pile up.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        # A planned block saves allocations, but comes on top of the memory of the first run.
+        options.enable_mem_pattern = self.image.elements < _PLANNED_ELEMENTS
         options.intra_op_num_threads = min(self._threads, allowed_cpus())
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.log_severity_level = 4  # failures become exceptions
+        options.enable_profiling, options.profile_file_prefix = bool(record_in), f"{record_in}/step"
         options.register_custom_ops_library(str(self._library))
         try:
             session = onnxruntime.InferenceSession(
@@ -81,7 +97,20 @@ class CpuExecutable:
             raise self._explained("onnxruntime cannot load this step", error) from None
         self._session, self._binding = session, session.io_binding()
         self.bind(dict(self._bound))
+        small = self._bind_results(y for y in self._outputs if y not in self._large_outputs)
+        self._done = small.pop(DONE, None)
+        self._small_results = list(small.items())
         return session
+
+    def profile(self, runs: int = 10) -> Profile:
+        """Runs a second session on copies of all that is bound, so nothing changes."""
+        twin = copy.copy(self)
+        twin._bound = {name: array.copy() for name, array in self._bound.items()}
+        with TemporaryDirectory() as folder:
+            session = twin._open(record_in=folder)
+            for _ in range(runs):
+                twin.run()
+            return read_profile(Path(session.end_profiling()), self.image.layers, runs)
 
     def _abandon(self) -> None:
         """In a forked child the session's threads are gone, so using or freeing it would hang."""
@@ -99,15 +128,30 @@ class CpuExecutable:
                 bind_input(name, _CPU, self._inputs[name], array.shape, array.ctypes.data)
                 self._bound[name] = array
 
+    def feed(self, names: Sequence[str], arrays: Sequence[NDArray]) -> None:
+        """Gives the next run its arguments. A small one is quicker to copy than to bind."""
+        for name, array in zip(names, arrays, strict=True):
+            if (buffer := self._buffers.get(name)) is not None:
+                buffer[...] = array
+            elif array.nbytes > _SMALL:
+                self.bind({name: np.asarray(array, order="C")})
+            else:
+                self._buffers[name] = np.array(array, order="C")
+                self.bind({name: self._buffers[name]})
+
+    def _bind_results(self, outputs: Iterable[_Output]) -> dict[str, NDArray]:
+        results, bind_output = {}, self._binding._iobinding.bind_output
+        for name, element_type, shape, dtype in outputs:
+            results[name] = array = np.empty(shape, dtype)
+            bind_output(name, _CPU, element_type, shape, array.ctypes.data)
+        return results
+
     def run(self) -> dict[str, NDArray]:
         """One step. The results are new arrays."""
         if not self._outputs:
             return {}
         session = self._session or self._open()
-        results, bind_output = {}, self._binding._iobinding.bind_output
-        for name, element_type, shape, dtype in self._outputs:
-            results[name] = array = np.empty(shape, dtype)
-            bind_output(name, _CPU, element_type, shape, array.ctypes.data)
+        results = self._bind_results(self._large_outputs) if self._large_outputs else {}
         try:
             session.run_with_iobinding(self._binding)
         except _REFUSALS as error:
@@ -119,6 +163,8 @@ class CpuExecutable:
                     cause = f"{type(failure).__name__}: {failure}"
                     raise self._explained(_FAILED, error, cause) from failure
             raise self._explained(_FAILED, error) from None
+        for name, array in self._small_results:
+            results[name] = array.copy()
         return results
 
     def _explained(self, what: str, error: Exception, cause: str = "") -> Error:

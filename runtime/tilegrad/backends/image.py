@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from tilegrad_compiler.core.shapes import fixed_shape
+from tilegrad_compiler.core.shapes import fixed, fixed_shape
 from tilegrad_compiler.graph.checks import to_model
 from tilegrad_compiler.graph.nodes import origin_of, value_of
 
@@ -20,6 +20,10 @@ class Image(NamedTuple):
     """The type and shape of each."""
     failures: dict[str, tuple[str, str]]
     """For each node, the user's line, and what it means if the node fails, where we know."""
+    layers: dict[str, str]
+    """For each node, its module and phase."""
+    elements: int
+    """Of all that the nodes compute."""
 
     @staticmethod
     def of(graph: ir.Graph) -> Image:
@@ -34,6 +38,8 @@ class Image(NamedTuple):
                 for y in graph.outputs
             },
             {name: (str(origin), origin.complaint) for name, origin in origins.items()},
+            {name: f"{o.module or 'the model'}, {o.phase}" for name, o in origins.items()},
+            sum(fixed(value_of(y).size) for node in graph.all_nodes() for y in node.outputs),
         )
 
     def to_bytes(self) -> bytes:

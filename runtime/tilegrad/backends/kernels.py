@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from functools import cache
 from operator import ge
 from pathlib import Path
@@ -11,6 +12,8 @@ import onnx_ir as ir
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from tilegrad.backends import _native, probing
+from tilegrad.backends.fusion import is_fusable
+from tilegrad.backends.native import native_form
 from tilegrad_compiler.core.dtypes import BOOL, FLOAT32, HALVES, INT64, DType
 from tilegrad_compiler.core.values import Step, Value
 from tilegrad_compiler.graph.nodes import OPSET, Traced
@@ -18,17 +21,6 @@ from tilegrad_compiler.operators.updates import UPDATES
 from tilegrad_compiler.training.program import NEXT
 
 instruction_sets = _native.instruction_sets
-
-NATIVE: dict[str, tuple[DType, ...]] = {
-    "ConvGradWeight": (FLOAT32, FLOAT32),
-    "GatherGrad": (FLOAT32, INT64),
-    "MaxPooling": (FLOAT32,),
-    "MaxPoolingGrad": (FLOAT32, INT64),
-    "ReluGrad": (FLOAT32, FLOAT32),
-    "SeededDropout": (FLOAT32, INT64),
-    "SeededUniform": (FLOAT32, INT64),
-}
-"""The operators of our library, besides the updates, with their operands' types."""
 
 # onnxruntime's approximation gives 0 below about -18, where a logarithm of it then overflows.
 _INACCURATE = frozenset({"Sigmoid"})
@@ -38,7 +30,8 @@ _MOVES_ONLY = frozenset(
 
 
 def library_path(instruction_set: str) -> Path:
-    return Path(_native.__file__).with_name(f"kernels_{instruction_set}.so")
+    folder = os.environ.get("TILEGRAD_KERNELS") or Path(_native.__file__).parent  # for test builds
+    return Path(folder, f"kernels_{instruction_set}.so")
 
 
 def has_native_kernel(step: Step) -> bool:
@@ -47,7 +40,7 @@ def has_native_kernel(step: Step) -> bool:
         state = [step.inputs[0], *step.inputs[2:]]
         is_stored = all(isinstance(x, Traced) and x.source.is_graph_input() for x in state)
         return is_stored and types[0] == FLOAT32 and all(map(_is_only_stored, step.outputs))
-    return NATIVE.get(name) == types
+    return is_fusable(step) or native_form(step) is not None
 
 
 def _is_only_stored(y: Value) -> bool:

@@ -64,6 +64,9 @@ class ProviderExecutable:
     def bind(self, arrays: Mapping[str, NDArray]) -> None:
         self._bound.update(arrays)
 
+    def feed(self, names: Sequence[str], arrays: Sequence[NDArray]) -> None:
+        self.bind({name: np.asarray(x, order="C") for name, x in zip(names, arrays, strict=True)})
+
     def run(self) -> dict[str, NDArray]:
         if os.getpid() != self._process:
             raise Error("A provider does not survive a fork. Make the executor in this process.")

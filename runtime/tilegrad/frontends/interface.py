@@ -79,8 +79,8 @@ class Frontend(ABC):
         """Records a call of a module or function that the host makes eagerly, in each step."""
         raise Error("tilegrad.CPU takes PyTorch models only.")
 
-    def has_step_hooks(self, optimizer: Any) -> bool:
-        return False
+    def step_hooks(self, optimizer: Any) -> list[dict[Any, Any]]:
+        return []
 
     def note_step(self, optimizer: Any) -> None:  # noqa: B027
         """Tells the optimizer's schedulers that it has stepped."""

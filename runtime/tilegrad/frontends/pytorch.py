@@ -48,6 +48,10 @@ class PyTorch(Frontend):
         return TorchRecorder(model)
 
     def to_numpy(self, tensor: torch.Tensor) -> NDArray:
+        try:
+            return tensor.numpy()
+        except (RuntimeError, TypeError):  # it needs a gradient, or is not plain
+            pass
         if not tensor.is_cpu:
             raise Error(f"A tensor is on the device {tensor.device}. Move it with .cpu().")
         return types.to_numpy(tensor)
@@ -87,8 +91,8 @@ class PyTorch(Frontend):
     def call_on_host(self, recorder: Any, name: str, layer: Any, args: Any, kwargs: Any) -> Any:
         return record_layer_on_host(recorder, name, layer, args, kwargs)
 
-    def has_step_hooks(self, optimizer: torch.optim.Optimizer) -> bool:
-        return private.has_step_hooks(optimizer)
+    def step_hooks(self, optimizer: torch.optim.Optimizer) -> list[dict[Any, Any]]:
+        return private.step_hooks(optimizer)
 
     def note_step(self, optimizer: torch.optim.Optimizer) -> None:
         private.note_step(optimizer)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable
 from inspect import unwrap
@@ -12,6 +11,7 @@ import numpy as np
 
 from tilegrad.frontends.interface import Frontend, Tensor
 from tilegrad.options import Options
+from tilegrad.session.watch import ContentWatch
 from tilegrad.settings.base import half_or_single
 from tilegrad_compiler.core.dtypes import FLOAT16, NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
@@ -28,7 +28,7 @@ class OptimizerLink:
         self.settings: dict[int | None, NDArray] = {None: np.zeros(_MOST_SETTINGS)}
         """The shared hyper-parameters and each group's, in arrays that programs are bound to."""
         self.rules: list[UpdateRule] = []
-        self._seen: list[list[Any]] = []
+        self._watch: ContentWatch | None = None
         self._names: dict[int, str] | None = None
         self.optimizer: Any = None
         self.follow(optimizer)
@@ -41,7 +41,7 @@ class OptimizerLink:
             members = {id(p) for group in optimizer.param_groups for p in group["params"]}
             old = self.optimizer.state
             optimizer.state.update({p: dict(old[p]) for p in old if id(p) in members})
-        self.optimizer, self._algorithm, self._seen = optimizer, algorithm, []
+        self.optimizer, self._algorithm, self._watch = optimizer, algorithm, None
         # PopTorch's optimizers have settings outside their groups.
         self._shared = (
             getattr(optimizer, "_SHARED", ()) if hasattr(optimizer, "_update_rule") else ()
@@ -51,18 +51,15 @@ class OptimizerLink:
 
     def refresh(self) -> None:
         """Reads the hyper-parameters again, if any of them may have changed."""
-        optimizer, groups = self.optimizer, self.optimizer.param_groups
-        if self._frontend.has_step_hooks(optimizer):
-            raise Error("An optimizer's step hooks cannot be compiled. Run that code in your loop.")
-        seen = [[v for key, v in group.items() if key != "params"] for group in groups]
-        if self._shared:
-            seen.append([str(getattr(optimizer, name)) for name in self._shared])
-        if self._seen and seen == self._seen:
+        if self._watch and self._watch.holds():
             return
+        optimizer, groups = self.optimizer, self.optimizer.param_groups
+        if any(hooks := self._frontend.step_hooks(optimizer)):
+            raise Error("An optimizer's step hooks cannot be compiled. Run that code in your loop.")
         self.rules = [self._algorithm(group) for group in groups]
         for number, (rule, group) in enumerate(zip(self.rules, groups, strict=True)):
-            values = rule.settings(group)
-            self.settings.setdefault(number, np.zeros(_MOST_SETTINGS))[: len(values)] = values
+            numbers = rule.settings(group)
+            self.settings.setdefault(number, np.zeros(_MOST_SETTINGS))[: len(numbers)] = numbers
         scale, limit, accumulator = 1.0, math.inf, None
         if self._shared:
             scale, limit = float(optimizer.loss_scaling), float(optimizer.max_grad_norm)
@@ -71,12 +68,22 @@ class OptimizerLink:
             )
         self.settings[None][:2] = scale, limit
         self._whole = Training((), scale != 1, False, math.isfinite(limit), accumulator)
-        self._seen = copy.deepcopy(seen) if _is_plain(seen) else []
+        self._conditions = (
+            self.rules,
+            self._whole,
+            [list(map(id, group)) for group in self.members()],
+        )
+        values = [value for group in groups for key, value in group.items() if key != "params"]
+        values += [optimizer.loss_scaling, optimizer.max_grad_norm] if self._shared else []
+        lists = [value for value in values if isinstance(value, list)]
+        containers = [vars(optimizer), groups, *groups, *self.members(), *lists, *hooks]
+        can_watch = _is_plain(values) and all(isinstance(x, (list, dict)) for x in containers)
+        self._watch = ContentWatch(containers) if can_watch else None
 
     def conditions(self) -> Any:
         """All that a program compiles in."""
         self.refresh()
-        return self.rules, self._whole, [list(map(id, group)) for group in self.members()]
+        return self._conditions
 
     def training(self, model: Any, options: Options) -> Training:
         self._names = {id(p): name for name, p in model.named_parameters()}

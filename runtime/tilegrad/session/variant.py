@@ -101,12 +101,12 @@ class Variant:
             )
         if not self._state.holds():
             self.bind_state()
-        arrays = [np.asarray(frontend.to_numpy(x), order="C") for x in tensors]
+        arrays = list(map(frontend.to_numpy, tensors))
         if self.narrows:
             arrays = list(map(executing.as_argument, arrays))
         if iterations > 1:
             arrays = [x.reshape(iterations, len(x) // iterations, *x.shape[1:]) for x in arrays]
-        self.executable.bind(dict(zip(self._arguments, arrays, strict=True)))
+        self.executable.feed(self._arguments, arrays)
         self._state.before_run()
         try:
             outputs = self.executable.run()
@@ -126,7 +126,10 @@ class Variant:
             self.anchored = {
                 k: frontend.from_numpy(outputs[name]) for k, name in self._anchors.items()
             }
-        return unflatten(self._result_tree, (wrap(outputs[name]) for name, wrap in self._results))
+        results = [wrap(outputs[name]) for name, wrap in self._results]
+        return (
+            results[0] if self._result_tree is None else unflatten(self._result_tree, iter(results))
+        )
 
     def _for_each_piece(self, array: NDArray, name: str) -> NDArray:
         """Of the replicas that share an input, the first."""

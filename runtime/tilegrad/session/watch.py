@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-from itertools import chain
+from collections.abc import Collection
 from operator import is_
 from typing import Any
 
+from tilegrad.backends._native import ContentWatch
 from tilegrad_compiler.capture.attributes import AttributeRead
 from tilegrad_compiler.capture.trees import Constant
 
+__all__ = ["AttributeWatch", "ContentWatch"]
+
 _PLAIN = (bool, int, float, str)
-
-
-class ContentWatch:
-    """Whether lists and dicts still hold the very same objects."""
-
-    def __init__(self, containers: Iterable[Collection[Any]]) -> None:
-        self._views = [c.values() if isinstance(c, dict) else c for c in containers]
-        self._items = list(chain.from_iterable(self._views))
-
-    def holds(self) -> bool:
-        items = list(chain.from_iterable(self._views))
-        return len(items) == len(self._items) and all(map(is_, items, self._items))
 
 
 class AttributeWatch:

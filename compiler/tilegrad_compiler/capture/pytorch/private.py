@@ -103,8 +103,8 @@ def global_module_hooks() -> list[dict[Any, Any]]:
     ]
 
 
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[dict[Any, Any]]:
+    return [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
 
 
 def note_step(optimizer: torch.optim.Optimizer) -> None:

@@ -1,0 +1,106 @@
+// Elementary functions of vectors, good to a few units in the last place. All pass NaN on.
+#pragma once
+
+#include <limits>
+
+#include "kernel.h"
+#include "simd.h"
+
+namespace tilegrad {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+inline Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7FFFFFFF); }
+
+inline Floats relu(Floats x) { return x <= 0 ? splat(0) : x; }
+
+// Results below the normal range are zero.
+inline Floats exponential(Floats x) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves a whole number in the low bits
+  const Floats bounded = x > 89 ? splat(89) : x < -88 ? splat(-88) : x;
+  const Floats shifted = bounded * 1.44269504f + kRounder, n = shifted - kRounder;
+  const Floats r = bounded - n * 0.693359375f + n * 2.12194440e-4f;
+  Floats series = r * (1.f / 5040) + 1.f / 720;
+  for (const float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+    series = series * r + term;
+  const Ints exponent = Ints(shifted) - Ints(splat(kRounder)), half = exponent >> 1;
+  const Floats power = series * Floats(Words(half + 127) << 23);
+  return x < -87.3f ? splat(0) : power * Floats(Words(exponent - half + 127) << 23);
+}
+
+inline Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
+
+inline Floats hyperbolic_tangent(Floats x) {
+  const Floats square = x * x, far = 1 - 2 / (exponential(magnitude(x) * 2) + 1);
+  Floats series = square * (62.f / 2835) - 17.f / 315;
+  for (const float term : {2.f / 15, -1.f / 3, 1.f}) series = series * square + term;
+  return square < 0.09f ? x * series : x < 0 ? -far : far;
+}
+
+struct Normal {
+  Floats below, density;
+};
+
+// Abramowitz and Stegun's formula 26.2.17, which is within 1e-7.
+inline Normal standard_normal(Floats x) {
+  const Floats density = exponential(x * x * -0.5f) * 0.398942280f;
+  const Floats t = 1 / (1 + magnitude(x) * 0.2316419f);
+  Floats series = t * 1.330274429f - 1.821255978f;
+  for (const float term : {1.781477937f, -0.356563782f, 0.319381530f}) series = series * t + term;
+  const Floats tail = density * series * t;
+  return {x < 0 ? tail : 1 - tail, density};
+}
+
+// Adds `term(i, remaining)` over the vectors of a row. A term must be zero beyond the row's end.
+template <typename Term>
+double sum_over(Index count, const Term& term) {
+  constexpr Index kStretch = 128 * kLanes;  // short enough for single precision
+  double all = 0;
+  for (Index start = 0; start < count; start += kStretch) {
+    const Index end = std::min(count, start + kStretch);
+    Floats even{}, odd{};
+    Index i = start;
+    for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
+      even += term(i, kLanes);
+      odd += term(i + kLanes, kLanes);
+    }
+    for (; i < end; i += kLanes) even += term(i, end - i);
+    all += total(even + odd);
+  }
+  return all;
+}
+
+inline double row_sum(const float* x, Index count) {
+  return sum_over(count, [=](Index i, Index left) { return load(x + i, left); });
+}
+
+// Stores `element(i, remaining)` for each vector of a row.
+template <typename Element>
+void fill_row(float* to, Index count, const Element& element) {
+  Index i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(to + i, element(i, kLanes));
+  if (i < count) store(to + i, element(i, count - i), count - i);
+}
+
+struct Exponentials {
+  float peak, sum;
+};
+
+// Stores exp(x - the row's maximum), which may be in place.
+inline Exponentials exponentiate(const float* x, Index count, float* to) {
+  Floats peaks = splat(-kInfinity);
+  for (Index i = 0; i < count; i += kLanes) {
+    const Floats next = load(x + i, count - i, -kInfinity);
+    peaks = next > peaks ? next : peaks;
+  }
+  float peak = peaks[0];
+  for (int i = 1; i < kLanes; ++i) peak = std::max(peak, peaks[i]);
+  const float sum = sum_over(count, [=](Index i, Index left) {
+    const Floats power = exponential(load(x + i, left, -kInfinity) - peak);
+    store(to + i, power, left);
+    return power;
+  });
+  return {peak, sum};
+}
+
+}  // namespace tilegrad

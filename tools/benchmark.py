@@ -1,0 +1,216 @@
+"""Times a training step in tilegrad and in its peers, which take turns in one run.
+
+Each has a process of its own, so that its first step and its peak memory are its alone.
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from itertools import cycle
+from multiprocessing.connection import Connection
+from os import environ
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich import box, console, table
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+import tilegrad
+from workloads import WORKLOADS, Workload, adamw
+
+Step = Callable[[Any, Any], Any]
+ROUNDS = 5
+
+
+class LoraClassifier(nn.Module):
+    """distilbert's architecture with random weights, and adapters on the queries and values."""
+
+    def __init__(self, dropout: float) -> None:
+        import peft
+        import transformers
+
+        super().__init__()
+        config = transformers.AutoConfig.for_model("distilbert", dropout=dropout)
+        base: Any = transformers.AutoModelForSequenceClassification
+        adapters = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["q_lin", "v_lin"])
+        self.model = peft.get_peft_model(base.from_config(config), adapters)
+
+    def forward(self, ids: Tensor) -> Any:
+        return self.model(input_ids=ids).logits
+
+
+ALL = WORKLOADS | {
+    "lora": Workload(
+        LoraClassifier, lambda: (torch.randint(30000, (8, 128)), torch.randint(2, (8,))), adamw
+    )
+}
+
+
+def tilegrad_step(workload: Workload, model: nn.Module) -> Step:
+    return tilegrad.trainingModel(model, optimizer=workload.optimizer(model.parameters()))
+
+
+def eager_step(workload: Workload, model: Any) -> Step:
+    optimizer = workload.optimizer(model.parameters(), fused=True)
+
+    def step(x: Tensor, labels: Tensor) -> Any:
+        optimizer.zero_grad()
+        loss = model(x, labels)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def compiled_step(workload: Workload, model: nn.Module) -> Step:
+    return eager_step(workload, torch.compile(model))
+
+
+def jax_step(workload: Workload, model: nn.Module) -> Step:
+    import jax
+    import optax
+
+    weights = [jax.numpy.array(p.detach().numpy()) for p in model.parameters()]
+    optimizer = (
+        optax.adamw(1e-3, weight_decay=0.01)
+        if workload.optimizer is adamw
+        else optax.sgd(0.01, 0.9)
+    )
+    state = [weights, optimizer.init(weights)]
+
+    def loss_of(weights: Any, x: Any, labels: Any) -> Any:
+        for i in range(0, len(weights), 2):
+            x = (jax.nn.relu(x) if i else x) @ weights[i].T + weights[i + 1]
+        return optax.softmax_cross_entropy_with_integer_labels(x, labels).mean()
+
+    def update(weights: Any, moments: Any, x: Any, labels: Any) -> Any:
+        loss, gradients = jax.value_and_grad(loss_of)(weights, x, labels)
+        changes, moments = optimizer.update(gradients, moments, weights)
+        return optax.apply_updates(weights, changes), moments, loss
+
+    compiled = jax.jit(update, donate_argnums=(0, 1))
+
+    def step(x: Any, labels: Any) -> Any:
+        *state[:], loss = compiled(*state, x, labels)
+        return loss
+
+    return step
+
+
+PEERS = {
+    "tilegrad": tilegrad_step,
+    "eager": eager_step,
+    "torch.compile": compiled_step,
+    "JAX": jax_step,
+}
+
+
+def peak_megabytes() -> float:
+    """Unlike `getrusage`'s, this peak is not inherited from the parent process."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def serve(name: str, peer: str, pipe: Connection) -> None:
+    """Sends the time to the first step, and then for each request a step's time and the memory."""
+    workload = ALL[name]
+    model, batches = workload.model(), [workload.batch() for _ in range(8)]
+    fed: list[Any] = (
+        [(x.numpy(), y.int().numpy()) for x, y in batches] if peer == "JAX" else batches
+    )
+    step = PEERS[peer](workload, model)
+    before, start = peak_megabytes(), time.perf_counter()
+    step(*fed[0]).item()
+    pipe.send(time.perf_counter() - start)
+    while pipe.recv():
+        times: list[float] = []
+        for batch in cycle(fed):
+            start = time.perf_counter()
+            step(*batch).item()
+            times.append(time.perf_counter() - start)
+            if len(times) >= 3 and sum(times) > 0.25:
+                break
+        pipe.send((statistics.median(times), peak_megabytes() - before))
+
+
+def matmul_rate() -> float:
+    a, times = torch.randn(2048, 2048), []
+    for _ in range(5):
+        start = time.perf_counter()
+        a @ a
+        times.append(time.perf_counter() - start)
+    return 2 * 2048**3 / min(times)
+
+
+def matrix_flops(workload: Workload) -> int:
+    with (
+        torch.backends.mkldnn.flags(
+            False, allow_tf32=None
+        ),  # whose fused operators are not counted
+        sdpa_kernel(SDPBackend.MATH),
+        FlopCounterMode(display=False) as counter,
+    ):
+        workload.model()(*workload.batch()).backward()
+    return int(counter.get_total_flops())
+
+
+def rows_of(name: str, peers: list[str], rate: float) -> list[list[str]]:
+    context, pipes, first = multiprocessing.get_context("spawn"), {}, {}
+    floor = matrix_flops(ALL[name]) / rate
+    for peer in peers:
+        pipes[peer], theirs = context.Pipe()
+        context.Process(target=serve, args=(name, peer, theirs)).start()
+        theirs.close()
+        first[peer] = pipes[peer].recv()
+    rounds: dict[str, list[tuple[float, float]]] = {peer: [] for peer in peers}
+    for peer in peers * ROUNDS:
+        time.sleep(0.1)  # for the last one's threads to stop spinning
+        pipes[peer].send(True)
+        rounds[peer].append(pipes[peer].recv())
+    rows = []
+    for peer, results in rounds.items():
+        pipes[peer].send(False)
+        seconds = statistics.median(s for s, _ in results)
+        ratio = statistics.median(
+            a[0] / b[0] for a, b in zip(results, rounds[peers[0]], strict=True)
+        )
+        speeds = f"{seconds * 1e3:.3f}", f"{ratio:.2f}", f"{floor / seconds:.0%}"
+        rows.append([name, peer, *speeds, f"{first[peer]:.1f}", f"{results[-1][1]:.0f}"])
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(ALL))
+    parser.add_argument("--peers", nargs="+", default=list(PEERS), choices=list(PEERS))
+    arguments, rate = parser.parse_args(), matmul_rate()
+    headings = (
+        "Workload",
+        "Peer",
+        "Step, ms",
+        "Times the first's",
+        "Floor's share",
+        "First step, s",
+        "Added MiB",
+    )
+    result = table.Table(*headings, box=box.MARKDOWN)
+    with tempfile.TemporaryDirectory() as empty_cache:
+        environ["TORCHINDUCTOR_CACHE_DIR"] = empty_cache
+        for name in arguments.workloads:
+            peers = [peer for peer in arguments.peers if peer != "JAX" or name in ("tiny", "mlp")]
+            for row in rows_of(name, peers, rate):
+                result.add_row(*row)
+    print(f"{torch.get_num_threads()} threads; a large matmul reaches {rate / 1e9:.0f} GFLOP/s")
+    console.Console(width=140).print(result)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,19 @@
+#!/bin/sh
+# Builds the kernels with sanitizers, for each instruction set here, and runs their tests on that.
+set -eu
+cd "$(dirname "$0")/.."
+
+export TILEGRAD_KERNELS="$PWD/build/sanitized"
+mkdir -p "$TILEGRAD_KERNELS"
+for name in $(.venv/bin/python -c 'from tilegrad.backends._native import *; print(*instruction_sets())'); do
+    case $name in
+        avx512) flags="-mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma" ;;
+        avx2) flags="-mavx2 -mfma" ;;
+        *) flags="" ;;
+    esac
+    g++ -std=c++17 -O1 -g -shared -fPIC -fvisibility=hidden $flags -Iruntime/csrc \
+        -fsanitize=address,undefined -fno-sanitize-recover=all \
+        runtime/csrc/custom_ops.cpp runtime/csrc/kernels/*.cpp -o "$TILEGRAD_KERNELS/kernels_$name.so"
+done
+LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
+    ASAN_OPTIONS=detect_leaks=0 .venv/bin/pytest -q -s tests/runtime/test_kernels.py
