@@ -14,7 +14,7 @@ using Index = int64_t;
 using Shape = std::vector<Index>;
 
 // ONNX's numbers for element types.
-enum class Type { kFloat = 1, kInt64 = 7, kDouble = 11 };
+enum class Type { kFloat = 1, kInt64 = 7, kBool = 9, kDouble = 11 };
 
 template <typename T>
 constexpr Type kTypeOf = std::is_same_v<T, float>    ? Type::kFloat

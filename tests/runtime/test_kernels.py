@@ -57,6 +57,13 @@ def max_pooling_grad(random):
     return [floats(random, *shape), random.integers(35, size=shape)], {"sizes": (5, 7)}
 
 
+def gather(random):
+    x = floats(random, *ints(random, 4, 20, random.integers(1, 4)))
+    return [x, np.asarray(random.integers(-4, 4, ints(random, 1, 9, random.integers(3))))], {
+        "axis": x.ndim - 1
+    }
+
+
 def gather_grad(random):
     before, middle, after = (ints(random, 1, 20, random.integers(3)) for _ in range(3))
     g = floats(random, *before[:1], *middle, *after)
@@ -109,7 +116,7 @@ def normalization(with_gradient):
             random.integers(4)
         ]
         x, scale = floats(random, *shape) + 5, floats(random, *weights)
-        slope = floats(random, n, g, c, d) + x  # so that its sums do not cancel
+        slope = floats(random, n, g, c, d) + (x - 4) / 3  # so that its sums do not cancel
         inputs = [slope, x, scale] if with_gradient else [x, scale, scale * 2]
         return [np.asarray(array) for array in inputs], {"axes": axes, "epsilon": 0.1}
 
@@ -149,6 +156,7 @@ def seeded(**attributes):
 
 MAKERS = {
     "ConvGradWeight": conv_grad_weight,
+    "Gather": gather,
     "GatherGrad": gather_grad,
     "MaxPooling": max_pooling,
     "MaxPoolingGrad": max_pooling_grad,
@@ -208,7 +216,7 @@ def test_a_recurrence_and_its_gradient(seed, instruction_set):
     assert {"Recurrence", "RecurrenceGrad"} <= set(used)
 
 
-@pytest.mark.parametrize("instruction", INSTRUCTIONS)
+@pytest.mark.parametrize("instruction", INSTRUCTIONS[INSTRUCTIONS.index("Add") :])
 def test_each_fused_instruction_over_the_whole_range(instruction, instruction_set):
     name, _, approximate = instruction.partition(" ")
     attributes = {"approximate": approximate or "none"} if name.startswith("Gelu") else {}
@@ -244,8 +252,14 @@ def test_random_chains_with_broadcasts_and_branches(seed, instruction_set):
                 op.Sin(x),
                 x.sum((0,)) / 99,
             ]
+            is_inside = ~(x <= inputs[2]) & (y < 1) | op.Equal(x, y)
+            ways += [
+                op.Where(is_inside, x, y),
+                is_inside.cast(x.dtype),
+                op.Where(inputs[3] > 0, y, 2),
+            ]
             values.append(ways[kind % len(ways)])
-        return values[len(inputs) :: 5]
+        return [*values[len(inputs) :: 5], (inputs[0] + inputs[2] < 0).cast(np.dtype(int))]
 
     assert "Fused" in check(function, arrays, instruction_set)
 

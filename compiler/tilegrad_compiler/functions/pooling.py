@@ -97,9 +97,14 @@ def adaptive_places(size: int, count: int) -> tuple[NDArray, NDArray]:
 
 def weighted_taps(x: Value, axis: int, places: NDArray, weights: NDArray) -> Value:
     """Resamples an axis: each new element is a weighted sum over one row of `places`."""
-    taps = op.Gather(x, places, axis=axis)
-    factors = constant(weights.reshape(*weights.shape, *[1] * (x.ndim - axis - 1)), x.dtype)
-    return (taps * factors).sum((axis + 1,), keepdims=False)
+
+    def weighted(columns: int | slice) -> Value:
+        factors = weights[:, columns].reshape(*places[:, columns].shape, *[1] * (x.ndim - axis - 1))
+        return op.Gather(x, places[:, columns], axis=axis) * constant(factors, x.dtype)
+
+    if places.shape[1] <= 4:  # a few terms fuse, where a short axis is slow to sum
+        return reduce(op.Add, map(weighted, range(places.shape[1])))
+    return weighted(slice(None)).sum((axis + 1,), keepdims=False)
 
 
 @function("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")

@@ -93,7 +93,8 @@ def _interpolate(
         raise UnsupportedError("interpolating integers (convert them to floats)")
     dtype = FLOAT64 if x.dtype == FLOAT64 else FLOAT32
     y, first, given = x.cast(dtype), x.ndim - len(output_size), (*scales, None, None, None)
-    for axis, count, scale in zip(range(first, x.ndim), output_size, given, strict=False):
+    axes = list(zip(range(first, x.ndim), output_size, given, strict=False))
+    for axis, count, scale in reversed(axes):  # the last is the slowest, so before the others grow
         size = fixed(x.shape[axis])
         sides = (
             ((size - 1) * (count > 1), max(count - 1, 1), None) if align else (size, count, scale)

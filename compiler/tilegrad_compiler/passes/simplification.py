@@ -38,6 +38,10 @@ def _unchanged(step: Step, x: Value, **_: Any) -> Value | None:
 def _reshape(step: Step, x: Value, *, shape: Shape) -> Value | None:
     if inner := producer(x, "Reshape"):
         return _operand(inner).reshape(*shape)
+    if (total := producer(x, "ReduceSum")) and isinstance(x, Traced) and len(x.source.uses()) == 1:
+        terms, axes = _operand(total), total.attributes["axes"]
+        if shape == tuple(size for axis, size in enumerate(terms.shape) if axis not in axes):
+            return terms.sum(axes, keepdims=False)
     return _unchanged(step, x)
 
 

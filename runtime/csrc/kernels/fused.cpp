@@ -11,14 +11,29 @@ namespace {
 constexpr Index kBlock = 512;
 constexpr float kGeluScale = 0.797884561f, kGeluCubic = 0.044715f;
 
-using Function = void (*)(const float*, const float*, float*, Index);
+// Inside a chain, a boolean is the float 0 or 1.
+using Function = void (*)(const float*, const float*, const float*, float*, Index);
 
 template <Floats (*Element)(Floats, Floats)>
-void over_block(const float* a, const float* b, float* to, Index count) {
+void over_block(const float* a, const float* b, const float*, float* to, Index count) {
   fill_row(to, count, [=](Index i, Index left) {
     return Element(load(a + i, left, 1), load(b + i, left, 1));
   });
 }
+
+void select(const float* condition, const float* a, const float* b, float* to, Index count) {
+  fill_row(to, count, [=](Index i, Index left) {
+    return load(condition + i, left) != 0 ? load(a + i, left) : load(b + i, left);
+  });
+}
+
+Floats truth(Ints mask) { return Floats(mask & Ints(splat(1))); }
+Floats less(Floats a, Floats b) { return truth(a < b); }
+Floats at_most(Floats a, Floats b) { return truth(a <= b); }
+Floats equal(Floats a, Floats b) { return truth(a == b); }
+Floats opposite(Floats x, Floats) { return 1 - x; }
+Floats either(Floats a, Floats b) { return truth(a + b > 0); }
+Floats same(Floats x, Floats) { return x; }
 
 Floats gelu_gate(Floats x) { return sigmoid((x + x * x * x * kGeluCubic) * (2 * kGeluScale)); }
 
@@ -46,16 +61,36 @@ Floats tanh_gelu_grad(Floats g, Floats x) {
   return g * gate * (1 + x * gelu_gate(-x) * slope);
 }
 
-// In the order of INSTRUCTIONS in backends/fusion.py.
+// In the order of INSTRUCTIONS in backends/fusion.py. The first ones give booleans.
+constexpr Index kPredicates = 6;
 constexpr Function kFunctions[] = {
-    over_block<add>,       over_block<subtract>,       over_block<multiply>, over_block<divide>,
-    over_block<negate>,    over_block<root>,           over_block<rectify>,  over_block<relu_grad>,
-    over_block<logistic>,  over_block<squash>,         over_block<gelu>,     over_block<gelu_grad>,
-    over_block<tanh_gelu>, over_block<tanh_gelu_grad>,
+    over_block<less>,
+    over_block<at_most>,
+    over_block<equal>,
+    over_block<opposite>,
+    over_block<multiply>,
+    over_block<either>,
+    select,
+    over_block<same>,
+    over_block<add>,
+    over_block<subtract>,
+    over_block<multiply>,
+    over_block<divide>,
+    over_block<negate>,
+    over_block<root>,
+    over_block<rectify>,
+    over_block<relu_grad>,
+    over_block<logistic>,
+    over_block<squash>,
+    over_block<gelu>,
+    over_block<gelu_grad>,
+    over_block<tanh_gelu>,
+    over_block<tanh_gelu_grad>,
 };
 
 // Element i of the result reads element (i / inner) % count of an operand.
-void broadcast(const float* from, Index count, Index inner, Index start, Index length, float* to) {
+template <typename T>
+void broadcast(const T* from, Index count, Index inner, Index start, Index length, float* to) {
   Index at = start / inner % count;
   for (Index done = 0, run; done < length; done += run) {
     if (inner == 1 && count > 1) {
@@ -69,54 +104,79 @@ void broadcast(const float* from, Index count, Index inner, Index start, Index l
   }
 }
 
-// Values are numbered: the operands, then the instructions. An instruction is a function, two
+// An operand or an instruction's result. One that is not stored whole as floats has a block.
+struct Slot {
+  float* floats = nullptr;
+  uint8_t* booleans = nullptr;
+  Index count = 0;
+};
+
+// Values are numbered: the operands, then the instructions. An instruction is a function, three
 // values, and its output or -1.
 struct Fused {
+  static constexpr size_t kWords = 5;
+
   explicit Fused(const Attributes& attributes)
       : shape(attributes.integers("shape")),
         inners(attributes.integers("inners")),
         program(attributes.integers("program")) {
     require(!shape.empty(), "the shape is missing");
     shape.erase(shape.begin());  // a list cannot be empty, so it starts with a filler
-    require(program.size() % 4 == 0, "the program is cut short");
+    require(program.size() % kWords == 0, "the program is cut short");
     for (const Index inner : inners) require(inner > 0, "an operand's layout is invalid");
-    for (size_t i = 0; i < program.size(); i += 4) {
+    for (size_t i = 0; i < program.size(); i += kWords) {
       require(all_below(&program[i], 1, std::size(kFunctions)) &&
-                  all_below(&program[i + 1], 2, inners.size() + i / 4),
+                  all_below(&program[i + 1], 3, inners.size() + i / kWords),
               "the program is invalid");
     }
   }
 
+  std::vector<Slot> slots_of(Call& call) const {
+    std::vector<Slot> slots(inners.size() + program.size() / kWords);
+    for (size_t i = 0; i < inners.size(); ++i) {
+      const Tensor& operand = call.input(i);
+      require((slots[i].count = operand.size()) > 0, "an operand is empty");
+      if (operand.type == Type::kBool) {
+        slots[i].booleans = static_cast<uint8_t*>(operand.data);
+      } else {
+        slots[i].floats = operand.as<float>(operand.size());
+      }
+    }
+    for (size_t i = 0; i < program.size(); i += kWords) {
+      Slot& slot = slots[inners.size() + i / kWords];
+      const Index output = program[i + kWords - 1];
+      slot.count = product(shape);
+      if (output >= 0 && program[i] < kPredicates)
+        slot.booleans = call.output<uint8_t>(output, shape);
+      if (output >= 0 && program[i] >= kPredicates) slot.floats = call.output<float>(output, shape);
+    }
+    return slots;
+  }
+
   void operator()(Call& call) const {
-    const Index size = product(shape), operands = inners.size(),
-                values = operands + program.size() / 4;
-    std::vector<float*> whole(values);
-    Shape counts(operands);
-    for (Index i = 0; i < operands; ++i) {
-      const Tensor operand = call.input(i);
-      whole[i] = operand.as<float>(counts[i] = operand.size());
-      require(counts[i] > 0 || size == 0, "an operand is empty");
-    }
-    for (Index i = operands; i < values; ++i) {
-      if (const Index output = program[(i - operands) * 4 + 3]; output >= 0)
-        whole[i] = call.output<float>(output, shape);
-    }
+    const std::vector<Slot> slots = slots_of(call);
+    const Index size = product(shape), operands = inners.size(), values = slots.size();
     call.in_ranges(size, 1, [&](Index begin, Index end) {
       float* blocks = scratch<Fused>(values * kBlock);
       for (Index start = begin; start < end; start += kBlock) {
         const Index length = std::min(kBlock, end - start);
         const auto place = [&](Index i) {
-          return whole[i] && (i >= operands || counts[i] == size) ? whole[i] + start
-                                                                  : blocks + i * kBlock;
+          return slots[i].floats && slots[i].count == size ? slots[i].floats + start
+                                                           : blocks + i * kBlock;
         };
         for (Index i = 0; i < operands; ++i) {
-          if (counts[i] != size && (counts[i] > 1 || start == begin))
-            broadcast(whole[i], counts[i], inners[i], start, length, place(i));
+          const auto& [floats, booleans, count] = slots[i];
+          if (count == 1 && start > begin) continue;
+          if (booleans) broadcast(booleans, count, inners[i], start, length, place(i));
+          if (floats && count != size) broadcast(floats, count, inners[i], start, length, place(i));
         }
         for (Index i = operands; i < values; ++i) {
-          const Index* instruction = &program[(i - operands) * 4];
-          kFunctions[instruction[0]](place(instruction[1]), place(instruction[2]), place(i),
-                                     length);
+          const Index* words = &program[(i - operands) * kWords];
+          float* result = place(i);
+          kFunctions[words[0]](place(words[1]), place(words[2]), place(words[3]), result, length);
+          if (uint8_t* booleans = slots[i].booleans) {
+            for (Index j = 0; j < length; ++j) booleans[start + j] = result[j] != 0;
+          }
         }
       }
     });

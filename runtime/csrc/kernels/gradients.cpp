@@ -1,4 +1,4 @@
-// Gradients whose standard form is slow: a sum and a scatter.
+// Sums, lookups and their gradients, where onnxruntime's are slow.
 
 #include "functions.h"
 
@@ -36,6 +36,25 @@ void sum(Call& call, Index outer, Index inner, const Shape& shape) {
   });
 }
 
+// Takes elements along the last axis, which onnxruntime does with a call of memcpy for each.
+void gather_columns(Call& call) {
+  const Tensor &input = call.input(0), &index = call.input(1);
+  require(input.size() > 0 && !input.shape.empty(), "the input is empty");
+  const Index size = input.shape.back(), count = index.size();
+  const float* x = input.as<float>(input.size());
+  Shape columns(index.as<Index>(count), index.as<Index>(count) + count), shape = input.shape;
+  for (Index& column : columns) column += column < 0 ? size : 0;
+  require(all_below(columns.data(), count, size), "an index is out of range");
+  shape.pop_back();
+  shape.insert(shape.end(), index.shape.begin(), index.shape.end());
+  float* result = call.output<float>(0, shape);
+  call.in_ranges(input.size() / size, count, [&](Index begin, Index end) {
+    for (Index row = begin; row < end; ++row) {
+      for (Index i = 0; i < count; ++i) result[row * count + i] = x[row * size + columns[i]];
+    }
+  });
+}
+
 // One thread adds to each slab, in order, so repeated indices neither race nor round differently.
 void gather_grad(Call& call, size_t axis, Index size) {
   const Tensor gradient = call.input(0), index = call.input(1);
@@ -55,7 +74,8 @@ void gather_grad(Call& call, size_t axis, Index size) {
     for (Index slab = begin; slab < end; ++slab) {
       float* table = result + slab * size * width;
       std::fill_n(table, size * width, 0.0f);
-      for (Index i = 0; i < count; ++i) {
+      for (Index i = 0; width == 1 && i < count; ++i) table[rows[i]] += g[slab * count + i];
+      for (Index i = 0; width > 1 && i < count; ++i) {
         const float* from = g + (slab * count + i) * width;
         float* to = table + rows[i] * width;
         for (Index j = 0; j < width; ++j) to[j] += from[j];
@@ -74,6 +94,7 @@ const Operator kOperators[] = {
        shape.erase(shape.begin());  // a list cannot be empty, so it starts with a filler
        return [=](Call& call) { sum(call, outer, inner, shape); };
      }},
+    {"GatherColumns", {Type::kFloat}, [](const Attributes&) { return Kernel(gather_columns); }},
     {"GatherGrad",
      {Type::kFloat},
      [](const Attributes& attributes) -> Kernel {

@@ -7,16 +7,18 @@ import math
 import onnx_ir as ir
 
 from tilegrad.backends.native import hand_over, native_node
-from tilegrad_compiler.core.dtypes import FLOAT32
+from tilegrad_compiler.core.dtypes import BOOL, FLOAT32
 from tilegrad_compiler.core.shapes import Shape, fixed_shape
 from tilegrad_compiler.core.values import Step
 from tilegrad_compiler.graph.nodes import origin_of, step_of, value_of
 
 INSTRUCTIONS = (
+    *("Less", "LessOrEqual", "Equal", "Not", "And", "Or", "Where", "Cast"),
     *("Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Relu", "ReluGrad", "Sigmoid", "Tanh"),
     *("Gelu", "GeluGrad", "Gelu tanh", "GeluGrad tanh"),
 )
-_ALWAYS = frozenset({"Gelu", "GeluGrad", "ReluGrad", "Sigmoid"})  # onnxruntime has no good kernel
+_BOOLEAN_OPERANDS = {"Not": 1, "And": 2, "Or": 2, "Where": 1, "Cast": 1}  # these come first
+_ALWAYS = {"Gelu", "GeluGrad", "ReluGrad", "Sigmoid", "Where"}  # onnxruntime has no good kernel
 _LONGEST = 24  # instructions, so that a chain's blocks fit in the cache
 _SHORTEST_RUN = 8  # of a broadcast operand; shorter ones are filled in too slowly
 
@@ -35,9 +37,13 @@ def _inner(operand: Shape, result: Shape) -> int | None:
 
 def is_fusable(step: Step) -> bool:
     y = step.outputs[0]
-    if step.operator.name not in INSTRUCTIONS or y.dtype != FLOAT32 or not isinstance(y.size, int):
+    name = step.operator.name
+    if name not in INSTRUCTIONS or not isinstance(y.size, int) or not y.size:
         return False
-    return y.size > 0 and all(x and _inner(x.shape, y.shape) for x in step.inputs)
+    types = [BOOL] * _BOOLEAN_OPERANDS.get(name, 0) + [FLOAT32] * 3
+    pairs = zip(step.inputs, types, strict=False)
+    fits = all(x and x.dtype == dtype and _inner(x.shape, y.shape) for x, dtype in pairs)
+    return fits and (name != "Cast" or y.dtype == FLOAT32)
 
 
 def fuse_elementwise(graph: ir.Graph) -> None:
@@ -75,7 +81,7 @@ def _fuse(graph: ir.Graph, chain: list[ir.Node]) -> None:
     program = []
     for node, y in zip(chain, made, strict=True):
         name = node.op_type + " tanh" * (node.meta["attributes"].get("approximate") == "tanh")
-        program += [INSTRUCTIONS.index(name), numbers[node.inputs[0]], numbers[node.inputs[-1]]]
+        program += [INSTRUCTIONS.index(name), *(numbers[x] for x in (*node.inputs,) * 3)][:4]
         program.append(results.index(y) if y in results else -1)
     shape = value_of(made[0]).shape
     inners = [_inner(value_of(x).shape, shape) for x in operands]

@@ -78,18 +78,21 @@ def _convolution(
     return Form("DirectConv", inputs, {**attributes, "sizes": sizes, "transposed": transposed})
 
 
+@_native("Gather")
+def _gather(step: Step, x: Value, indices: Value, *, axis: int) -> Form | None:
+    return Form("GatherColumns", [x, indices], {}) if axis == x.ndim - 1 else None
+
+
 @_native("ReduceSum")
 def _sum(step: Step, x: Value, *, axes: Sequence[int], keepdims: bool) -> Form | None:
     shape = fixed_shape(x.shape)
     kept = [axis for axis, size in enumerate(shape) if axis not in axes and size > 1]
     if not kept or any(shape[axis] > 1 for axis in axes if kept[0] < axis < kept[-1]):
         return None
-    sizes = {"outer": math.prod(shape[: kept[0]]), "inner": math.prod(shape[kept[-1] + 1 :])}
-    return (
-        Form("Sum", [x], {**sizes, "shape": (0, *step.outputs[0].shape)})
-        if fixed(x.size) > 4096
-        else None
-    )
+    outer, inner = math.prod(shape[: kept[0]]), math.prod(shape[kept[-1] + 1 :])
+    if fixed(x.size) <= 4096 or 1 < inner < 16:
+        return None
+    return Form("Sum", [x], {"outer": outer, "inner": inner, "shape": (0, *step.outputs[0].shape)})
 
 
 def _norm_layout(x: Value, scale: Value, axes: Sequence[int]) -> tuple[int, ...] | None:
