@@ -1,5 +1,7 @@
 """What tracers tend to lose: gradient stops, custom gradients, writes and aliases."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tilegrad
 from judges import Model, Twins, check_training, sgd
+from tilegrad_compiler.capture.pytorch import private
 
 
 class RoundThrough(torch.autograd.Function):
@@ -205,6 +208,17 @@ def test_detach_by_hand():
     model = Model(lambda m: m.w * m.w.detach(), w=torch.tensor(3.0))
     tilegrad.trainingModel(model, optimizer=sgd(model.parameters()))()
     assert model.w.item() == pytest.approx(2.7)
+
+
+def test_a_function_that_escapes_tracing_is_refused(monkeypatch):
+    monkeypatch.setattr(private, "wrapping_functions", lambda _: nullcontext())
+    model = Model(lambda m: Escaped.apply(m.w) + m.w, w=torch.tensor(0.3))
+    with pytest.raises(tilegrad.Error, match=r"Write `Escaped\.apply"):
+        tilegrad.trainingModel(model)()
+
+
+class Escaped(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
 
 
 def test_custom_backward_by_hand():

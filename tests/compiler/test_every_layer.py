@@ -65,7 +65,7 @@ def test_layer(info):
             )
         if "LPPool" in info.name or "KLDiv" in info.name:  # these are defined for positive numbers
             for x in tensors_in(given):
-                x.data.abs_().add_(0.1)
+                x.data.nan_to_num_().abs_().add_(0.1)
         model, inputs = trained_on_everything(layer, sample.forward_input)
         Twins(model, rtol=1e-3, atol=1e-4).check(*inputs)
         compared += 1

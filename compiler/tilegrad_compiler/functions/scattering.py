@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tilegrad_compiler.core.dtypes import BOOL, FLOATS, INT64, NDArray
-from tilegrad_compiler.core.shapes import axis_of, broadcast, fixed, replaced
+from tilegrad_compiler.core.shapes import axis_of, broadcast, fixed, fixed_shape, replaced
 from tilegrad_compiler.core.values import Value, constant, current_interpreter, full, op
 from tilegrad_compiler.errors import UnsupportedError
 from tilegrad_compiler.functions.arithmetic import floor_divide, mul
@@ -14,6 +14,7 @@ from tilegrad_compiler.functions.promotion import Number, Scalable, as_value, fl
 from tilegrad_compiler.functions.registry import function
 from tilegrad_compiler.operators.assertions import checked
 from tilegrad_compiler.operators.indexing import without_wraparound
+from tilegrad_compiler.operators.layout import narrow
 from tilegrad_compiler.operators.table import require
 
 _REDUCTIONS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
@@ -133,6 +134,17 @@ def known_elements(x: Value) -> NDArray:
 @function()
 def nonzero(x: Value) -> Value:
     return constant(np.argwhere(known_elements(x) != 0), INT64)
+
+
+@function()
+def nonzero_static(x: Value, size: int, fill_value: int = -1) -> Value:
+    is_set = x.reshape(x.size).cast(BOOL)
+    ranks = op.CumSum(is_set.cast(INT64), axis=0, reverse=False) - 1
+    rows = op.Where(is_set & (ranks < size), ranks, size).reshape(x.size, 1)  # or a spare row
+    places = constant(np.indices(fixed_shape(x.shape)).reshape(x.ndim, fixed(x.size)).T, INT64)
+    table = full((size + 1, x.ndim), fill_value, INT64)
+    table = op.ScatterElements(table, rows.expand(*places.shape), places, axis=0, reduction="none")
+    return narrow(table, 0, 0, size)
 
 
 @function()

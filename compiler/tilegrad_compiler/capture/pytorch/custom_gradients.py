@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +27,7 @@ class CustomFunctions:
 
     def __init__(self, recorder: TorchRecorder) -> None:
         self.recorder = recorder
+        self.contexts: set[Any] = set()
         self._running: tuple[Any, dict[int, Value]] | None = None
 
     def apply(self, kind: type, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -47,6 +48,7 @@ class CustomFunctions:
         if not tracked:
             return result
         context = _context_of(next(iter(tracked.values())))
+        self.contexts.add(context)
         values: dict[int, Value] = {}
         backward = partial(self._backward, kind.__name__, context, outputs, values, sources)
         operands = (*map(recorder.read, tracked.values()), *sources.values())
@@ -154,9 +156,15 @@ def _gradient_tensor(recorder: TorchRecorder, g: Value, differentiable: bool) ->
     return recorder.differentiable(g) if differentiable else recorder.stand_in(op.StopGradient(g))
 
 
-def refuse_node_hooks(tensors: Iterable[Tensor]) -> None:
-    """Hooks on PyTorch's own autograd nodes have no counterpart among ours."""
+def refuse_unrecorded(tensors: Iterable[Tensor], contexts: Container[Any]) -> None:
+    """Finds what PyTorch's backward pass would do and ours would not."""
     for node in {x.grad_fn for x in tensors if x.grad_fn is not None}:
+        if isinstance(node, BackwardCFunction) and node not in contexts:
+            name = type(node).__name__.removesuffix("Backward")
+            raise Error(
+                f"The autograd.Function {name} was called in a way that cannot be traced. Write "
+                f"`{name}.apply(...)` in `forward`, instead of a name that holds `{name}.apply`."
+            )
         if not isinstance(node, BackwardCFunction) and any(private.node_hooks(node)):
             raise Error(
                 f"A hook on the autograd node {node.name()} cannot be compiled. Use "

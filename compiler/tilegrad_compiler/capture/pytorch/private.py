@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._decomp import decomposition_table
@@ -82,17 +83,17 @@ def wrapping_functions(wrapper: Callable[..., Any]) -> Iterator[None]:
     """Sends every `autograd.Function` through `wrapper(cls, apply, *args)`.
 
     Patching the base class also catches a method that was bound earlier, as in `f = Fn.apply`.
+    Since PyTorch 2.14 `Function` itself has the C method, and such a call cannot be caught.
     """
-    base: Any = torch.autograd.function._SingleLevelFunction
+    native = vars(torch._C._FunctionBase)["apply"]
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(cls, super(base, cls).apply, *args, **kwargs)
+        return wrapper(cls, native.__get__(None, cls), *args, **kwargs)
 
-    base.apply = classmethod(apply)
-    try:
+    has_native = vars(torch.autograd.Function)["apply"] is native
+    owner = torch.autograd.Function if has_native else torch.autograd.function._SingleLevelFunction
+    with patch.object(owner, "apply", classmethod(apply)):
         yield
-    finally:
-        del base.apply
 
 
 def global_module_hooks() -> list[dict[Any, Any]]:

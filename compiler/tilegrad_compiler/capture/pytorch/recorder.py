@@ -12,7 +12,7 @@ import torch
 from tilegrad_compiler.capture.aliases import Alias
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.calls import CallMode
-from tilegrad_compiler.capture.pytorch.custom_gradients import CustomFunctions, refuse_node_hooks
+from tilegrad_compiler.capture.pytorch.custom_gradients import CustomFunctions, refuse_unrecorded
 from tilegrad_compiler.capture.pytorch.layers import initialize_lazy_layers, traceable_layers
 from tilegrad_compiler.capture.pytorch.lowering import LoweringMode
 from tilegrad_compiler.capture.pytorch.types import TORCH_TYPES, numpy_type
@@ -121,7 +121,7 @@ class TorchRecorder(Recorder):
 
     def check_gradient_paths(self) -> None:
         with self.paused():
-            refuse_node_hooks(fake for fake, _ in self._aliases.values())
+            refuse_unrecorded((fake for fake, _ in self._aliases.values()), self.functions.contexts)
 
     def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
         if isinstance(tensor, private.FakeTensor):
