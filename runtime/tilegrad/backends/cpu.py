@@ -31,7 +31,7 @@ from tilegrad_compiler.passes import loops
 from tilegrad_compiler.passes.pipeline import Observer, passes_for, run_passes
 
 _CPU = ort.OrtDevice(ort.OrtDevice.cpu(), ort.OrtDevice.default_memory(), 0)
-_PLANNED_ELEMENTS = 2**21
+_TINY_ELEMENTS, _PLANNED_ELEMENTS = 2**15, 2**22
 _SMALL = 16384  # bytes
 _Output = tuple[str, int, tuple[int, ...], DType]
 _FAILED = "The update failed and changed nothing"
@@ -84,7 +84,9 @@ class CpuExecutable:
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         # A planned block saves allocations, but comes on top of the memory of the first run.
         options.enable_mem_pattern = self.image.elements < _PLANNED_ELEMENTS
-        options.intra_op_num_threads = min(self._threads, allowed_cpus())
+        is_tiny = self.image.elements < _TINY_ELEMENTS  # a pool and an arena would cost it more
+        options.intra_op_num_threads = 1 if is_tiny else min(self._threads, allowed_cpus())
+        options.enable_cpu_mem_arena = not is_tiny
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.log_severity_level = 4  # failures become exceptions
         options.enable_profiling, options.profile_file_prefix = bool(record_in), f"{record_in}/step"

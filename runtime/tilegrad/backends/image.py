@@ -23,13 +23,14 @@ class Image(NamedTuple):
     layers: dict[str, str]
     """For each node, its module and phase."""
     elements: int
-    """Of all that the nodes compute."""
+    """Of the inputs, and of all that the nodes compute."""
 
     @staticmethod
     def of(graph: ir.Graph) -> Image:
         for unused in [x for x in graph.inputs if not x.uses()]:
             graph.inputs.remove(unused)
         origins = {str(node.name): origin_of(node) for node in graph.all_nodes()}
+        values = [*graph.inputs, *(y for node in graph.all_nodes() for y in node.outputs)]
         return Image(
             to_model(graph).SerializeToString(),
             {str(x.name): int(x.dtype or 0) for x in graph.inputs},
@@ -39,7 +40,7 @@ class Image(NamedTuple):
             },
             {name: (str(origin), origin.complaint) for name, origin in origins.items()},
             {name: f"{o.module or 'the model'}, {o.phase}" for name, o in origins.items()},
-            sum(fixed(value_of(y).size) for node in graph.all_nodes() for y in node.outputs),
+            sum(fixed(value_of(x).size) for x in values),
         )
 
     def to_bytes(self) -> bytes:

@@ -141,6 +141,7 @@ def test_every_layer_has_a_case():
         "ParameterDict",
     }
     layers = {name for name in eager.nn.__all__ if name[0].isupper()} - containers
+    layers.remove("OnnxModule")  # PyTorch lacks it, and it has tests of its own
     assert layers == {case[0].partition("(")[0] for case in LAYERS}
 
 

@@ -154,6 +154,7 @@ def test_every_name_is_pytorchs():
     spaces = ["", "nn", "nn.functional", "nn.init", "nn.utils", "linalg", "autograd", "optim"]
     for path in [*spaces, "optim.lr_scheduler", "autograd.function", "autograd.profiler"]:
         ours, theirs = (eval(f"T.{path}".rstrip("."), {"T": T}) for T in (eager, torch))
-        assert [name for name in ours.__all__ if not hasattr(theirs, name)] == []
+        own = ["OnnxModule"] if path == "nn" else []
+        assert [name for name in ours.__all__ if not hasattr(theirs, name)] == own
     for ours, theirs in [(eager.Tensor, torch.Tensor), (eager.nn.Module, torch.nn.Module)]:
         assert [name for name in dir(ours) if name[0] != "_" and not hasattr(theirs, name)] == []

@@ -1,6 +1,7 @@
 import pytest
 
 import tilegrad.xl as xl
+from graphs import BACK_END_STAGES
 from tilegrad.xl import devices
 from tilegrad_compiler.graph.checks import verify_graph
 
@@ -16,7 +17,7 @@ def ir():
 @pytest.fixture(autouse=True)
 def verified_programs(monkeypatch):
     def verify(stage, graph):
-        if stage not in ("write_state_in_place", "lower_loops"):  # these add the back end's nodes
+        if stage not in BACK_END_STAGES:
             verify_graph(graph)
 
     monkeypatch.setattr(devices, "unobserved", verify)
