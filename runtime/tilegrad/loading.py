@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import chain
@@ -11,7 +12,7 @@ import torch
 from torch.utils import data
 
 from tilegrad.enums import DataLoaderMode, SharingStrategy
-from tilegrad.options import Options
+from tilegrad.options import Options, given_options
 from tilegrad_compiler.errors import Error, UsageError
 
 
@@ -107,11 +108,7 @@ class DataLoader(data.DataLoader[Any]):
         batch_sampler: Any = None,
         **kwargs: Any,
     ) -> None:
-        if not isinstance(options, Options):
-            raise UsageError(
-                f"Invalid type {type(options).__name__} for options: expected Options."
-            )
-        options._freeze()
+        (options := given_options(options))._freeze()
         self.options, self.mode, self._drops_last = options, DataLoaderMode(mode), drop_last
         pieces = options.device_iterations * options.Training.gradient_accumulation
         pieces *= options.replication_factor // options.input_group_size
@@ -126,7 +123,7 @@ class DataLoader(data.DataLoader[Any]):
             )
         if self.mode != DataLoaderMode.Sync:
             num_workers = max(num_workers, 1)
-            kwargs.setdefault("prefetch_factor", _buffer_size(**async_options or {}))
+            kwargs.setdefault("prefetch_factor", _buffer_size(async_options or {}))
         persistent = num_workers > 0 if persistent_workers is None else persistent_workers
         kwargs |= {"num_workers": num_workers, "persistent_workers": persistent}
 
@@ -180,16 +177,11 @@ class DataLoader(data.DataLoader[Any]):
         self._iterator = None
 
 
-def _buffer_size(
-    buffer_size: int = 3,
-    miss_sleep_time_in_ms: float = 0.1,
-    load_indefinitely: bool = True,
-    early_preload: bool = False,
-    sharing_strategy: SharingStrategy = SharingStrategy.ForkServer,
-    rebatched_size: int | None = None,
-) -> int:
-    """The rest tune PopTorch's ring buffer, which PyTorch's prefetching replaces."""
-    return buffer_size
+def _buffer_size(async_options: Mapping[str, Any]) -> int:
+    """The other keywords tune PopTorch's ring buffer, which PyTorch's prefetching replaces."""
+    keywords = inspect.signature(AsynchronousDataAccessor).bind((), **async_options)
+    keywords.apply_defaults()
+    return int(keywords.arguments["buffer_size"])
 
 
 class _Stream(data.IterableDataset[Any]):

@@ -295,3 +295,10 @@ class Options(Settings):
         if training is not None and twin.defaultOutputMode():
             twin._values["output_mode"] = OutputMode.Final if training else OutputMode.All
         return twin
+
+
+def given_options(options: Options | None) -> Options:
+    """What a caller passed as `options`, where None stands for the defaults."""
+    if not isinstance(options, Options | None):
+        raise UsageError(f"Invalid type {type(options).__name__} for options: expected Options.")
+    return options or Options()

@@ -102,5 +102,20 @@ def test_without_a_launcher():
         wrapped(options, 0)(SAMPLES)
 
 
+def test_popdist_reads_what_the_launcher_says(monkeypatch):
+    variables = {"WORLD_SIZE": "4", "RANK": "3"}
+    variables |= {"POPDIST_NUM_LOCAL_REPLICAS": "2", "POPDIST_NUM_IPUS_PER_REPLICA": "5"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    asked = ("InstanceIndex", "NumInstances", "NumLocalReplicas", "NumTotalReplicas")
+    assert [getattr(popdist, f"get{name}")() for name in asked] == [3, 4, 2, 8]
+    assert popdist.isPopdistEnvSet() and popdist.getNumIpusPerReplica() == 5
+    options = popdist.poptorch.Options()
+    assert (options.replication_factor, options.Distributed.processId) == (2, 3)
+    for name in ("configureProcessId", "setEnvVarNames"):
+        with pytest.raises(RuntimeError, match=f"Cannot call `{name}`"):
+            getattr(options.Distributed, name)(0, 1)
+
+
 if __name__ == "__main__":
     work(sys.argv[1], "doomed" in sys.argv)

@@ -16,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import tilegrad
-from judges import Model, batched
+from judges import Model, Summed, batched
 from tilegrad.session import session, strict
 
 
@@ -264,3 +264,19 @@ def test_an_ipu_runs_only_what_it_was_compiled_for(change, phrase):
     shape(**usual).check(shape(**usual | {"n": 5, "named": {"b": Pair(X), "a": X[1]}}))
     with pytest.raises(tilegrad.Error, match=phrase):
         shape(**usual).check(shape(**usual | change))
+
+
+def test_saving_needs_a_program_and_may_leave_the_random_state_out(tmp_path):
+    step = wrapped(tilegrad.Options().randomSeed(5))
+    with pytest.raises(tilegrad.Error, match="has not been compiled or has been destroyed"):
+        step.save(tmp_path / "early")
+    step(X)
+    step.save(tmp_path / "with"), step.save(tmp_path / "without", save_rng_state=False)
+    states = [tilegrad.load(tmp_path / name).rng_state for name in ("with", "without")]
+    assert states == [step.rng_state, [5, 0]] and step.rng_state != [5, 0]
+
+
+def test_an_inference_model_is_loaded_as_one(tmp_path):
+    tilegrad.inferenceModel(Summed()).compileAndExport(tmp_path / "saved", x=X)
+    loaded = tilegrad.load(tmp_path / "saved")
+    assert loaded(X) == loaded(X) == 12 and loaded.options.output_mode == tilegrad.OutputMode.All

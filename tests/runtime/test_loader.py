@@ -104,3 +104,29 @@ def test_forked_workers_and_a_compiled_model_get_along():
     loader = DataLoader(options, data, 2, num_workers=2, persistent_workers=False)
     losses = [step(*batch) for _ in range(2) for batch in loader]
     assert len(losses) == 8 and losses[-1] < first
+
+
+def test_defaults_and_misuse():
+    options = batched(2)
+    assert listed(DataLoader(options, range(5))) == [[0, 1], [2, 3]]
+    persistence = [DataLoader(options, [0], num_workers=n).persistent_workers for n in (0, 1)]
+    assert persistence == [False, True]
+    with pytest.warns(UserWarning, match="last batch may not divide into 2"):
+        DataLoader(options, range(5), drop_last=False)
+    with pytest.raises(AssertionError, match="at most the combined size, 2"):
+        DataLoader(options, range(5), mode=DataLoaderMode.AsyncRebatched, rebatched_worker_size=3)
+    for given, settings in ((options, {"batch_size": 2}), (of_process(0), {})):
+        with pytest.raises(tilegrad.Error, match="mutually exclusive"):
+            DataLoader(given, range(4), batch_sampler=[[0], [1]], **settings)
+
+
+def test_async_options_are_the_accessors_keywords():
+    def depth(**given):
+        loader = DataLoader(batched(), [0], mode=DataLoaderMode.Async, async_options=given)
+        return loader.prefetch_factor
+
+    sharing = tilegrad.SharingStrategy.SharedMemory
+    assert depth(load_indefinitely=False, miss_sleep_time_in_ms=0, sharing_strategy=sharing) == 3
+    assert depth(buffer_size=7, early_preload=True) == 7
+    with pytest.raises(TypeError, match="speed"):
+        depth(speed=1)

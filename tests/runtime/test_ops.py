@@ -1,5 +1,7 @@
 """PopTorch's functions for use inside `forward`."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -237,3 +239,119 @@ def test_a_multi_conv_is_neither_empty_nor_nested():
     for forward, phrase in [(empty, "must hold a convolution"), (nested, "Nested")]:
         with pytest.raises(tilegrad.Error, match=phrase):
             tilegrad.inferenceModel(Model(forward))(torch.ones(1))
+
+
+OVERLAP = tilegrad.OverlapMode.OverlapDeviceIterationLoop
+early = partial(tilegrad.set_overlap_for_input, mode=OVERLAP)
+late = partial(tilegrad.set_overlap_for_output, mode=OVERLAP)
+
+
+def with_io_tiles(mode=tilegrad.OutputMode.All):
+    (options := batched(2).useIpuModel(True).outputMode(mode)).TensorLocations.numIOTiles(32)
+    return options
+
+
+def test_overlapped_inputs_and_results_may_be_nested_written_to_and_the_loss():
+    def forward(m, pair):
+        x, count = early(pair)
+        count += 1
+        return late({"y": (y := m.w * x + x), "loss": nn.functional.mse_loss(y, x)})
+
+    model, count = Model(forward, w=torch.ones(1)), torch.zeros(2)
+    step = tilegrad.trainingModel(model, with_io_tiles(), torch.optim.SGD([model.w], 0.25))
+    assert step((torch.ones(2), count))["y"].tolist() == [2, 1.5] and count.tolist() == [1, 1]
+
+
+def in_two_blocks(x):
+    with tilegrad.Block("a", 0):
+        x = early(x) + 1
+    with tilegrad.Block("b", 1):
+        return x * 2
+
+
+@pytest.mark.parametrize(
+    ("forward", "options", "phrase"),
+    [
+        (lambda x: early(x) + 1, batched(2).useIpuModel(True), "Overlapped IO needs"),
+        (lambda x: late(x + 1), with_io_tiles(tilegrad.OutputMode.Final), "Overlapped IO needs"),
+        (in_two_blocks, with_io_tiles(), "Overlapped IO needs"),
+        (lambda x: early(x) + x, with_io_tiles(), "only op applied to an input"),
+        (lambda x: x.sin() + early(x), with_io_tiles(), "only op applied to an input"),
+        (lambda x: (early(x) + 1, x), with_io_tiles(), "only op applied to an input"),
+        (lambda x: early(x + 1), with_io_tiles(), "only the model's inputs"),
+        (lambda x: late(x + 1) * 2, with_io_tiles(), "returned once, not 0 times"),
+        (lambda x: [late(x + 1)] * 2, with_io_tiles(), "returned once, not 2 times"),
+        (
+            lambda x: tilegrad.dynamic_slice(x, 0, x[0], 3, 1),
+            batched(2).useIpuModel(True),
+            "must be a factor of the slicing dimension",
+        ),
+        (
+            lambda x: tilegrad.dynamic_update(x, x[:3] * 2, 0, x[0], 3),
+            batched(2).useOfflineIpuTarget(),
+            "must be a factor of the slicing dimension",
+        ),
+    ],
+)
+def test_an_ipu_refuses_what_onnxruntime_runs(forward, options, phrase):
+    model, x = Model(lambda m, x: forward(x)), torch.ones(4)
+    assert_close(tilegrad.inferenceModel(model)(x), forward(x))
+    with pytest.raises(tilegrad.Error, match=phrase):
+        tilegrad.inferenceModel(model, options).compile(x.repeat(2))
+
+
+def test_control_flow_gives_lists_and_passes_by_value_in_eager_code_too():
+    def forward(m, x):
+        looped = tilegrad.for_loop(3, lambda y: y.mul_(2), [x])
+        return looped, tilegrad.cond(x < 0, torch.abs, [x], lambda y: y.add_(1), [x]), x * 1
+
+    for run in (Model(forward), tilegrad.inferenceModel(Model(forward))):
+        assert run(torch.tensor(1)) == ([8], [2], 1)
+
+
+@pytest.mark.parametrize(
+    ("mode", "fitting", "other"),
+    [(Split.InputChannels, 2, 3), (Split.ReducingDim, 3, 5), (Split.OutputChannels, 5, 2)],
+)
+def test_a_serialized_product_splits_the_dimension_that_its_mode_names(mode, fitting, other):
+    def forward(m, x):
+        return tilegrad.serializedMatMul(x, m.w, mode, fitting, keep_precision=True).sum()
+
+    model, x = Model(forward, w=torch.randn(3, 5)), torch.randn(2, 3)
+    assert_close(model(x), (x @ model.w).sum())
+    check_training(model, x, steps=1)
+    with pytest.raises(tilegrad.Error, match=f"must divide the size {fitting}"):
+        tilegrad.serializedMatMul(x, model.w, mode, other)
+    assert tilegrad.serializedMatMul(x, model.w, Split.Disabled, 7).equal(x @ model.w)
+
+
+@pytest.mark.parametrize(
+    ("settings", "text"),
+    [
+        ({}, "(0.125, 1.125, 2.125, 3.125)"),
+        ({"digits": 1, "float_format": "scientific"}, "(1.2e-01, 1.1e+00, 2.1e+00, 3.1e+00)"),
+        ({"summarise_threshold": 3, "edge_items": 1, "digits": 2}, "(0.12, ..., 3.1)"),
+        ({"max_line_width": 16, "float_format": "none"}, "(0.125, 1.125,\n 2.125, 3.125)"),
+        ({"separator": ";", "open_bracket": "<", "close_bracket": ">", "digits": 1}, "<0.1;1;2;3>"),
+    ],
+)
+def test_printing_formats(settings, text, capsys):
+    def forward(m):
+        return tilegrad.ipu_print_tensor(m.w, print_gradient=False, **settings).sum()
+
+    tilegrad.trainingModel(Model(forward, w=torch.arange(4) + 0.125))()
+    assert capsys.readouterr().err == f"{text}\n"
+
+
+def test_a_multi_conv_takes_every_hint_and_counts_its_convolutions():
+    def forward(m, x, dithering):
+        hints = tilegrad.MultiConv().planType(tilegrad.MultiConvPlanType.Serial).cycleBackOff(0.3)
+        with hints.perConvReservedTiles(100).enableConvDithering(dithering):
+            return m.conv(x), m.conv(-x)
+
+    model, x = Model(forward, conv=nn.Conv1d(1, 1, 1)), torch.randn(1, 1, 2)
+    assert_close(tilegrad.inferenceModel(model)(x, (True, False)), model(x, True))
+    with pytest.raises(tilegrad.Error, match="3 values for 2 convolutions"):
+        tilegrad.inferenceModel(model)(x, (True,) * 3)
+    with pytest.raises(AssertionError, match="Unexpected type"):
+        tilegrad.MultiConv().planType(1)

@@ -3,12 +3,14 @@ import os
 import pickle
 import subprocess
 import sys
+from operator import attrgetter
 
 import numpy as np
 import pytest
 import torch
 
 import tilegrad
+from judges import regression
 from tilegrad import Options, OutputMode
 from tilegrad.options import ConfigFileError
 
@@ -92,6 +94,9 @@ def test_a_setter_is_recorded_and_leaves_results_alone(call, tmp_path):
             "Mean or",
         ),
         (lambda o: setattr(o, "device_iterations", 2), AttributeError, "by their setters"),
+        (lambda o: o.useOfflineIpuTarget(3), AssertionError, "1, 2 or 21"),
+        (lambda o: o.setExecutionStrategy("sharded"), AssertionError, "Unexpected type"),
+        (lambda o: o.TensorLocations.setWeightLocation(False), AssertionError, "Unexpected type"),
         (lambda o: tilegrad.setLogLevel(5), ValueError, "Unknown log level"),
         (lambda o: tilegrad.ipuHardwareVersion(), AssertionError, "not available"),
     ],
@@ -197,12 +202,105 @@ def test_logging(tmp_path):
     script = "import tilegrad, tilegrad.eager as t; tilegrad.inferenceModel(t.nn.ReLU())(t.ones(1))"
     subprocess.run([sys.executable, "-c", script], env=os.environ | variables, check=True)
     assert "Compiled ReLU" in (tmp_path / "log").read_text()
-    tilegrad.setLogLevel("ERR")
-    assert logging.getLogger("tilegrad").level == logging.ERROR
-    tilegrad.setLogLevel(3)
 
 
 def test_tracepoints_do_nothing():
     channel = tilegrad.profiling.Channel("a")
     with channel.tracepoint("b"):
         assert channel.instrument(channel, "tracepoint") is channel
+
+
+@pytest.mark.parametrize(
+    ("level", "number", "lowest"),
+    [
+        ("TRACE", 0, logging.DEBUG),
+        ("DEBUG", 1, logging.DEBUG),
+        ("INFO", 2, logging.INFO),
+        ("WARN", 3, logging.WARNING),
+        ("ERR", 4, logging.ERROR),
+        ("OFF", 6, logging.CRITICAL + 1),
+    ],
+)
+def test_a_log_level_has_a_name_and_a_number(level, number, lowest, monkeypatch):
+    logger = logging.getLogger("tilegrad")
+    monkeypatch.setattr(logger, "handlers", [])
+    for given in (level, number):
+        tilegrad.setLogLevel(given)
+        found = logger.level
+        logger.setLevel(logging.NOTSET)
+        assert found == lowest
+
+
+@pytest.mark.parametrize(
+    ("path", "default"),
+    {
+        "replication_factor": 1,
+        "input_group_size": 1,
+        "input_group_type": tilegrad.CommGroupType.Consecutive,
+        "output_mode": OutputMode.Default,
+        "broadcast_buffers": True,
+        "auto_round_num_ipus": False,
+        "connection_type": tilegrad.ConnectionType.Always,
+        "sync_pattern": tilegrad.SyncPattern.Full,
+        "cache_path": None,
+        "log_dir": ".",
+        "max_repeat_logs": 4,
+        "execution_strategy.auto_stage": tilegrad.AutoStage.SameAsIpu,
+        "Training.accumulation_and_replication_reduction_type": tilegrad.ReductionType.Mean,
+        "Training.mean_accumulation_and_replication_reduction_strategy": (
+            tilegrad.MeanReductionStrategy.Post
+        ),
+        "Training.automatic_loss_scaling": False,
+        "Precision.stochastic_rounding": False,
+        "Precision.partials_type": np.float32,
+        "TensorLocations.num_io_tiles": 0,
+        "TensorLocations.optimizer_location.on_chip": True,
+        "Distributed.numProcesses": 1,
+    }.items(),
+)
+def test_a_default_is_poptorchs(path, default):
+    assert attrgetter(path)(Options()) == default
+
+
+def test_later_settings_undo_or_outrank_earlier_ones(monkeypatch, tmp_path):
+    assert Options().enableExecutableCaching("a").enableExecutableCaching(None).cache_path is None
+    assert Options().outputMode(OutputMode.All, 3).output_return_period == 1
+    assert Options().enableProfiling().profile_dir == "."
+    (path := tmp_path / "options.conf").write_text("replicationFactor(2)")
+    options = Options().deviceIterations(3).loadFromFile(path)
+    assert (options.device_iterations, options.replication_factor) == (3, 2)
+    for name in ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL"):
+        monkeypatch.setenv(name, "1")
+    assert Options().use_model and not Options().small_model
+
+
+def test_any_process_variables_can_be_named(monkeypatch):
+    monkeypatch.setenv("COUNT", "3"), monkeypatch.setenv("PLACE", "2")
+    group = Options().Distributed.setEnvVarNames("COUNT", "PLACE")
+    assert (group.processId, group.numProcesses) == (2, 3)
+    assert (group.disable().processId, group.numProcesses) == (0, 1)
+
+
+@pytest.mark.parametrize(("version", "target"), [(1, "mk1"), (2, "mk2"), (21, "c600")])
+def test_an_offline_target_compiles_for_its_chip_and_does_not_attach(version, target):
+    step = tilegrad.inferenceModel(torch.nn.ReLU(), Options().useOfflineIpuTarget(version))
+    step.compile(torch.ones(1))
+    assert step.report().target == target and not step.isAttachedToDevice()
+    assert step.options.connection_type == tilegrad.ConnectionType.Never
+
+
+def test_the_connection_type_never_forbids_running():
+    options = Options().connectionType(tilegrad.ConnectionType.Never)
+    with pytest.raises(AssertionError, match="Trying to run a model on an offline device"):
+        tilegrad.inferenceModel(torch.nn.ReLU(), options)(torch.ones(1))
+
+
+def test_names_can_lose_their_modules_and_lines_their_files():
+    model, x = regression(torch.nn.Linear(1, 1)), torch.ones(1, 1)
+    for options, name in ((None, "body/Gemm:0"), (Options().disableModuleNamescope(), "Gemm:0")):
+        (step := tilegrad.inferenceModel(model, options)).compile(x, x)
+        assert name in step.getTensorNames()
+    hiding = Options().sourceLocationExcludes(["none"]).appendToLocationExcludes("judges.py")
+    for options, file in ((None, "judges.py"), (hiding, "test_options.py")):
+        tasks = tilegrad.estimate(model, x, x, options=options).operations
+        assert file in next(task.source for task in tasks if task.name == "Gemm")

@@ -152,3 +152,38 @@ def test_an_ipu_refuses_what_onnxruntime_runs(counts, training, phrase):
         wrap(
             regression(layers(("a", 1), ("b", 2))), batched(*counts).useOfflineIpuTarget()
         ).compile(x, x)
+
+
+def test_an_ipu_takes_the_least_depth_sharding_and_a_rounded_count():
+    sharded = batched().setExecutionStrategy(ShardedExecution())
+    for options in (batched(1, 5), sharded):
+        model, x = regression(layers(("a", 1), ("b", 2))), torch.ones(5, 2)
+        step = tilegrad.trainingModel(model, options.useOfflineIpuTarget().autoRoundNumIPUs())
+        step.compile(x, x)
+        assert step.report().stages == 3
+
+
+def test_a_started_block_has_no_end(monkeypatch):
+    def forward(m, x):
+        x = x.sin()
+        Block.start("rest", 1)
+        return x.cos().exp()
+
+    found = dict(origins(monkeypatch, Model(forward), torch.ones(2)))
+    assert [found[name].placement.ipu for name in ("Sin", "Cos", "Exp")] == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("make", "phrase"),
+    [
+        (lambda: Stage(0), "must be strings"),
+        (lambda: Stage("a").ipu(-1), "a number from 0"),
+        (lambda: Phase("a", Stage("b")), "not both"),
+        (lambda: Phase("a", "b").ipus(0, 1), "1 stages, and got 2 IPUs"),
+        (lambda: PipelinedExecution(AutoStage.AutoIncrement, "a"), "not both"),
+        (lambda: tilegrad.SerialPhasedExecution("a").setTensorsLiveness(0), "must be a Liveness"),
+    ],
+)
+def test_stages_and_phases_check_their_arguments(make, phrase):
+    with pytest.raises(AssertionError, match=phrase):
+        make()

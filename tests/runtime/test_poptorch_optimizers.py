@@ -1,6 +1,7 @@
 """`tilegrad.optim`, compiled and eager, against its formulas written out in PyTorch."""
 
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import tilegrad
-from judges import Model, batched, regression
+from judges import Model, Summed, batched, regression
 from tilegrad import optim
 
 
@@ -220,3 +221,111 @@ def test_a_replaced_layer_draws_a_warning_by_name():
     model.body[2] = nn.Linear(4, 2)
     with pytest.warns(UserWarning, match=r"stay frozen: body\.2\.weight, body\.2\.bias"):
         tilegrad.trainingModel(model, optimizer=optimizer)(*batch())
+
+
+MOMENTS = "accum_type first_order_momentum_accum_type second_order_momentum_accum_type"
+ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8}
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "defaults"),
+    [
+        (
+            optim.SGD,
+            "lr momentum dampening weight_decay nesterov maximize foreach differentiable "
+            "loss_scaling velocity_scaling use_combined_accum accum_type velocity_accum_type "
+            "max_grad_norm",
+            {"momentum": 0, "dampening": 0, "weight_decay": 0, "velocity_scaling": 1},
+        ),
+        (
+            optim.AdamW,
+            "lr betas eps weight_decay amsgrad maximize foreach capturable differentiable fused "
+            f"loss_scaling bias_correction {MOMENTS} max_grad_norm",
+            {**ADAM, "weight_decay": 0.01},
+        ),
+        (
+            optim.Adam,
+            "lr betas eps weight_decay amsgrad foreach maximize capturable differentiable fused "
+            f"loss_scaling {MOMENTS} max_grad_norm",
+            {**ADAM, "weight_decay": 0},
+        ),
+        (
+            optim.LAMB,
+            f"lr betas eps weight_decay bias_correction loss_scaling max_weight_norm {MOMENTS}",
+            {**ADAM, "weight_decay": 0.01, "max_weight_norm": 65500},
+        ),
+        (
+            optim.RMSprop,
+            "lr alpha eps weight_decay momentum centered foreach maximize differentiable "
+            f"loss_scaling {MOMENTS} use_tf_variant",
+            {"lr": 0.01, "alpha": 0.99, "eps": 1e-8, "weight_decay": 0, "momentum": 0},
+        ),
+    ],
+)
+def test_arguments_have_poptorchs_order_and_defaults(kind, arguments, defaults):
+    assert list(inspect.signature(kind).parameters) == ["params", *arguments.split()]
+    optimizer = kind([torch.ones(1)], *[0.1] * (kind is optim.SGD))
+    assert optimizer.param_groups[0].items() >= defaults.items()
+    assert (optimizer.loss_scaling, optimizer.accum_type) == (1, torch.float32)
+    assert isinstance(optimizer, getattr(torch.optim, kind.__name__, torch.optim.Optimizer))
+    assert optimizer.variable_attrs.isConstant("lr") == (kind is not optim.SGD)
+
+
+@pytest.mark.parametrize(
+    ("kind", "own"),
+    [
+        (optim.SGD, {"momentum": 0.5, "nesterov": True, "weight_decay": 0.1}),
+        (optim.LAMB, {"betas": (0.5, 0.6), "eps": 0.1, "max_weight_norm": 0.2}),
+        (optim.RMSprop, {"momentum": 0.5, "centered": True}),
+    ],
+)
+def test_a_group_has_its_own_settings(kind, own):
+    model = Model(lambda m: (m.a.square() + m.b.square()).sum(), a=torch.ones(2), b=torch.ones(2))
+    optimizer = kind([{"params": [model.a], **own}, {"params": [model.b]}], lr=0.05)
+    step, expected, states = tilegrad.trainingModel(model, None, optimizer), [model.a.data] * 2, {}
+    for t in (1, 2):
+        expected = [
+            FORMULAS[kind](w, 2 * w, states.setdefault(i, {}), t, 0.05, **settings)
+            for i, (w, settings) in enumerate(zip(expected, (own, {}), strict=True))
+        ]
+        step()
+    assert_close([model.a.data, model.b.data], expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "expected"),
+    [
+        (optim.SGD, {"momentum": 0.5}, {"Accl___w": 3 * 4}),
+        (
+            optim.SGD,
+            {"momentum": 0.5, "use_combined_accum": True, "velocity_scaling": 8},
+            {"Accl___w": 3 * 8},
+        ),
+        (optim.Adam, {"betas": (0.5, 0.5)}, {"Accl1___w": 1.5, "Accl2___w": 4.5, "Step___w": 1}),
+    ],
+)
+def test_the_state_has_poptorchs_names_and_scales(kind, settings, expected):
+    model, options = Summed(), tilegrad.Options()
+    options.anchorTensor("gradient", "Gradient___w")
+    optimizer = kind([model.w], lr=0.1, loss_scaling=4, **settings)
+    step = tilegrad.trainingModel(model, options, optimizer)
+    assert step(torch.tensor([3.0])) == 3 and step.getAnchoredTensor("gradient") == 3 * 4
+    saved = optimizer.state_dict()
+    assert {name: x.item() for name, x in saved["ipu_state"].items()} == expected
+    assert saved["ipu_param"]["lossScaling_FLOAT"] == 4
+
+
+def test_the_algorithm_and_the_accumulators_type_may_change_after_compiling():
+    model, x = Summed(), torch.tensor([2049.0, 2049.0])
+    step = tilegrad.trainingModel(model, batched(1, 2), optim.Adam([model.w], lr=1))
+    step(x)
+    step.setOptimizer(optim.SGD([model.w], lr=1, accum_type=torch.float16))
+    step(x)
+    assert model.w.item() == pytest.approx(-2048, abs=1e-3)
+
+
+def test_amsgrad_needs_bias_correction():
+    model = Summed()
+    optimizer = optim.AdamW([model.w], amsgrad=True, bias_correction=False)
+    with pytest.raises(ValueError, match="non-amsgrad"):
+        tilegrad.trainingModel(model, optimizer=optimizer)(torch.ones(1))

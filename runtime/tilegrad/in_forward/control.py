@@ -74,7 +74,10 @@ def cond(
 def _window(tensor: Tensor, dim: int, start: Tensor, size: int, step: int) -> Tensor:
     if size < 1 or step < 1:
         raise Error("The start and end of a slice must be different, and its step at least 1.")
-    if (trace := current_trace.get()) and trace.options.use_model and tensor.shape[dim] % size:
+    is_strict = (trace := current_trace.get()) and (
+        trace.options.use_model or trace.options.offline_target
+    )
+    if is_strict and tensor.shape[dim] % size:
         raise Error(f"The size of the slice ({size}) must be a factor of the slicing dimension.")
     offset = start.reshape(()).long() if is_tensor(start) else start
     return library_of(tensor).arange(0, size, step) + offset

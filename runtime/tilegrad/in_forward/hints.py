@@ -8,37 +8,16 @@ from typing import Any, Self
 
 from tilegrad.enums import MatMulSerializationMode, MultiConvPlanType, OverlapMode
 from tilegrad.frontends import is_tensor
-from tilegrad.in_forward.context import current_trace
+from tilegrad.in_forward.context import Hinting, Trace, current_trace
 from tilegrad.settings.base import half_or_single, typed
-from tilegrad_compiler.capture.trees import flatten
+from tilegrad_compiler.capture.trees import flatten, unflatten
 from tilegrad_compiler.core.values import op
 from tilegrad_compiler.errors import Error, InvalidValueError, UsageError
 
 Tensor = Any
 
 
-class _Hinting:
-    """The steps traced inside `with` have the hints in their origin."""
-
-    def __init__(self, **hints: Any) -> None:
-        self._hints = hints
-        self._outer: list[tuple[tuple[str, Any], ...]] = []
-
-    def __enter__(self) -> Self:
-        if trace := current_trace.get():
-            self._outer.append(outer := trace.recorder.hints)
-            trace.recorder.hints = tuple(self._merged(dict(outer)).items())
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if trace := current_trace.get():
-            trace.recorder.hints = self._outer.pop()
-
-    def _merged(self, outer: dict[str, Any]) -> dict[str, Any]:
-        return outer | self._hints
-
-
-class NameScope(_Hinting):
+class NameScope(Hinting):
     """Puts `name/` before the names of the tensors that are computed inside `with`."""
 
     def __init__(self, name: str) -> None:
@@ -48,14 +27,14 @@ class NameScope(_Hinting):
         return outer | {"scope": f"{outer.get('scope', '')}/{self._hints['scope']}".lstrip("/")}
 
 
-class Attribute(_Hinting):
+class Attribute(Hinting):
     """Attaches hints for PopTorch's compiler, without effect, to the operators inside `with`."""
 
     def __init__(self, **attributes: Mapping[str, str]) -> None:
         super().__init__(**{f"attribute.{k}": tuple(x.items()) for k, x in attributes.items()})
 
 
-class MultiConv(_Hinting):
+class MultiConv(Hinting):
     """Says that the convolutions inside `with` are independent, and may run together."""
 
     def __enter__(self) -> Self:
@@ -158,23 +137,32 @@ def serializedMatMul(
     size = {modes.InputChannels: rows, modes.ReducingDim: lhs.shape[-1]}.get(mode, columns)
     if size % factor:
         raise Error(f"The factor {factor} must divide the size {size} that {mode.name} splits.")
-    with _Hinting(serialization=(mode.value, factor, keep_precision)):
+    with Hinting(serialization=(mode.value, factor, keep_precision)):
         return lhs @ rhs
 
 
 def set_overlap_for_input(input_tensors: Any, mode: OverlapMode) -> Any:
-    """Lets the transfer of these inputs overlap with compute."""
-    return _overlapped("input", input_tensors, mode)
+    """Lets the transfer of these inputs overlap with compute. Use only what it returns."""
+    if not (trace := _overlapping(mode)):
+        return input_tensors
+    recorder, tensors = trace.recorder, list[Tensor]()
+    tree = flatten(input_tensors, recorder.tensor_type, tensors)
+    trace.overlapped_inputs += map(recorder.read, tensors)
+    views = [x.view(x.shape) for x in tensors]
+    for alias in map(recorder.alias_of, views):  # so that other uses of the inputs can be told
+        alias.value = op.Identity(alias.read())
+    return unflatten(tree, iter(views))
 
 
 def set_overlap_for_output(output_tensors: Any, mode: OverlapMode) -> Any:
-    """Lets the transfer of these results overlap with compute."""
-    return _overlapped("output", output_tensors, mode)
-
-
-def _overlapped(side: str, nested: Any, mode: OverlapMode) -> Any:
-    if typed("mode", mode, OverlapMode) != OverlapMode.NoOverlap and (trace := current_trace.get()):
+    """Lets the transfer of these results overlap with compute. Return each of them once."""
+    if trace := _overlapping(mode):
         tensors: list[Tensor] = []
-        flatten(nested, trace.recorder.tensor_type, tensors)
-        trace.overlaps += [(side, trace.recorder.read(x), mode) for x in tensors]
-    return nested
+        flatten(output_tensors, trace.recorder.tensor_type, tensors)
+        trace.overlapped_outputs += map(trace.recorder.read, tensors)
+    return output_tensors
+
+
+def _overlapping(mode: OverlapMode) -> Trace | None:
+    is_wanted = typed("mode", mode, OverlapMode) != OverlapMode.NoOverlap
+    return current_trace.get() if is_wanted else None

@@ -14,6 +14,7 @@ from tilegrad.placement import PipelinedExecution
 from tilegrad_compiler.capture.trees import Branch, Constant, Parsed, Tree, flatten
 from tilegrad_compiler.core.values import Value
 from tilegrad_compiler.errors import Error
+from tilegrad_compiler.graph.nodes import steps_of, value_of
 from tilegrad_compiler.training.step import TracedStep
 
 MOST_IPUS = 64
@@ -136,11 +137,33 @@ def check_for_ipu(step: TracedStep, context: Trace, training: bool) -> None:
             f"The model uses {count} IPUs, but you must reserve a minimum of {rounded} IPUs. "
             "Use a power of two, or autoRoundNumIPUs."
         )
+    if context.overlapped_inputs or context.overlapped_outputs:
+        _check_overlaps(step, context, is_pipelined)
+
+
+def _check_overlaps(step: TracedStep, context: Trace, is_pipelined: bool) -> None:
+    options, graph = context.options, context.recorder.builder.graph
     has_mode = options.output_mode in (OutputMode.All, OutputMode.Sum)
-    if context.overlaps and (
-        is_pipelined or not has_mode or not options.TensorLocations.num_io_tiles
-    ):
+    if is_pipelined or not has_mode or not options.TensorLocations.num_io_tiles:
         raise Error(
             "Overlapped IO needs TensorLocations.numIOTiles, a strategy that is not pipelined, "
             "and OutputMode.All or OutputMode.Sum."
         )
+    # The graph is as it was traced, whereas the step has lost the marks on the inputs.
+    steps, names = steps_of(graph), {x: name for name, x in step.arguments.items()}
+    for x in context.overlapped_inputs:
+        if x not in names:
+            raise Error("set_overlap_for_input takes only the model's inputs, as they arrive.")
+        if sum(x in s.inputs for s in steps) > 1:
+            raise Error(
+                f"set_overlap_for_input must be the only op applied to an input, but {names[x]} "
+                "has another use. Use the tensor that it returns in its place."
+            )
+    sources = {y: s.inputs[0] for s in steps for y in s.outputs if s.operator.name == "Identity"}
+    returned = {y.name: sources.get(value_of(y), value_of(y)) for y in graph.outputs}
+    for y in context.overlapped_outputs:
+        if (count := sum(returned[name] is y for name in step.results)) != 1:
+            raise Error(
+                f"A tensor of set_overlap_for_output must be returned once, not {count} times. "
+                "Call it on the results, just before they are returned."
+            )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilegrad.options import Options
+from tilegrad.options import Options, given_options
 from tilegrad.simulation.plans import Plan
 from tilegrad_sim.report.report import OutOfMemoryError, Report
 from tilegrad_sim.targets.target import Target
@@ -22,7 +22,7 @@ def estimate(
     """
     from tilegrad.simulation.workloads import Workload
 
-    return Workload.traced(model, inputs, named, options, optimizer).report()
+    return Workload.traced(model, inputs, named, given_options(options), optimizer).report()
 
 
 def plan(
@@ -40,4 +40,4 @@ def plan(
     """
     from tilegrad.simulation.planning import find_plan
 
-    return find_plan(model, inputs, named, ipus, options or Options(), optimizer)
+    return find_plan(model, inputs, named, ipus, given_options(options), optimizer)

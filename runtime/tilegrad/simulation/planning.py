@@ -12,7 +12,7 @@ from tilegrad.enums import AutoStage
 from tilegrad.executor import PoplarExecutor
 from tilegrad.frontends import frontend_of, is_tensor
 from tilegrad.in_forward.blocks import BeginBlock
-from tilegrad.in_forward.hints import _Hinting
+from tilegrad.in_forward.context import Hinting
 from tilegrad.options import Options
 from tilegrad.placement import ShardedExecution
 from tilegrad.settings.base import typed
@@ -39,7 +39,7 @@ def find_plan(
     model = model.model if isinstance(model, PoplarExecutor) else model
     frontend_of(model)
     traced = partial(Workload.traced, model, inputs, named, optimizer=optimizer)
-    apart = typed("options", options, Options).clone()
+    apart = options.clone()
     apart.setExecutionStrategy(ShardedExecution(AutoStage.AutoIncrement))
     layers = dict(_layers(model, "", _weight(model) / max(ipus, 2)))
     while True:
@@ -55,7 +55,7 @@ def find_plan(
             f"The model opens the Block {min(own)!r} itself. plan needs one without blocks."
         )
 
-    trains, settings = optimizer is not None, settings_of(options, workload.training, set())
+    trains, settings = optimizer is not None, settings_of(options, workload.training)
     names = [path for path in calls if path in blocks] or [""]
     scheme, stages, simulation = Search(workload.step, settings, names, trains).best(int(ipus))
     found = simulation.settings
@@ -101,7 +101,7 @@ def _mark_each(model: Any, layers: Mapping[str, Any]) -> Counter[str]:
     def after(path: str, layer: Any, inputs: Any, result: Any) -> None:
         calls[path] += 1
         if is_tensor(result[0] if isinstance(result, tuple) and result else result):
-            with _Hinting(optional=True):
+            with Hinting(optional=True):
                 checkpoint_result(layer, inputs, result)
 
     unmark(model)

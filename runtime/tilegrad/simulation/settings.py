@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from tilegrad.enums import Liveness, OutputMode
 from tilegrad.options import Options
 from tilegrad.placement import ParallelPhasedExecution, SerialPhasedExecution, ShardedExecution
@@ -30,15 +32,17 @@ def formats_of(options: Options) -> Formats:
     )
 
 
-def settings_of(options: Options, training: Training | None, overlaps: set[str]) -> Settings:
-    """`overlaps` has "input" and "output" if the model asks for those transfers to overlap."""
+def settings_of(
+    options: Options, training: Training | None, overlaps: Collection[str] = ()
+) -> Settings:
+    """`overlaps` has "FromHost" and "ToHost" if the model asks for those transfers to overlap."""
     target, strategy = Target.load(options.ipu_target), options.execution_strategy
     if options.small_model:
         target = target.replace(tiles=_SMALL_MODEL_TILES)
     if (io_tiles := options.TensorLocations.num_io_tiles) >= target.tiles:
         raise Error(f"numIOTiles({io_tiles}) leaves none of {target.tiles} tiles to compute.")
     execution = Execution.SHARDED if isinstance(strategy, ShardedExecution) else Execution.PIPELINED
-    overlapped = {{"input": "FromHost", "output": "ToHost"}[side] for side in overlaps if io_tiles}
+    overlapped = set(overlaps if io_tiles else ())
     leaving: tuple[Role, ...] = ()
     if isinstance(strategy, SerialPhasedExecution | ParallelPhasedExecution):
         execution = Execution.PHASED

@@ -35,7 +35,9 @@ class Workload:
 
     @staticmethod
     def of(step: TracedStep, context: Trace, training: Training | None) -> Workload:
-        program, overlaps = assemble(step, training), {side for side, *_ in context.overlaps}
+        program = assemble(step, training)
+        marked = {"FromHost": context.overlapped_inputs, "ToHost": context.overlapped_outputs}
+        overlaps = {transfer for transfer, tensors in marked.items() if tensors}
         return Workload(
             flatten(program.graph, program.arguments), training, context.options, overlaps
         )
@@ -45,13 +47,11 @@ class Workload:
         model: Any,
         inputs: tuple[Any, ...],
         named: dict[str, Any],
-        options: Options | None,
+        options: Options,
         optimizer: Any,
     ) -> Workload:
-        if not isinstance(options, Options | None):
-            raise Error(f"Invalid type {type(options).__name__} for options: expected Options.")
         model = model.model if isinstance(model, PoplarExecutor) else model
-        frontend, options, training = frontend_of(model), options or Options(), None
+        frontend, training = frontend_of(model), None
         if optimizer is not None:
             training = OptimizerLink(optimizer, frontend).training(model, options)
         elif options.Training.gradient_accumulation != 1:

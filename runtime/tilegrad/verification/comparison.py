@@ -16,7 +16,7 @@ from tilegrad.enums import OutputMode
 from tilegrad.executor import PoplarExecutor
 from tilegrad.frontends import frontend_of
 from tilegrad.frontends.interface import Frontend, Tensor
-from tilegrad.options import Options
+from tilegrad.options import Options, given_options
 from tilegrad.session.arguments import bind_call
 from tilegrad.settings.groups import DistributedOptions
 from tilegrad.verification.probes import Probes, gradient_of, is_gradient
@@ -61,7 +61,7 @@ def verify(
     from tilegrad.session.tracing import batching_of, cut_to_micro_batch  # brings in onnx
 
     model = model.model if isinstance(model, PoplarExecutor) else model
-    frontend, options = frontend_of(model), (options or Options()).clone()
+    frontend, options = frontend_of(model), given_options(options).clone()
     bound, batching = (
         bind_call(inspect.signature(model.forward), inputs, keywords),
         batching_of(options, None),
@@ -100,14 +100,12 @@ class _Side:
 
 
 class _Trial:
-    def __init__(
-        self, frontend: Frontend, model: Any, optimizer: Any, options: Options | None
-    ) -> None:
+    def __init__(self, frontend: Frontend, model: Any, optimizer: Any, options: Options) -> None:
         draws: list[Any] = []
         self._frontend, self._trains = frontend, optimizer is not None
         self._new_side = partial(_Side, frontend, model, optimizer, draws)
         self._eager, self._compiled = self._new_side(), self._new_side()
-        self._options = (options or Options()).clone()
+        self._options = options.clone()
 
     def run(self, call: Any) -> Verification:
         compiled, losses = self._compiled, self._forward(self._eager, call)
