@@ -6,26 +6,28 @@ so a file stays good in later releases.
 
 from __future__ import annotations
 
-import io
 import json
-import os
 import pickle
 import zipfile
-import zlib
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tilegrad.enums import ConnectionType
+from tilegrad.interchange.archives import opened_archive
 from tilegrad.options import Options
 from tilegrad_compiler.errors import Error, UsageError
+from tilegrad_compiler.files import StrPath, accessing, replacing
+from tilegrad_compiler.memory import require_memory
 
 if TYPE_CHECKING:
     from tilegrad.executor import PoplarExecutor
 
 FORMAT = 1
-Filename = str | os.PathLike[str]
+Filename = StrPath
+_MOST_ABOUT_BYTES = 2**20
+_MOST_GROWTH = 100  # `save` compresses nothing, but someone may pack the file again
 
 
 def _path_of(filename: Filename) -> Path:
@@ -43,7 +45,9 @@ def save(
         entry = cache.sealed(variant.key, variant.executable.image)
     about = {"format": FORMAT, "tilegrad": version("tilegrad")}
     about["rng_state"] = executor.rng_state if save_rng_state else None
-    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+    with accessing("write", path := _path_of(filename)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         archive.writestr("about.json", json.dumps(about))
         archive.writestr("program", entry)
         if export_model:
@@ -54,43 +58,57 @@ def save(
                 raise Error(
                     f"The model cannot be pickled ({error}). Pass export_model=False."
                 ) from None
-    cache.write_whole(_path_of(filename), data.getvalue())
 
 
-def _members(filename: Filename, *wanted: str) -> tuple[dict[str, Any], dict[str, bytes]]:
-    try:
-        with zipfile.ZipFile(_path_of(filename)) as archive:
-            about = json.loads(archive.read("about.json"))
-            if about["format"] > FORMAT:
-                raise UsageError(
-                    f"version mismatch: tilegrad {about['tilegrad']} saved {filename}. Upgrade."
-                )
-            return about, {
-                name: archive.read(name) for name in wanted if name in archive.namelist()
-            }
-    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, TypeError, EOFError) as error:
-        raise Error(
-            f"{filename} is damaged, or is not an executable that tilegrad saved: {error}"
-        ) from None
+def _read(filename: Filename, name: str) -> tuple[list[int] | None, bytes]:
+    """The random state, and the member with this name, if there is one."""
+    with opened_archive(path := _path_of(filename), "an executable that tilegrad saved") as archive:
+
+        def content(name: str, most_bytes: int) -> bytes:
+            if (size := archive.getinfo(name).file_size) > most_bytes:
+                raise ValueError(f"its {name} would unpack to {size:,} bytes")
+            require_memory(size, str(path))
+            with archive.open(name) as member:
+                return member.read(size)
+
+        about = json.loads(content("about.json", _MOST_ABOUT_BYTES))
+        if about["format"] > FORMAT:
+            raise UsageError(
+                f"version mismatch: tilegrad {about['tilegrad']} saved {filename}. Upgrade."
+            )
+        state = about.get("rng_state")
+        if state and [type(n) is int and 0 <= n < 2**63 for n in state] != [True, True]:
+            raise ValueError("its random state is not two whole numbers")
+        most_bytes = _MOST_GROWTH * path.stat().st_size
+        return state, content(name, most_bytes) if name in archive.namelist() else b""
 
 
 def install(executor: PoplarExecutor, filename: Filename) -> None:
-    about, members = _members(filename, "program")
-    executor._open().saved_entry = members.get("program") or b"none"
+    rng_state, program = _read(filename, "program")
+    executor._open().saved_entry = program or b"none"
     executor._is_attached = executor.options.connection_type != ConnectionType.Never
-    if about.get("rng_state"):
-        executor.rng_state = about["rng_state"]
+    if rng_state:
+        executor.rng_state = rng_state
 
 
 def load(
     filename: Filename, edit_opts_fn: Callable[[Options], object] | None = None
 ) -> PoplarExecutor:
-    """The executor that `save` or `compileAndExport` wrote. This unpickles, so trust the file."""
+    """The executor that `save` or `compileAndExport` wrote.
+
+    This unpickles the model, which can run any code, so load only a file that you trust.
+    """
     from tilegrad.executor import PoplarExecutor
 
-    if not (pickled := _members(filename, "model.pickle")[1].get("model.pickle")):
+    if not (pickled := _read(filename, "model.pickle")[1]):
         raise UsageError(f"{filename} was saved with export_model=False. Use loadExecutable.")
-    model, optimizer, frozen, own_state = pickle.loads(pickled)
+    try:
+        model, optimizer, frozen, own_state = pickle.loads(pickled)
+    except Exception as error:  # the pickle decides what runs
+        raise Error(
+            f"The model in {filename} cannot be unpickled ({type(error).__name__}: {error}). "
+            "Import or define its classes first, or build it and use loadExecutable."
+        ) from error
     options = frozen.clone()
     if options.offline_target:
         options._set("offline_target", False).connectionType(ConnectionType.Always)

@@ -30,6 +30,15 @@ def test_a_file_states_only_what_differs_from_its_base(tmp_path):
     )
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_a_file_may_come_from_any_editor(tmp_path, encoding, end):
+    (path := tmp_path / "t.toml").write_bytes(
+        f'name = "é" # two{end}tiles = 2{end}'.encode(encoding)
+    )
+    assert Target.load(path) == Target.load("mk2").replace(name="é", tiles=2)
+
+
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
@@ -44,7 +53,7 @@ def test_a_file_states_only_what_differs_from_its_base(tmp_path):
         (b"name = 3", "must be a string"),
         (b"", "is empty"),
         (b"tiles =", "Cannot read"),
-        (b"\xff\xfe", "Cannot read"),
+        (b"name = '\xe9'", "not UTF-8"),
     ],
 )
 def test_a_bad_file_is_explained(tmp_path, text, complaint):

@@ -142,7 +142,7 @@ def test_a_mistake_gets_one_line(line, cause, capsys):
     good = normal(6, 4)
     odd = {"words": ["a"] * 6, "nan": good[:, :2] * np.nan, "short": np.arange(5)}
     np.savez("bad.npz", good=good, wide=normal(6, 5), labels=np.arange(6), **odd)
-    np.savez("pickled.npz", x=np.array([None]))
+    np.savez("pickled.npz", x=np.array([None]), y=[0])
     assert main(line.split()) == 2
     (message,) = capsys.readouterr().err.splitlines()
     assert cause in message and not Path("m.trained.onnx").exists()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import tilegrad
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.shapes import Symbol
 from tilegrad_compiler.core.values import Value
+from tilegrad_compiler.memory import require_memory
 from tilegrad_tools.arguments import OPTIMIZERS, add_freezing, number, optimizer_for
 
 
@@ -53,10 +55,7 @@ def main(options: argparse.Namespace) -> int:
         optimizer=optimizer,
     )
     if options.report:
-        try:
-            report.save(options.report)
-        except OSError as error:
-            raise tilegrad.Error(f"Cannot write {options.report}: {error.strerror}.") from None
+        report.save(options.report)
     print(json.dumps(report.to_dict(), indent=2) if options.json else report)
     return 0 if report.fits else 1
 
@@ -74,7 +73,9 @@ def _examples(
     sizes = dict.fromkeys(first, batch or 1) | given
     if missing := free - sizes.keys():
         raise tilegrad.Error(f"A dimension is free. Give its size with --dim {min(missing)}=SIZE.")
-    return [
-        np.zeros([n if isinstance(n, int) else sizes[str(n)] for n in x.shape], x.dtype)
-        for x in types.values()
-    ]
+    examples = []
+    for name, x in types.items():
+        shape = [n if isinstance(n, int) else sizes[str(n)] for n in x.shape]
+        require_memory(math.prod(filter(None, shape)) * x.dtype.itemsize, f"The input '{name}'")
+        examples.append(np.zeros(shape, x.dtype))
+    return examples

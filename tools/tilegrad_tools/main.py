@@ -24,8 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         status: int = COMMANDS[options.command].main(options)
-    except tilegrad.Error as error:
-        print(f"tilegrad {options.command}: {' '.join(str(error).split())}", file=sys.stderr)
+    except (tilegrad.Error, MemoryError) as error:
+        cause = f"There is not enough memory. {error}" if isinstance(error, MemoryError) else error
+        print(f"tilegrad {options.command}: {' '.join(str(cause).split())}", file=sys.stderr)
         return 2
     except BrokenPipeError:  # as from `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from tilegrad import Error
+from tilegrad_compiler.files import check_writable
 from tilegrad_tools.arguments import OPTIMIZERS, add_freezing, number, optimizer_for
 
 if TYPE_CHECKING:
@@ -49,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    output = options.output or options.model.with_suffix(".trained.onnx")
+    output = options.output or options.model.parent / f"{options.model.stem}.trained.onnx"
     _check_flags(options, output)
     trainer, epochs = _trainer(options), []
     resumes, length = options.resume and options.checkpoint.exists(), trainer.steps_per_epoch
@@ -82,8 +84,11 @@ def _check_flags(options: argparse.Namespace, output: Path) -> None:
     if options.checkpoint and options.checkpoint.exists() and not options.resume:
         raise Error(f"{options.checkpoint} exists. Continue from it with --resume, or remove it.")
     for path in filter(None, (output, options.checkpoint)):  # before the work, not after it
-        if path.is_dir() or not path.parent.is_dir():
-            raise Error(f"Cannot write {path}: it must be a file in a folder that exists.")
+        check_writable(path)
+        if os.path.realpath(path) == os.path.realpath(options.data):
+            raise Error(f"Writing {path} would destroy the data. Choose another name.")
+    if options.checkpoint and os.path.realpath(options.checkpoint) == os.path.realpath(output):
+        raise Error(f"The checkpoint and the output are both {output}. Give them different names.")
 
 
 def _trainer(options: argparse.Namespace) -> Trainer:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from tilegrad_compiler.errors import Error
+from tilegrad_compiler.files import StrPath, write_whole
 
 
 @dataclass(frozen=True)
@@ -116,20 +116,21 @@ class Report:
         result: dict[str, Any] = json.loads(json.dumps(asdict(self)))
         return result
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: StrPath) -> None:
         """Writes a self-contained `.html` page, or `.json`."""
         from tilegrad_sim.report.page import render
 
         suffix = Path(path).suffix.lower()
         if suffix not in (".html", ".json"):
             raise Error(f"A report is saved as .html or .json, but {path} is neither.")
-        _write(path, render(self) if suffix == ".html" else json.dumps(asdict(self)))
+        text = render(self) if suffix == ".html" else json.dumps(asdict(self))
+        write_whole(path, text.encode())
 
-    def save_trace(self, path: str | os.PathLike[str]) -> None:
+    def save_trace(self, path: StrPath) -> None:
         """Writes Chrome trace JSON, which Perfetto opens."""
         from tilegrad_sim.report.trace import trace_of
 
-        _write(path, json.dumps(trace_of(self)))
+        write_whole(path, json.dumps(trace_of(self)).encode())
 
 
 class OutOfMemoryError(Error):
@@ -143,8 +144,3 @@ class OutOfMemoryError(Error):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.report, self._preface)
-
-
-def _write(path: str | os.PathLike[str], text: str) -> None:
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_text(text, encoding="utf-8")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tilegrad_compiler.errors import Error
+from tilegrad_compiler.files import StrPath, read_text
 
 BUILT_IN = ("mk1", "mk2", "bow", "c600")
 _MAY_BE_ZERO = (
@@ -22,6 +23,7 @@ _MAY_BE_ZERO = (
 )
 _LEAST, _MOST, _MOST_WHOLE = 1e-9, 1e18, 2**40  # so that nothing computed from them overflows
 _MOST_TILES = 2**16
+_MOST_BYTES, _LONGEST_LINE = 2**16, 2000  # tomllib takes memory by the square of a key's length
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Target:
             raise Error(f"A target may have at most {_MOST_TILES} tiles, not {self.tiles}.")
 
     @staticmethod
-    def load(source: Target | str | os.PathLike[str]) -> Target:
+    def load(source: Target | StrPath) -> Target:
         """A built-in target by name, or a TOML file's. A file states what differs from `base`."""
         if isinstance(source, Target):
             return source
@@ -92,7 +94,10 @@ class Target:
         base = figures.pop("base", "mk2")
         if base not in BUILT_IN:
             raise Error(f"The base of {source} must be one of {', '.join(BUILT_IN)}, not {base!r}.")
-        return _built_in(base).replace(**{"name": Path(source).stem, **figures})
+        try:
+            return _built_in(base).replace(**{"name": Path(source).stem, **figures})
+        except Error as error:
+            raise Error(f"{source}: {error}") from None
 
     def replace(self, /, **figures: Any) -> Target:
         """A copy with other figures, for asking "what if"."""
@@ -110,7 +115,10 @@ def _built_in(name: str) -> Target:
 
 
 def _read(path: Path) -> dict[str, Any]:
+    text = read_text(path, _MOST_BYTES)
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
+        if any(len(line) > _LONGEST_LINE for line in text.split("\n")):
+            raise ValueError(f"a line has more than {_LONGEST_LINE} characters")
+        return tomllib.loads(text)
+    except (RecursionError, ValueError) as error:
         raise Error(f"Cannot read the target {path}: {error}") from None

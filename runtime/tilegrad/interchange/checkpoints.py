@@ -5,8 +5,8 @@ docs/export.md has the format. Files of every earlier version must go on loading
 
 from __future__ import annotations
 
-import stat
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +15,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from tilegrad.interchange import optimizer_state
-from tilegrad.interchange.writing import StrPath, replacing
-from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.core.dtypes import BY_NAME, NDArray
 from tilegrad_compiler.core.values import Array, Value
 from tilegrad_compiler.errors import Error
+from tilegrad_compiler.files import StrPath, accessing, flush, replacing
 from tilegrad_compiler.training.gradients import FIRST_ADAPTATION
 
 if TYPE_CHECKING:
@@ -28,6 +28,10 @@ FORMAT, VERSION = "tilegrad", 1
 RANDOM_STATE = "random_state"
 _REPLICAS, _LOSS_SCALE = ".replicas", "optimizer.loss_scale_adaptation"
 _STEPS_OF_A_PROCESS = 2**40
+_TYPES = {  # by safetensors' names, such as F32 and U8
+    name.replace("float", "f").replace("uint", "u").replace("int", "i").upper(): dtype
+    for name, dtype in BY_NAME.items()
+}
 
 Tensors = dict[str, NDArray]
 
@@ -62,56 +66,77 @@ def write(
 ) -> None:
     optimizer = optimizer_state.described(session._link) if session._link else ""
     header = {"format": FORMAT, "version": str(VERSION), "optimizer": optimizer}
-    permissions = stat.S_IMODE(path.stat().st_mode)
     try:
         save_file(state, path, {**(notes or {}), **header})
     except SafetensorError as error:
         raise OSError(str(error)) from None
-    path.chmod(permissions)  # safetensors would make the file private
+    flush(path)  # before a training graph is put in place beside it
 
 
-def read(path: StrPath) -> tuple[Tensors, dict[str, str]]:
+@contextmanager
+def _opened(path: StrPath) -> Iterator[Any]:
+    with accessing("read", path):
+        if Path(path).exists() and not Path(path).is_file():
+            raise Error(f"{path} is a folder or a device, and no safetensors file.")
+        Path(path).open("rb").close()  # safetensors would not say why it cannot
+        try:
+            with safe_open(path, "np") as file:
+                yield file
+        except SafetensorError as error:
+            raise Error(f"{path} is truncated, damaged or no safetensors file ({error}).") from None
+
+
+def _check_version(path: StrPath, header: Mapping[str, str]) -> None:
     """A file without a version, as plain safetensors writes it, is of version 1."""
-    try:
-        Path(path).open("rb").close()
-        with safe_open(path, "np") as file:
-            header = file.metadata() or {}
-            version = header.get("version", "1") if header.get("format") == FORMAT else "1"
-            if not version.isdecimal() or int(version) > VERSION:
-                raise Error(
-                    f"{path} has format version {version}, and this tilegrad reads up to "
-                    f"{VERSION}. Upgrade tilegrad: the file is from a newer one."
-                )
-            return {name: file.get_tensor(name) for name in file.keys()}, header  # noqa: SIM118
-    except OSError as error:
-        raise Error(f"Cannot read {path}: {error.strerror or error}.") from None
-    except (SafetensorError, TypeError) as error:
-        raise Error(f"{path} is truncated, damaged or no safetensors file ({error}).") from None
+    version = header.get("version", "1") if header.get("format") == FORMAT else "1"
+    if version not in map(str, range(1, VERSION + 1)):
+        raise Error(
+            f"{path} has format version {version[:20]}, and this tilegrad reads up to "
+            f"{VERSION}. Upgrade tilegrad: the file is from a newer one."
+        )
 
 
-def load(session: Session, path: StrPath) -> dict[str, str]:
-    """Checks everything before it changes anything. Gives the file's metadata."""
-    state, header = read(path)
-    frontend, link, tensors = session._frontend, session._link, members(session._model)
-    expected: dict[str, Value] = {k: Array(frontend.to_numpy(x)) for k, x in tensors.items()}
-    count = session._options.replication_factor - 1
+def _types_in(path: StrPath, file: Any) -> dict[str, Value]:
+    types = {}
+    for name in file.keys():  # noqa: SIM118
+        if (code := (tensor := file.get_slice(name)).get_dtype()) not in _TYPES:
+            raise Error(f"{path} has {name} in the type {code}, which no state can have.")
+        types[name] = Value(tensor.get_shape(), _TYPES[code])
+    return types
+
+
+def _read(session: Session, path: StrPath, file: Any) -> tuple[Tensors, list[str]]:
+    """The state, and the names of the session's own in it. Only a tensor that fits is read."""
+    _check_version(path, header := file.metadata() or {})
+    link, tensors, found = session._link, members(session._model), _types_in(path, file)
+    to_numpy, count = session._frontend.to_numpy, session._options.replication_factor - 1
+    expected: dict[str, Value] = {k: Array(to_numpy(x)) for k, x in tensors.items()}
     own = {k + _REPLICAS: Value((count, *x.shape), x.dtype) for k, x in expected.items()}
     own[_LOSS_SCALE] = Array(FIRST_ADAPTATION)
     expected[RANDOM_STATE] = Array(session.random_state)
     if link is None:  # inference takes the weights of any training
-        unused = {k for k in state if k in own or k.startswith("optimizer.")} - expected.keys()
-        state = {name: x for name, x in state.items() if name not in unused}
+        unused = {k for k in found if k in own or k.startswith("optimizer.")} - expected.keys()
+        found = {name: like for name, like in found.items() if name not in unused}
     else:
-        expected |= {name: Array(x) for name, x in optimizer_state.settings(link).items()}
+        settings = optimizer_state.settings(link)
+        expected |= {name: Array(x) for name, x in settings.items()}
         ours = optimizer_state.described(link)
         if (theirs := header.get("optimizer") or ours) != ours:
-            raise Error(f"{path} is for the optimizer '{theirs}', and this one is '{ours}'.")
-        _check(path, {name: x for name, x in state.items() if name in expected}, expected)
-        for types in optimizer_state.types_under(link, tensors, state):
-            expected |= types if types.keys() & state else {}  # a frozen weight has none
-    own = {name: like for name, like in own.items() if name in state}
-    _check(path, state, expected | own)
+            raise Error(f"{path} is for the optimizer '{theirs[:200]}', and this one is '{ours}'.")
+        _check(path, {name: like for name, like in found.items() if name in expected}, expected)
+        stored = {name: file.get_tensor(name) for name in settings}
+        for types in optimizer_state.types_under(link, tensors, stored):
+            expected |= types if types.keys() & found else {}  # a frozen weight has none
+    own = {name: like for name, like in own.items() if name in found}
+    _check(path, found, expected | own)
+    return {name: file.get_tensor(name) for name in found}, list(own)
 
+
+def load(session: Session, path: StrPath) -> dict[str, str]:
+    """Checks everything before it changes anything. Gives the file's metadata."""
+    with _opened(path) as file:
+        (state, own), header = _read(session, path, file), file.metadata() or {}
+    frontend, link, tensors = session._frontend, session._link, members(session._model)
     for name, tensor in tensors.items():
         frontend.to_numpy(tensor)[...] = state[name]
     frontend.mark_written(list(tensors.values()))
@@ -129,18 +154,18 @@ def load(session: Session, path: StrPath) -> dict[str, str]:
     return header
 
 
-def _check(path: StrPath, state: Tensors, expected: Mapping[str, Value]) -> None:
+def _check(path: StrPath, found: Mapping[str, Value], expected: Mapping[str, Value]) -> None:
     def some(names: Collection[str]) -> str:
         return ", ".join(sorted(names)[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
 
     faults = [
-        f"{name} is {Array(state[name])} there and {like} here"
+        f"{name} is {found[name]} there and {like} here"
         for name, like in expected.items()
-        if name in state and (state[name].shape, state[name].dtype) != (like.shape, like.dtype)
+        if name in found and (found[name].shape, found[name].dtype) != (like.shape, like.dtype)
     ][:3]
-    if missing := expected.keys() - state:
+    if missing := expected.keys() - found:
         faults.append(f"missing are {some(missing)}")
-    if unexpected := state.keys() - expected:
+    if unexpected := found.keys() - expected:
         faults.append(f"unexpected are {some(unexpected)}")
     if faults:
         raise Error(f"{path} does not match this model and optimizer: {'; '.join(faults)}.")

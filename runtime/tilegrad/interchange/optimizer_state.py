@@ -10,7 +10,7 @@ import numpy as np
 from tilegrad.frontends.interface import Tensor
 from tilegrad.session.optimizer import OptimizerLink
 from tilegrad_compiler.core.dtypes import NDArray
-from tilegrad_compiler.core.values import Value
+from tilegrad_compiler.core.values import Array, Value
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.training.optimizers import SHARED_SETTINGS, UpdateRule
 
@@ -58,9 +58,9 @@ def types_under(link: OptimizerLink, tensors: Named, state: State) -> Iterator[d
             raise Error(f"The file sets {key}, which only the optimizers of tilegrad.optim have.")
     groups = zip(link.optimizer.param_groups, _changes(link, state), strict=True)
     rules = [link._algorithm(group | changes) for group, changes in groups]
-    for name, _, rule in _trained(link, tensors, rules):
-        weight = Value(state[name].shape, state[name].dtype)
-        yield {f"optimizer.{name}.{key}": rule.type_of(key, weight) for key in rule.state}
+    for name, weight, rule in _trained(link, tensors, rules):
+        like = Array(link._frontend.to_numpy(weight))
+        yield {f"optimizer.{name}.{key}": rule.type_of(key, like) for key in rule.state}
 
 
 def restore(link: OptimizerLink, tensors: Named, state: State) -> None:

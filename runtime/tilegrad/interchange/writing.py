@@ -1,46 +1,27 @@
-"""Writes files so that a reader, or a crash, finds the whole old one or the whole new one."""
+"""Writes ONNX models of any size, so that a crash leaves the whole old one or the whole new one."""
 
 from __future__ import annotations
 
 import hashlib
 import os
 import re
-import secrets
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tilegrad_compiler.core.dtypes import NDArray
-from tilegrad_compiler.errors import Error
+from tilegrad_compiler.files import StrPath, flush, replacing, write_whole
 
 if TYPE_CHECKING:
     import onnx
 
-StrPath = str | os.PathLike[str]
+__all__ = ["StrPath", "embed", "replacing", "write_model", "write_whole"]
 
 EMBEDDED_LIMIT = 2**31 - 2**20
 """The bytes that an ONNX file may have. Protobuf stops at 2 GB."""
 _SMALL = 1024  # bytes; shape inference needs small tensors in the model
 _ALIGNMENT = 4096
-
-
-@contextmanager
-def replacing(path: StrPath) -> Iterator[Path]:
-    """Gives a file to write, which takes the place of `path` if all goes well."""
-    target = Path(path)
-    draft = target.parent / f".{target.name}.{secrets.token_hex(4)}.tmp"
-    try:
-        draft.touch(exist_ok=False)
-        yield draft
-        with draft.open("rb") as written:
-            os.fsync(written.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise Error(f"Cannot write {target}: {error.strerror or error}.") from None
-    finally:
-        if draft.exists():
-            draft.unlink()
 
 
 def embed(model: onnx.ModelProto, tensors: Mapping[str, NDArray]) -> None:
@@ -54,18 +35,21 @@ def embed(model: onnx.ModelProto, tensors: Mapping[str, NDArray]) -> None:
 def write_model(model: onnx.ModelProto, tensors: Mapping[str, NDArray], path: StrPath) -> None:
     """Writes `model` with `tensors` as its initializers.
 
-    External data is named after its contents and written first, so that the model at `path` never
-    points to another model's.
+    External data is named after its contents and put in place first, so that the model at `path`
+    never points to another model's.
     """
     target = Path(path)
     del model.graph.initializer[:]
     size = model.ByteSize() + sum(x.nbytes + len(name) + 64 for name, x in tensors.items())
     large = {k: x for k, x in tensors.items() if size > EMBEDDED_LIMIT and x.nbytes > _SMALL}
     embed(model, {name: x for name, x in tensors.items() if name not in large})
-    superseded = _own_data_of(target)
-    with replacing(target) as draft:
-        data = _write_data(model, large, target) if large else None
+    data = target.with_name(f"{target.name}.{_digest(large)}.data")
+    with replacing(target) as draft, ExitStack() as first:
+        superseded = _own_data_of(target)
+        if large:
+            _write_data(model, large, first.enter_context(replacing(data)))
         draft.write_bytes(model.SerializeToString())
+        flush(draft)
     for old in superseded - {data}:
         old.unlink(missing_ok=True)
 
@@ -78,14 +62,18 @@ def _own_data_of(target: Path) -> set[Path]:
     return {path for path in found if path.name.encode() in target.read_bytes()}
 
 
-def _write_data(model: onnx.ModelProto, tensors: Mapping[str, NDArray], target: Path) -> Path:
-    from onnx import numpy_helper
-
+def _digest(tensors: Mapping[str, NDArray]) -> str:
     digest = hashlib.sha256()
     for name, x in tensors.items():
-        digest.update(name.encode() + x.tobytes())
-    path = target.with_name(f"{target.name}.{digest.hexdigest()[:16]}.data")
-    with replacing(path) as draft, draft.open("wb") as data:
+        digest.update(f"{name} {x.nbytes} ".encode())
+        digest.update(x.tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _write_data(model: onnx.ModelProto, tensors: Mapping[str, NDArray], path: Path) -> None:
+    from onnx import numpy_helper
+
+    with path.open("wb") as data:
         for name, x in tensors.items():
             full = numpy_helper.from_array(x, name)
             offset = data.seek(-data.tell() % _ALIGNMENT, os.SEEK_CUR)
@@ -95,4 +83,3 @@ def _write_data(model: onnx.ModelProto, tensors: Mapping[str, NDArray], target: 
             )
             for key, value in entries.items():
                 tensor.external_data.add(key=key, value=str(value))
-    return path

@@ -15,14 +15,16 @@ import onnx_ir as ir
 import onnxruntime
 
 from tilegrad.backends.image import Image
-from tilegrad.interchange.writing import replacing
 from tilegrad.logs import logger
 from tilegrad_compiler.core.routines import Routine
 from tilegrad_compiler.core.values import Array, Step, Value
 from tilegrad_compiler.errors import Error
+from tilegrad_compiler.files import read_whole
+from tilegrad_compiler.files import write_whole as write_whole
 from tilegrad_compiler.graph.nodes import steps_of, value_of
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
+_MOST_BYTES = 2**31  # protobuf stops there
 
 
 class _CallsHost(Exception):
@@ -74,34 +76,33 @@ def key_of(graph: ir.Graph, *settings: object) -> str | None:
         return None
 
 
+def _seal(key: str, payload: bytes | memoryview) -> bytes:
+    digest = hashlib.sha256(key.encode())
+    digest.update(payload)
+    return digest.digest()
+
+
 def sealed(key: str, image: Image) -> bytes:
     payload = image.to_bytes()
-    return hashlib.sha256(key.encode() + payload).digest() + payload
+    return _seal(key, payload) + payload
 
 
-def unsealed(key: str, entry: bytes) -> Image | None:
+def unsealed(key: str, entry: bytes | bytearray) -> Image | None:
     """None if the entry is damaged, or another key's."""
-    digest, payload = entry[:_DIGEST_SIZE], entry[_DIGEST_SIZE:]
-    is_whole = digest == hashlib.sha256(key.encode() + payload).digest()
-    return Image.from_bytes(payload) if is_whole else None
+    payload = memoryview(entry)[_DIGEST_SIZE:]
+    return Image.from_bytes(bytes(payload)) if entry.startswith(_seal(key, payload)) else None
 
 
 def read_entry(folder: str, key: str) -> Image | None:
     try:
-        return unsealed(key, Path(folder, f"{key}.tilegrad").read_bytes())
-    except OSError:
+        return unsealed(key, read_whole(Path(folder, f"{key}.tilegrad"), _MOST_BYTES))
+    except Error:
         return None
 
 
 def write_entry(folder: str, key: str, image: Image) -> None:
+    """No lock is needed: processes that race write the same program, and each writes it whole."""
     try:
         write_whole(Path(folder, f"{key}.tilegrad"), sealed(key, image))
-    except (OSError, Error) as error:
+    except Error as error:
         logger.warning("The compiled program could not be cached: %s", error)
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    """Readers see the old file or the new one, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as draft:
-        draft.write_bytes(data)

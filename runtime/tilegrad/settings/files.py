@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import ast
-import codecs
 import json
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import EnumType
 from pathlib import Path
 from types import MethodType, SimpleNamespace
@@ -16,8 +16,10 @@ from tilegrad import enums, placement
 from tilegrad.settings.base import Settings
 from tilegrad.settings.groups import TensorLocationSettings
 from tilegrad_compiler.errors import Error
+from tilegrad_compiler.files import FileError, read_text
 
 MOST_BYTES = 2**20
+_MOST_BITS = 64
 
 
 class ConfigFileError(Error):
@@ -78,49 +80,62 @@ def _value(node: ast.expr, options: Settings) -> Any:
         case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _ARITHMETIC:
             numbers = [_value(x, options) for x in (left, right)]
             if all(isinstance(x, (int, float)) for x in numbers):
-                return _ARITHMETIC[type(sign)](*numbers)
+                return _bounded(_ARITHMETIC[type(sign)](*numbers))
     try:
-        return ast.literal_eval(node)
+        return _bounded(ast.literal_eval(node))
     except ValueError:
         raise SyntaxError(f"{ast.unparse(node)} is no plain value") from None
 
 
-def _text_of(path: Path) -> str:
-    with path.open("rb") as file:
-        data = file.read(MOST_BYTES + 1)
-    if len(data) > MOST_BYTES:
-        raise ConfigFileError(f"{path} is larger than {MOST_BYTES} bytes, so it holds no options.")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+def _bounded(value: Any) -> Any:
+    if isinstance(value, int) and value.bit_length() > _MOST_BITS:
+        raise SyntaxError(f"a number has more than {_MOST_BITS} bits")
+    return value
+
+
+def _with_groups(options: Settings) -> list[Settings]:
+    groups = (x for x in options._values.values() if isinstance(x, Settings))
+    return [options, *(inner for group in groups for inner in _with_groups(group))]
+
+
+@contextmanager
+def _all_or_nothing(options: Settings) -> Iterator[None]:
+    before = [(group, dict(group._values)) for group in _with_groups(options)]
     try:
-        return data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ConfigFileError(f"{path} is not UTF-8 text: {error}") from None
+        yield
+    except BaseException:
+        for group, values in before:
+            group._values = values
+        raise
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, MemoryError | RecursionError):  # Python's parser raises both for that
+        return "it is nested too deeply"
+    return str(error.msg if isinstance(error, SyntaxError) else error)[:500]
 
 
 def apply_file(options: Settings, path: Path) -> None:
-    lines = _text_of(path).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    for number, line in enumerate((line.strip().strip("\ufeff") for line in lines), 1):
-        if not line or line.startswith("#"):
-            continue
-        try:
-            call = ast.parse(line, mode="eval").body
-            if not isinstance(call, ast.Call):
-                raise SyntaxError("a line must call a setter")
-            _value(call, options)
-        except (
-            SyntaxError,
-            TypeError,
-            ValueError,
-            ArithmeticError,
-            RecursionError,
-            MemoryError,
-            Error,
-        ) as error:
-            kind = "Error" if isinstance(error, Error) else "SyntaxError"
-            cause = getattr(error, "msg", error)
-            raise ConfigFileError(
-                f"{kind} at line {number} of {path}: {cause}\n> {line[:200]}"
-            ) from None
+    try:
+        lines = read_text(path, MOST_BYTES).split("\n")
+    except FileError:
+        raise
+    except Error as error:
+        raise ConfigFileError(error.message) from None
+    with _all_or_nothing(options):
+        for number, line in enumerate(map(str.strip, lines), 1):
+            if not line or line.startswith("#"):
+                continue
+            try:
+                call = ast.parse(line, mode="eval").body
+                if not isinstance(call, ast.Call):
+                    raise SyntaxError("a line must call a setter")
+                _value(call, options)
+            except Exception as error:  # any setter may have been given anything
+                kind = "Error" if isinstance(error, Error) else "SyntaxError"
+                raise ConfigFileError(
+                    f"{kind} at line {number} of {path}: {_cause(error)}\n> {line[:200]}"
+                ) from None
 
 
 def apply_json(options: Settings, text: str) -> None:
@@ -129,15 +144,18 @@ def apply_json(options: Settings, text: str) -> None:
         parts = argument.split(".") if isinstance(argument, str) else []
         if len(parts) > 1 and parts[0] in _NAMES and all(part.isidentifier() for part in parts):
             return _value(ast.parse(argument, mode="eval").body, options)
-        return argument
+        return _bounded(argument)
 
     try:
-        for name, arguments in dict(json.loads(text)).items():
-            setter: Any = options
-            for part in name.split("."):
-                setter = _member(setter, part)
-            setter(*map(converted, arguments if isinstance(arguments, list) else [arguments]))
+        if len(text) > MOST_BYTES:
+            raise ValueError(f"there are more than {MOST_BYTES:,} characters")
+        with _all_or_nothing(options):
+            for name, arguments in dict(json.loads(text)).items():
+                setter: Any = options
+                for part in name.split("."):
+                    setter = _member(setter, part)
+                setter(*map(converted, arguments if isinstance(arguments, list) else [arguments]))
     except Error:
         raise
-    except (SyntaxError, TypeError, ValueError, RecursionError) as error:
-        raise ConfigFileError(f"These are no options in JSON: {error}") from None
+    except Exception as error:
+        raise ConfigFileError(f"These are no options in JSON: {_cause(error)}") from None

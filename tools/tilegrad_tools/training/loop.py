@@ -47,7 +47,7 @@ class Trainer:
         """Gives the count of epochs that are done."""
         done = checkpoints.load(self.step._open(), path).get("epochs", "")
         self.optimizer.param_groups[0].update(self.optimizer.defaults)  # the flags count
-        return int(done) if done.isdecimal() else 0
+        return int(done) if done.isdecimal() and len(done) < 20 else 0
 
     def epoch(self, number: int) -> Iterator[float]:
         """The loss of each step."""

@@ -90,10 +90,16 @@ class Evaluation:
                 except Error as error:
                     error.location = error.location or describe(node)
                     raise
+                except MemoryError:
+                    raise Error(
+                        "There is not enough memory for this node.", describe(node)
+                    ) from None
                 except (
                     ArithmeticError,
+                    AssertionError,
                     AttributeError,
                     LookupError,
+                    RecursionError,
                     TypeError,
                     ValueError,
                 ) as error:
@@ -137,6 +143,8 @@ class Evaluation:
         settings: dict[str, Any] = {k: value for k, value in context.items() if k in parameters}
         if "readers" in parameters:
             settings["readers"] = self._readers(node.output[0])
+        if "can_break" in parameters:
+            settings["can_break"] = _can_break(helper.get_node_attr_value(node, "body"))
         for name, value in (defaults | given).items():
             if takes_all or name in parameters:
                 settings[name] = value
@@ -199,6 +207,17 @@ class Evaluation:
                 bound.attribute.append(source)
                 bound.attribute[-1].name = attribute.name
         return bound
+
+
+def _can_break(body: onnx.GraphProto) -> bool:
+    """Whether a loop computes its condition, rather than pass on a constant or the old one."""
+    name = body.output[0].name
+    for node in reversed(body.node):
+        if name in node.output:
+            if node.op_type not in ("Identity", "Cast"):
+                return node.op_type != "Constant"
+            name = node.input[0]
+    return any(x.name == name for x in (body.input[0], *body.input[2:]))
 
 
 @cache

@@ -2,44 +2,46 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
-from onnx import external_data_helper, numpy_helper
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx_ir.passes.common import InlinePass
 
-from tilegrad_compiler.capture.onnx_files import roles
+from tilegrad_compiler.capture.onnx_files import limits, roles, structure
 from tilegrad_compiler.capture.onnx_files.evaluation import Evaluation, opsets_of
 from tilegrad_compiler.capture.onnx_files.meanings.table import Fixed, element_type
+from tilegrad_compiler.capture.onnx_files.tensors import take_tensors
 from tilegrad_compiler.core.dtypes import FLOATS, NDArray
 from tilegrad_compiler.core.shapes import Dim, Symbol
 from tilegrad_compiler.core.values import Value, constant, op
 from tilegrad_compiler.errors import Error, UnsupportedError
+from tilegrad_compiler.files import StrPath, accessing, read_whole
 
-Source = str | os.PathLike[str] | onnx.ModelProto
+Source = StrPath | onnx.ModelProto
 OLDEST_OPSET = 9
 
 
 class OnnxFile:
     def __init__(self, source: Source) -> None:
-        is_path = not isinstance(source, onnx.ModelProto)
-        self.name = str(source) if is_path else "The model"
-        self.model = _parsed(source, self.name)
-        """As it was read, but with initializers that are mere names."""
-        self.opsets = opsets_of(self.model)
-        self._check_opset()
         folder = None if isinstance(source, onnx.ModelProto) else Path(source).parent
-        self.tensors = _take_tensors(self.model, folder, self.name)
-        self.model = onnx.ModelProto.FromString(self.model.SerializeToString())  # frees their bytes
-        graph = self._inlined().graph
+        self.name = "The model" if folder is None else str(source)
+        with accessing("read", self.name):
+            self.model, self.tensors = _read(source, folder, self.name)
+            """The model is as it was read, but with initializers that are mere names."""
+            self.opsets = opsets_of(self.model)
+            self._check_opset()
+            graph = self._inlined().graph
         self.nodes = list(graph.node)
         self.inputs = {x.name: x for x in graph.input if x.name not in self.tensors}
         self.outputs = [y.name for y in graph.output]
+        structure.check_operands(self.nodes, self.opsets)
+        needed = roles.needed_for(self.nodes, self.outputs)
+        structure.check_order(needed, self.outputs, ChainMap(dict.fromkeys(self.sources)))
         self.copies = self._untie_equal_tensors()
         """Initializers that the file makes by an `Identity` of another, and that other."""
         self._blocked: dict[str, dict[str, str]] = {}
@@ -65,7 +67,10 @@ class OnnxFile:
             else Symbol((size.dim_param or f"{name}_{axis}",))
             for axis, size in enumerate(declared.tensor_type.shape.dim)
         ]
-        return Value(shape, element_type(declared.tensor_type.elem_type))
+        limits.check_tensor(
+            like := Value(shape, element_type(declared.tensor_type.elem_type)), False
+        )
+        return like
 
     def check_input(self, name: str, x: Value) -> None:
         like = self.input_type(name)
@@ -138,7 +143,7 @@ class OnnxFile:
             return self.model
         try:  # onnx's own inliner loses the defaults of attributes
             model = ir.to_proto(InlinePass()(ir.from_proto(self.model)).model)
-        except (RuntimeError, ValueError) as error:
+        except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise Error(f"The functions of {self.name} are malformed: {error}") from None
         self.opsets = opsets_of(model) | self.opsets
         return model
@@ -154,67 +159,27 @@ class OnnxFile:
         return copies
 
 
-def _parsed(source: Source, name: str) -> onnx.ModelProto:
+def _read(
+    source: Source, folder: Path | None, name: str
+) -> tuple[onnx.ModelProto, dict[str, NDArray]]:
     model = onnx.ModelProto()
     try:
         if isinstance(source, onnx.ModelProto):
             model.CopyFrom(source)
         else:
-            model.ParseFromString(Path(source).read_bytes())
-    except OSError as error:
-        raise Error(f"Cannot read {name}: {error.strerror}.") from None
-    except DecodeError:
-        raise Error(f"{name} is not an ONNX model, or is cut short.") from None
-    if not (model.graph.output and model.opset_import):
-        raise Error(f"{name} is not an ONNX model, or is cut short: it has no outputs or no opset.")
-    if model.graph.sparse_initializer:
-        raise UnsupportedError(f"{name} has sparse initializers. Store them as dense ones.")
-    return model
-
-
-def _take_tensors(model: onnx.ModelProto, folder: Path | None, name: str) -> dict[str, NDArray]:
-    tensors = {}
-    for tensor in model.graph.initializer:
-        own = onnx.TensorProto()  # loading into the model would hold every tensor twice
-        own.CopyFrom(tensor)
-        _load_external_data(own, folder, name)
-        try:
-            tensors[tensor.name] = np.array(numpy_helper.to_array(own))
-        except (KeyError, TypeError, ValueError) as error:
-            raise Error(f"The tensor '{tensor.name}' of {name} is damaged: {error}") from None
-        tensor.CopyFrom(onnx.TensorProto(name=own.name, dims=own.dims, data_type=own.data_type))
-    for tensor in _tensors_in(model):
-        _load_external_data(tensor, folder, name)
-    return tensors
-
-
-def _tensors_in(message: Message) -> Iterator[onnx.TensorProto]:
-    if isinstance(message, onnx.TensorProto):
-        yield message
-    elif not isinstance(message, onnx.ValueInfoProto):
-        for field, value in message.ListFields():
-            if field.message_type:
-                for item in [value] if isinstance(value, Message) else value:
-                    yield from _tensors_in(item)
-
-
-def _load_external_data(tensor: onnx.TensorProto, folder: Path | None, name: str) -> None:
-    if not external_data_helper.uses_external_data(tensor):
-        return
-    if folder is None:
-        raise Error(f"{name} has external data that is not loaded. Give its path instead.")
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
-    if not (path := (folder / location).resolve()).is_relative_to(folder.resolve()):
+            model.ParseFromString(read_whole(source, limits.FILE_BYTES))
+        if not (model.graph.output and model.opset_import):
+            raise Error(
+                f"{name} is not an ONNX model, or is cut short: it has no outputs or no opset."
+            )
+        if model.graph.sparse_initializer:
+            raise UnsupportedError(f"{name} has sparse initializers. Store them as dense ones.")
+        limits.at_most(limits.NODES, len(model.graph.node), "nodes")
+        tensors = take_tensors(model, folder, name)
+        model = onnx.ModelProto.FromString(model.SerializeToString())  # frees the tensors' bytes
+    except (DecodeError, RecursionError):
         raise Error(
-            f"{name} keeps '{tensor.name}' in {location}, which leads outside the model's folder. "
-            "Data is read only from inside it."
-        )
-    try:
-        with path.open("rb") as data:
-            data.seek(int(entries.get("offset", 0)))
-            tensor.raw_data = data.read(min(int(entries.get("length", -1)), path.stat().st_size))
-    except (OSError, ValueError) as error:
-        raise Error(f"Cannot read the external data of {name}: {error}") from None
-    del tensor.external_data[:]
-    tensor.ClearField("data_location")
+            f"{name} is not an ONNX model, is cut short, or nests subgraphs too deeply."
+        ) from None
+    structure.check_growth(model)
+    return model, tensors

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tilegrad_compiler.capture.onnx_files import limits
 from tilegrad_compiler.core.dtypes import BOOL, FLOATS, INT64, NDArray
 from tilegrad_compiler.core.shapes import Dim, Symbol, fixed_shape
 from tilegrad_compiler.core.values import (
@@ -26,6 +27,7 @@ from tilegrad_compiler.core.values import (
     op,
 )
 from tilegrad_compiler.errors import Error, UnsupportedError
+from tilegrad_compiler.graph.nodes import Traced, ancestors, value_of
 
 Integers = Value | Sequence[int] | int
 """A setting that old opsets give as an attribute, and new ones as an input."""
@@ -54,7 +56,10 @@ class SizeFollower(Interpreter):
                     found = _on_symbols(operator, list(map(self.elements, inputs)), attributes)
                     return [self._holding(np.asarray(found, object), types[0])]
         with interpreting(self.inner):
-            return self.inner.apply(operator, inputs, attributes)
+            results = self.inner.apply(operator, inputs, attributes)
+        for y in results:  # a broadcast takes no memory yet, but whatever reads it would never end
+            limits.check_tensor(y, is_computed=isinstance(y, Array))
+        return results
 
     def elements(self, value: Value | None) -> NDArray:
         assert value is not None
@@ -64,6 +69,9 @@ class SizeFollower(Interpreter):
         return self._holding(np.array(symbol, object), Value((), INT64))
 
     def known(self, value: Value) -> NDArray | None:
+        nodes = ancestors([value.source]) if isinstance(value, Traced) else ()
+        for y in (y for node in nodes for y in node.outputs):  # finding out may compute them
+            limits.check_tensor(value_of(y), is_computed=True)
         return self.inner.known(value)
 
     def random_stream(self) -> tuple[Value, int]:
@@ -144,7 +152,8 @@ def dims(x: Integers) -> list[Dim]:
     follower = current_interpreter()
     if isinstance(follower, SizeFollower) and isinstance(x, Value) and x in follower.symbolic:
         return list(follower.symbolic[x].flat)
-    return [int(n) for n in elements(x).flat]
+    limits.at_most(limits.TURNS, (sizes := elements(x)).size, "numbers in a setting")
+    return [int(n) for n in sizes.flat]
 
 
 def integers(x: Integers) -> tuple[int, ...]:
@@ -160,5 +169,5 @@ def as_value(sizes: Sequence[Dim]) -> Value:
 def positions(count: Dim) -> Value:
     """0, 1, ... below `count`."""
     if isinstance(count, int):
-        return constant(np.arange(count))
+        return constant(np.arange(limits.table(count)))
     return op.CumSum(full((count,), 1, INT64), axis=0, reverse=False) - 1

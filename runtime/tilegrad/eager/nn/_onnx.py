@@ -15,10 +15,13 @@ from tilegrad.eager._core.types import DTYPES
 from tilegrad.eager._ops.interchange import as_tensor
 from tilegrad.eager.nn._module import Module
 from tilegrad.eager.nn._parameter import Parameter
-from tilegrad.interchange.writing import StrPath, write_model
+from tilegrad.interchange.writing import write_model
 from tilegrad_compiler.core.dtypes import FLOATS
+from tilegrad_compiler.core.shapes import fixed
 from tilegrad_compiler.core.values import Value
 from tilegrad_compiler.errors import Error
+from tilegrad_compiler.files import StrPath
+from tilegrad_compiler.memory import require_memory
 
 if TYPE_CHECKING:
     from tilegrad_compiler.capture.onnx_files.file import Source
@@ -97,7 +100,9 @@ class OnnxModule(Module):
 
         def run(*values: Value) -> list[Value]:
             wanted = [*file.outputs, *updates.values()]
-            return file.run(dict(zip(given, values, strict=True)), wanted, training)
+            results = file.run(dict(zip(given, values, strict=True)), wanted, training)
+            require_memory(sum(fixed(y.size) * y.dtype.itemsize for y in results), "The outputs")
+            return results
 
         results, count = call("onnx", run, *given.values()), len(file.outputs)
         for name, y in zip(file.outputs, results, strict=False):

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import partial
 from itertools import count
 from typing import Any
 
+from tilegrad_compiler.capture.onnx_files import limits
 from tilegrad_compiler.capture.onnx_files.meanings.table import meaning
 from tilegrad_compiler.capture.onnx_files.sizes import SizeFollower, elements, integers
 from tilegrad_compiler.core.dtypes import INT64
-from tilegrad_compiler.core.shapes import axis_of
+from tilegrad_compiler.core.shapes import axis_of, fixed
 from tilegrad_compiler.core.values import Value, constant, current_interpreter, interpreting
 from tilegrad_compiler.functions import shaping
 from tilegrad_compiler.operators.branching import branch
 from tilegrad_compiler.operators.control_flow import scan
 
 Subgraph = Callable[..., list[Any]]
+
+_turns_around = ContextVar("turns_around", default=1)
+"""The product of the turns that the enclosing loops are known to make."""
 
 
 @meaning("If")
@@ -33,13 +39,21 @@ def _if(condition: Value, then_branch: Subgraph, else_branch: Subgraph) -> list[
 
 
 @meaning("Loop")
-def _loop(limit: Value | None, going: Value | None, *state: Any, body: Subgraph) -> list[Any]:
+def _loop(
+    limit: Value | None, going: Value | None, *state: Any, body: Subgraph, can_break: bool
+) -> list[Any]:
     """Unrolled, since its turns may differ in their shapes."""
     is_conditional, going, turns = going is not None, going or constant(True), []
-    for turn in range(integers(limit)[0]) if limit else count():
-        if is_conditional and not elements(going).item():
+    most, around = integers(limit)[0] if limit else math.inf, _turns_around.get()
+    for turn in count():
+        if turn >= most or (is_conditional and not elements(going).item()):
             break
-        going, *results = body(constant(turn, INT64), going, *state)
+        total = around * (turn + 1 if is_conditional and can_break else most)
+        token = _turns_around.set(limits.at_most(limits.TURNS, total, "turns of a loop or more"))
+        try:
+            going, *results = body(constant(turn, INT64), going, *state)
+        finally:
+            _turns_around.reset(token)
         state = tuple(results[: len(state)])
         turns.append(results[len(state) :])
     return [*state, *map(shaping.stack, zip(*turns, strict=True))]
@@ -99,6 +113,9 @@ def _insert(items: list[Value], x: Value, at: Value | None = None) -> list[list[
 
 @meaning("SplitToSequence")
 def _split(x: Value, split: Value | None = None, *, axis: int, keepdims: int) -> list[list[Value]]:
+    if split is None or not split.ndim:
+        length = integers(split)[0] if split else 1
+        limits.at_most(limits.TURNS, fixed(x.shape[axis]) // length, "tensors in a sequence")
     if split is None:
         return [shaping.split(x, 1, axis) if keepdims else shaping.unbind(x, axis)]
     return [shaping.split(x, integers(split) if split.ndim else integers(split)[0], axis)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tilegrad_compiler.capture.onnx_files import limits
 from tilegrad_compiler.capture.onnx_files.meanings.table import covers, meaning
 from tilegrad_compiler.core.dtypes import FLOATS, widened
 from tilegrad_compiler.core.shapes import axis_of, fixed
@@ -141,6 +142,7 @@ def _lp_norm(x: Value, axis: int, p: int) -> Value:
 @promoting(1)
 def _local_response_norm(x: Value, size: int, alpha: float, beta: float, bias: float) -> Value:
     rest, channels = (0,) * (x.ndim - 2), fixed(x.shape[1])
+    limits.at_most(limits.TURNS, size, "channels in a window")
     squares = pad(x * x, ((size - 1) // 2, *rest), (size // 2, *rest))
     total = sum(narrow(squares, 1, i, i + channels) for i in range(size))
     return x / op.Pow(total * (alpha / size) + bias, beta)

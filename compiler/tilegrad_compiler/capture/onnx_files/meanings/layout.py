@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tilegrad_compiler.capture.onnx_files import limits
 from tilegrad_compiler.capture.onnx_files.meanings.table import (
     Fixed,
     covers,
@@ -60,6 +61,7 @@ def _constant_of_shape(shape: Value, value: NDArray | None = None) -> Value:
 @meaning("EyeLike")
 def _eye_like(x: Value, k: int, dtype: int = 0) -> Value:
     rows, columns = fixed_shape(x.shape)
+    limits.table(rows * columns)
     return constant(np.eye(rows, columns, k), element_type(dtype) if dtype else x.dtype)
 
 
@@ -69,7 +71,8 @@ def _range(start: Value, limit: Value, delta: Value) -> Value:
         count = dims(limit)[0]
         return positions(count if isinstance(count, Symbol) else max(count, 0)).cast(start.dtype)
     first, last, step = (elements(x).item() for x in (start, limit, delta))
-    return constant(np.arange(max(math.ceil((last - first) / step), 0)) * step + first, start.dtype)
+    count = limits.table(max(math.ceil((last - first) / step), 0))
+    return constant(np.arange(count) * step + first, start.dtype)
 
 
 @meaning("Reshape")
@@ -141,6 +144,7 @@ def _slice_along(x: Value, axis: int, start: Dim, end: Dim, step: int) -> Value:
     first, last, _ = slice(max(fixed(start), -size), fixed(end), step).indices(size)
     if step > 0:
         return narrow(x, axis, first, max(first, last), step)
+    limits.table((last - first) // step)
     return op.Gather(x, np.arange(first, last, step), axis=axis)
 
 
@@ -165,6 +169,7 @@ def _pad(
         if min(before, after) < 0:
             x = narrow(x, axis, max(-before, 0), fixed(x.shape[axis]) + min(after, 0))
         if mode != "constant" and max(before, after) > 0:
+            limits.table(fixed(x.shape[axis]) + max(before, 0) + max(after, 0))
             places, sides = np.arange(fixed(x.shape[axis])), (max(before, 0), max(after, 0))
             x = op.Gather(x, np.pad(places, sides, mode), axis=axis)  # type: ignore[call-overload]
     return x

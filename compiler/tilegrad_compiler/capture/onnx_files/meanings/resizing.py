@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tilegrad_compiler.capture.onnx_files import limits
 from tilegrad_compiler.capture.onnx_files.meanings.table import covers, meaning
 from tilegrad_compiler.capture.onnx_files.sizes import dims, elements
 from tilegrad_compiler.core.dtypes import FLOAT32, FLOATS, INT64, NDArray
@@ -94,14 +95,18 @@ def _resize(
         size = fixed(x.shape[axis])
         if (count, scale) == (size, 1) and not crops:
             continue
+        limits.table(count)
         at = _sources(coordinate_transformation_mode, size, count, scale, regions.get(axis, ()))
-        outside = outside | ((at < 0) | (at > size - 1)).reshape(-1, *[1] * (x.ndim - axis - 1))
+        if crops:
+            limits.table(outside.size * count)
+            outside = outside | ((at < 0) | (at > size - 1)).reshape(-1, *[1] * (x.ndim - axis - 1))
         if mode == "nearest":
             rounding = _ROUNDINGS[nearest_mode or ("floor" if scale > 1 else "ceil")]
             x = op.Gather(x, rounding(at).astype(INT64).clip(0, size - 1), axis=axis)
             continue
         stretch = max(1 / scale, 1) if antialias else 1
         reach = int(np.ceil(stretch * (2 if mode == "cubic" else 1)))
+        limits.table(count * 2 * reach)
         places = np.floor(at).astype(INT64)[:, None] + np.arange(1 - reach, reach + 1)
         weights = _kernel(mode, abs(places - at[:, None]) / stretch, cubic_coeff_a)
         weights = weights * ((places >= 0) & (places < size)) if exclude_outside else weights

@@ -1,8 +1,8 @@
 """How the meaning of an ONNX operator is written.
 
 A meaning takes the node's inputs by position and its attributes by name, with the defaults of the
-file's opset. It may also name `opset`, `training`, `outputs` (their count), and `readers`
-(the operators that take its result).
+file's opset. It may also name `opset`, `training`, `outputs` (their count), `readers`
+(the operators that take its result) and `can_break` (whether a loop's condition may change).
 """
 
 from __future__ import annotations
@@ -47,6 +47,7 @@ def covers(condition: object, form: str) -> None:
 
 
 def element_type(code: int) -> DType:
+    covers(code and code in onnx.TensorProto.DataType.values(), f"the type number {code}")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(code)
     covers(dtype in TYPES, f"the type {onnx.TensorProto.DataType.Name(code).lower()}")
     return dtype

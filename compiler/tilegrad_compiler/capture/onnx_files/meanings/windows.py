@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tilegrad_compiler.capture.onnx_files import limits
 from tilegrad_compiler.capture.onnx_files.meanings.table import covers, meaning
 from tilegrad_compiler.capture.onnx_files.sizes import integers, positions
 from tilegrad_compiler.core.shapes import fixed_shape, numel
@@ -33,6 +34,7 @@ def _windows(
 ) -> Windows:
     ones = (1,) * len(kernel_shape)
     windows = Windows(kernel_shape, strides or ones, pads or (0, 0) * len(ones), dilations or ones)
+    limits.at_most(limits.TABLE, math.prod(windows.spans), "elements in a window")
     if not auto_pad.startswith("SAME"):
         return windows
     sides = zip(fixed_shape(x.shape[2:]), windows.strides, windows.spans, strict=True)
@@ -116,6 +118,7 @@ def _average_pool(
     given = _windows(x, **geometry)
     windows = _with_last_window(given, x, ceil_mode)
     margins = list(zip(given.before, given.after, strict=True))
+    limits.table(math.prod(windows.padded(fixed_shape(x.shape[2:]))))
     counted = np.pad(np.ones(fixed_shape(x.shape[2:])), margins, constant_values=count_include_pad)
     beyond = tuple(b - a for a, b in zip(given.pads, windows.pads, strict=True))
     shares = replace(windows, pads=beyond).view(counted).mean(tuple(range(-windows.rank, 0)))
