@@ -12,7 +12,7 @@ from tilegrad_compiler.core.values import Value, constant, current_interpreter, 
 from tilegrad_compiler.errors import OutOfRangeError, UnsupportedError
 from tilegrad_compiler.functions.promotion import Scalable, as_value
 from tilegrad_compiler.functions.registry import function
-from tilegrad_compiler.operators.indexing import without_wraparound
+from tilegrad_compiler.operators.indexing import scattered, without_wraparound
 from tilegrad_compiler.operators.layout import narrow
 
 Indices = Sequence[Value | None]
@@ -48,9 +48,7 @@ def scatter_with(x: Value, dim: int, index: Value, src: Scalable, reduction: str
             updates = narrow(updates, i, 0, fixed(size))
     places = without_wraparound(index, rows.shape[axis])
     updates = updates.expand(*index.shape)
-    return op.ScatterElements(rows, places, updates, axis=axis, reduction=reduction).reshape(
-        *x.shape
-    )
+    return scattered(rows, places, updates, axis, reduction).reshape(*x.shape)
 
 
 @function()

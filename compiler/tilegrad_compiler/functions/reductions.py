@@ -12,7 +12,7 @@ from tilegrad_compiler.functions.indexing import at_least_1d
 from tilegrad_compiler.functions.promotion import promoting
 from tilegrad_compiler.functions.registry import function
 from tilegrad_compiler.functions.shaping import axes_of
-from tilegrad_compiler.operators.reductions import Axes, largest
+from tilegrad_compiler.operators.reductions import Axes, largest, sort_keys
 from tilegrad_compiler.operators.table import require
 
 Dims = int | Sequence[int] | None
@@ -193,10 +193,8 @@ def cumsum(x: Value, dim: int, dtype: DType | None = None) -> Value:
 def topk(
     x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Sequence[Value]:
-    """NaN ranks highest, as in PyTorch; onnxruntime's order for it is undefined."""
     rows, axis = at_least_1d(x), axis_of(dim, x.ndim)
-    keys = op.Where(op.IsNaN(rows), math.inf, rows) if x.dtype in FLOATS else rows
-    positions = apply("TopK", keys, k=(k,), axis=axis, largest=largest)[1]
+    positions = apply("TopK", sort_keys(rows, axis), k=(k,), axis=axis, largest=largest)[1]
     results = op.GatherElements(rows, positions, axis=axis), positions
     return results if x.ndim else [result.reshape() for result in results]
 

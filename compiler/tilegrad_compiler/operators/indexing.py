@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad_compiler.core.dtypes import INT32, INT64, NDArray
+from tilegrad_compiler.core.dtypes import FLOATS, INT32, INT64, NDArray
 from tilegrad_compiler.core.shapes import Dim, fixed, numel, replaced
 from tilegrad_compiler.core.values import Thunks, Value, full, op, zeros_like
 from tilegrad_compiler.errors import OutOfRangeError
+from tilegrad_compiler.operators.reductions import spoiled
 from tilegrad_compiler.operators.table import (
     composite,
     gradient,
@@ -22,6 +23,15 @@ from tilegrad_compiler.operators.table import (
 def without_wraparound(indices: Value, size: Dim) -> Value:
     """Sends negative indices out of range, for the operators where PyTorch refuses them."""
     return op.Where(indices < 0, size, indices)
+
+
+def scattered(x: Value, indices: Value, updates: Value, axis: int, reduction: str) -> Value:
+    """`ScatterElements`, but its maximum and minimum keep NaN, which onnxruntime's can lose."""
+    y = op.ScatterElements(x, indices, updates, axis=axis, reduction=reduction)
+    if reduction not in ("max", "min") or x.dtype not in FLOATS:
+        return y
+    old, new = (op.IsNaN(part).cast(INT32) for part in (x, updates))
+    return spoiled(y, op.ScatterElements(old, indices, new, axis=axis, reduction="add") > 0)
 
 
 def _require_indices(indices: Value) -> None:

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilegrad_compiler.core.dtypes import FLOATS, INT64, NDArray
+from tilegrad_compiler.core.dtypes import INT64, NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
 from tilegrad_compiler.core.values import Thunks, Value, full, op
+from tilegrad_compiler.operators.reductions import sort_keys
 from tilegrad_compiler.operators.table import composite, expansion, gradient, standard
 from tilegrad_compiler.operators.windows import Ints, Windows
 
@@ -52,9 +53,7 @@ def _max_pool_type(x: Value, **geometry: Ints) -> Sequence[Value]:
 
 def largest_of_windows(planes: Value, places: NDArray) -> Sequence[Value]:
     """For [batch, channels, elements] and places [windows, taps], maxima and where they lie."""
-    candidates = op.Gather(planes, places, axis=2)
-    if planes.dtype in FLOATS:
-        candidates = op.Where(op.IsNaN(candidates), np.inf, candidates)
+    candidates = op.Gather(sort_keys(planes, 2), places, axis=2)
     winners = op.ArgMax(candidates, axis=3).reshape(*planes.shape[:2], len(places))
     positions = op.Gather(
         places.ravel(), winners + np.arange(0, places.size, places.shape[1]), axis=0

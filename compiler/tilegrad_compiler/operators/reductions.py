@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad_compiler.core.dtypes import FLOATS, INT64, NDArray
+from tilegrad_compiler.core.dtypes import FLOATS, INT64, NDArray, float_limits
 from tilegrad_compiler.core.shapes import fixed, replaced
-from tilegrad_compiler.core.values import Thunks, Value, op, zeros_like
+from tilegrad_compiler.core.values import Thunks, Value, constant, op, zeros_like
 from tilegrad_compiler.operators.table import no_gradient, require, same_type, standard
 
 Axes = tuple[int, ...]
@@ -20,7 +20,26 @@ def largest(x: Value, axes: Axes, reduction: str = "ReduceMax") -> Value:
     result: Value = getattr(op, reduction)(x, axes=axes, keepdims=True)
     if x.dtype not in FLOATS:
         return result
-    return op.Where(op.IsNaN(x).cast(x.dtype).sum(axes) > 0, np.nan, result)
+    return spoiled(result, _has_nan(x, axes))
+
+
+def _has_nan(x: Value, axes: Axes) -> Value:
+    return op.IsNaN(x).cast(x.dtype).sum(axes) > 0
+
+
+def spoiled(x: Value, condition: Value) -> Value:
+    """NaN where the condition holds. It is a product, so that the gradient is NaN there too."""
+    return x * op.Where(condition, np.nan, constant(1, x.dtype))
+
+
+def sort_keys(x: Value, axis: int) -> Value:
+    """Ranks NaN above infinity, as PyTorch does. onnxruntime's order for it is undefined."""
+    if x.dtype not in FLOATS:
+        return x
+    ceiling = op.Where(
+        _has_nan(x, (axis,)), float(float_limits(x.dtype).max), constant(np.inf, x.dtype)
+    )
+    return op.Where(op.IsNaN(x), np.inf, op.Min(x, ceiling))
 
 
 def _reduced_type(x: Value, *, axes: Axes, keepdims: bool) -> Value:
