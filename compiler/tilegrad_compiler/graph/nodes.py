@@ -24,6 +24,7 @@ from tilegrad_compiler.errors import Error, UnsupportedError
 OPSET = 20
 IR_VERSION = 10
 DOMAIN = "tilegrad"
+_NO_ORIGIN = Origin()
 
 
 class Traced(Value):
@@ -41,16 +42,16 @@ class Traced(Value):
 
 def value_of(source: ir.Value) -> Value:
     """The one `Value` that stands for `source`; an `Array` if it is a constant."""
-    if "value" not in source.meta:
-        if source.const_value is not None:
-            source.meta["value"] = Array(source.const_value.numpy())
-        elif source.shape is None or source.dtype is None:
-            raise Error(f"The value {source.name} has no declared type.")
-        else:
-            dims = [d if isinstance(d, int) else Symbol.parse(str(d)) for d in source.shape]
-            Traced(source, Value(dims, source.dtype.numpy()))
-    value: Value = source.meta["value"]
-    return value
+    value: Value | None = source.meta.get("value")
+    if value is not None:
+        return value
+    if source.const_value is not None:
+        source.meta["value"] = value = Array(source.const_value.numpy())
+        return value
+    if source.shape is None or source.dtype is None:
+        raise Error(f"The value {source.name} has no declared type.")
+    dims = [d if isinstance(d, int) else Symbol.parse(str(d)) for d in source.shape]
+    return Traced(source, Value(dims, source.dtype.numpy()))
 
 
 def domain_of(operator: Operator) -> str:
@@ -58,7 +59,7 @@ def domain_of(operator: Operator) -> str:
 
 
 def origin_of(node: ir.Node) -> Origin:
-    origin: Origin = node.meta.get("origin", Origin())
+    origin: Origin = node.meta.get("origin", _NO_ORIGIN)
     return origin
 
 

@@ -16,25 +16,24 @@ _FOLDED_GROWTH = 4096  # elements; more than that is cheaper to fill at run time
 
 def remove_gradient_markers(graph: ir.Graph) -> None:
     def unmark(step: Step) -> Replacement:
-        if step.operator.name in MARKERS:
-            return step.operator.expand(step.inputs, step.attributes)
-        return None
+        return step.operator.expand(step.inputs, step.attributes)
 
-    rewrite(graph, unmark)
+    rewrite(graph, unmark, lambda node: node.op_type in MARKERS)
 
 
 def fold_constants(graph: ir.Graph) -> None:
+    def is_known(node: ir.Node) -> bool:
+        """A host call may have effects, or read what we cannot see."""
+        has_constants = all(x is None or x.const_value is not None for x in node.inputs)
+        return has_constants and node.op_type != "HostCall"
+
     def fold(step: Step) -> Replacement:
-        if step.operator.name == "HostCall":  # it may have effects, or read what we cannot see
-            return None
-        if not all(x is None or isinstance(x, Array) for x in step.inputs):
-            return None
         limit = _FOLDED_GROWTH + sum(x.data.size for x in step.inputs if isinstance(x, Array))
         if not all(isinstance(y.size, int) and y.size <= limit for y in step.outputs):
             return None
         return NUMPY.apply(step.operator, step.inputs, step.attributes)
 
-    rewrite(graph, fold)
+    rewrite(graph, fold, is_known)
 
 
 def merge_common_subexpressions(graph: ir.Graph) -> None:

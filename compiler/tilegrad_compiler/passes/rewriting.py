@@ -13,12 +13,19 @@ from tilegrad_compiler.graph.nodes import step_of
 Replacement = Value | Sequence[Value] | None
 
 
-def rewrite(graph: ir.Graph, rule: Callable[[Step], Replacement]) -> None:
-    """Puts what `rule` builds with `op` in the place of each node. New nodes are visited too."""
+def rewrite(
+    graph: ir.Graph,
+    rule: Callable[[Step], Replacement],
+    concerns: Callable[[ir.Node], bool] = lambda _: True,
+) -> None:
+    """Puts what `rule` builds with `op` in the place of each node. New nodes are visited too.
+
+    Reading a node as a step is most of a pass's time, so `concerns` picks those worth it.
+    """
     builder = GraphBuilder(graph)
     with interpreting(builder):
         for node in graph:
-            if node.outputs[0].is_graph_output():  # an Identity that holds a name
+            if not concerns(node) or node.outputs[0].is_graph_output():  # a name's holder
                 continue
             step = step_of(node)
             builder.cursor, builder.origin = node, step.origin

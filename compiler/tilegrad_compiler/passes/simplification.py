@@ -15,10 +15,9 @@ from tilegrad_compiler.passes.rewriting import rewrite
 
 def simplify(graph: ir.Graph) -> None:
     def apply_rule(step: Step) -> Value | None:
-        rule = _RULES.get(step.operator.name)
-        return rule(step, *step.inputs, **step.attributes) if rule else None
+        return _RULES[step.operator.name](step, *step.inputs, **step.attributes)
 
-    rewrite(graph, apply_rule)
+    rewrite(graph, apply_rule, lambda node: node.op_type in _RULES)
 
 
 def _operand(step: Step) -> Value:
