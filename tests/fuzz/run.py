@@ -1,0 +1,44 @@
+"""Judges random programs: `python -m tests.fuzz.run --seeds 0:5000`."""
+
+import argparse
+import collections
+import gc
+import sys
+import warnings
+
+import torch
+
+from tests.fuzz.comparison import judge, minimised
+from tests.fuzz.programs import generate
+
+
+def seeds(text):
+    first, _, end = text.partition(":")
+    return range(int(first), int(end or int(first) + 1))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=seeds, nargs="+", required=True, help="N, or FIRST:END")
+    parser.add_argument("--minimise", action="store_true", help="shrink each program that fails")
+    arguments, counts = parser.parse_args(), collections.Counter()
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    gc.set_threshold(50_000)  # by default, collecting takes a fifth of the time
+    for seed in (seed for span in arguments.seeds for seed in span):
+        verdict = judge(program := generate(seed))
+        counts[verdict.kind] += 1
+        if verdict.kind == "failed" and arguments.minimise:
+            print(program := minimised(program))
+            verdict = judge(program)
+        if verdict.kind != "agreed":
+            layers = " ".join(layer.name for layer in program.layers)
+            print(f"{seed} {verdict.kind} [{layers}] {verdict.reason}", flush=True)
+        if counts.total() % 100 == 0:
+            print(f"up to {seed}: {dict(counts)}", flush=True)
+    print(dict(counts))
+    return bool(counts["failed"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
