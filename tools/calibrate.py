@@ -38,6 +38,8 @@ from tilegrad_sim.targets.target import Target
 
 Row = dict[str, str]
 PRODUCTS = ("matmul", "conv", "fully_connected")
+SCORED = {*PRODUCTS, "pool", "reduce", "embedding", "lstm", "gru"}
+SCORED |= {"tile_add", "tile_cast", "tile_matmul", "matmul_compute_only"}
 TUNED: dict[str, tuple[float, ...]] = {
     "run_cycles": (4, 8, 16, 24),
     "transpose_bytes_per_cycle": (1.5, 2, 3, 4),
@@ -56,6 +58,7 @@ class Benchmark:
         self.inputs: list[Value] = []
 
     def build(self) -> FlatStep:
+        """Calls the method that the row's `op` names, and adds the row's other passes."""
         builder, passes = self.builder, self.row["passes"].split("+")
         with interpreting(builder):
             y = getattr(self, self.row["op"])(**json.loads(self.row["params"]))
@@ -70,6 +73,7 @@ class Benchmark:
         return flatten(builder.graph, ())
 
     def tensor(self, *shape: Any, among: list[Value] | None = None) -> Value:
+        """A new operand, which is also appended to `among`."""
         x = self.builder.input("x", Value(shape, np.dtype(self.row["dtype"])))
         (among if among is not None else []).append(x)
         return x
@@ -81,6 +85,7 @@ class Benchmark:
         self.builder.output(w.source.name + NEXT, new)
 
     def matmul(self, groups: int, m: int, k: int, n: int) -> Value:
+        """Its result is added to a total if the row's cycles include that."""
         y = self.tensor(groups, m, k) @ self.tensor(groups, k, n)
         if "scaled add" in self.row["cycles_include"]:
             self.step(total := self.tensor(*y.shape), y)
@@ -90,16 +95,19 @@ class Benchmark:
     def fully_connected(
         self, groups: int, batch: int, in_features: int, out_features: int
     ) -> Value:
+        """Without a bias."""
         x = self.tensor(groups, batch, in_features, among=self.inputs)
         return x @ self.tensor(groups, in_features, out_features, among=self.weights)
 
     def conv(self, batch: int, field: list[int], groups: int, **rest: Any) -> Value:
+        """Without a bias."""
         inputs, outputs = rest["in_channels_per_group"], rest["out_channels_per_group"]
         x = self.tensor(batch, groups * inputs, *field, among=self.inputs)
         w = self.tensor(groups * outputs, inputs, *rest["kernel"], among=self.weights)
         return op.Conv(x, w, group=groups, **_windows(**rest))
 
     def pool(self, pool: str, batch: int, channels: int, field: list[int], **rest: Any) -> Value:
+        """Takes the maximum, or else the average."""
         x, windows = self.tensor(batch, channels, *field, among=self.inputs), _windows(**rest)
         if pool == "max":
             return op.MaxPooling(x, **windows)
@@ -109,15 +117,18 @@ class Benchmark:
         )
 
     def reduce(self, shape: list[int], reduce_dims: list[int], operation: str) -> Value:
+        """The maximum, the sum, or the sum of squares."""
         x, reduction = self.tensor(*shape), op.ReduceMax if operation == "max" else op.ReduceSum
         x = x * x if operation == "square_add" else x
         return reduction(x, axes=tuple(reduce_dims), keepdims=False)
 
     def embedding(self, table_rows: int, row_width: int, indices: int) -> Value:
+        """Looks rows up in a table."""
         table = self.tensor(table_rows, row_width, among=self.weights)
         return op.Gather(table, self.builder.input("indices", Value((indices,), INT64)), axis=0)
 
     def lstm(self, batch: int, steps: int, in_features: int, hidden: int, **_: str) -> Value:
+        """One layer in one direction, without biases."""
         gates, states = {"lstm": (4, 2), "gru": (3, 1)}[self.row["op"]]
         x = self.tensor(steps * batch, in_features, among=self.inputs)
         w, u = (self.tensor(gates * hidden, n, among=self.weights) for n in (in_features, hidden))
@@ -183,6 +194,7 @@ class Score(NamedTuple):
 
 
 def score(rows: Iterable[Row], target_of: Callable[[str], Target] = Target.load) -> list[Score]:
+    """`target_of` gives the chip for a row's `target`."""
     scores = []
     for row in rows:
         cycles, memory = predict(row, target_of(row["target"]))
@@ -210,6 +222,7 @@ def baseline_errors(rows: Sequence[Row]) -> dict[int, float]:
 
 
 def mean_error(errors: Iterable[float | None]) -> float | None:
+    """The mean size of those that are known."""
     known = [abs(error) for error in errors if error is not None]
     return fmean(known) if known else None
 
@@ -242,6 +255,7 @@ def leave_families_out(rows: Sequence[Row]) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Prints the errors by family, and last as JSON."""
     parser = argparse.ArgumentParser(description="Scores the simulator against published figures.")
     parser.add_argument("file", type=Path)
     parser.add_argument("--leave-out", action="store_true", help="cross-validate the tuning too")
@@ -250,10 +264,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         rows = list(csv.DictReader(file))
     if given.leave_out:
         leave_families_out(rows)
-    is_known = {"tile_add", "tile_cast", "tile_matmul", "matmul_compute_only", *vars(Benchmark)}
-    for kind in sorted({row["op"] for row in rows} - is_known):
+    for kind in sorted({row["op"] for row in rows} - SCORED):
         print(f"Not scored, for there is no benchmark of it: {kind}")
-    scores = score(row for row in rows if row["op"] in is_known)
+    scores = score(row for row in rows if row["op"] in SCORED)
     baseline = baseline_errors(rows)
 
     groups = defaultdict(list)

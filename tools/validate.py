@@ -41,11 +41,15 @@ RUNS = (
 
 
 class TwoProducts(nn.Module):
+    """The program of Graphcore's profiling tutorial."""
+
     def forward(self, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+        """Multiplies from the left."""
         return a @ b @ c
 
 
 def options_of(row: Row, ipus: int) -> tilegrad.Options:
+    """The row's chip and memory proportions."""
     shares = json.loads(row["available_memory_proportion"] or "[0.15]")
     options = tilegrad.Options().ipuTarget(row["chip"])
     return options.setAvailableMemoryProportion(
@@ -54,6 +58,7 @@ def options_of(row: Row, ipus: int) -> tilegrad.Options:
 
 
 def predict_fit(row: Row) -> tilegrad.Report:
+    """The report for a row that says only whether a program fits."""
     with torch.device("meta"):
         if row["model"].startswith("resnext50"):
             model: nn.Module = resnet.ResNet50(groups=32, checkpoints=()).eval()
@@ -104,6 +109,7 @@ def predict_training(row: Row) -> tuple[tilegrad.Report, float]:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Prints published beside predicted, and last a summary as JSON."""
     parser = argparse.ArgumentParser(description="Predicts published runs of whole models.")
     parser.add_argument("file", type=Path)
     parser.add_argument("--all", action="store_true", help="every run, not the manual's eleven")

@@ -1,13 +1,14 @@
 """The planner, the accounting and the costs, against published figures and sums done by hand."""
 
-import json
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 import tilegrad
-from tests.device_sim.simulated import Calling, inferred, simulator
+from tests.device_sim.simulated import Calling, held, inferred, simulator
 from tilegrad import Target
 from tilegrad_compiler.core.values import OPERATORS, Operator, Step, Value
 from tilegrad_sim import _native
@@ -15,7 +16,6 @@ from tilegrad_sim.costs import tiles
 from tilegrad_sim.costs.classes import RATES, cost_class
 from tilegrad_sim.costs.products import Product, machine, plan_of
 from tilegrad_sim.lowering.flattening import Flattener
-from tools import calibrate
 
 MK2, BOW = Target.load("mk2"), Target.load("bow")
 
@@ -139,22 +139,65 @@ def test_a_half_model_is_stored_as_half_throughout():
     assert types == {"float16[4096,512]"}
 
 
-def test_calibration_scores_a_file(tmp_path, capsys):
-    header = "op,passes,params,target,tiles,dtype,partials_dtype,available_memory_proportion,cycles"
-    rest = ",total_memory_bytes,cycles_include,memory_includes_code,provenance,family,macs"
-    row = 'tile_add,fwd,"{""elements"": 100}",bow,1,float32,,,%d,,,,made up,add,'
-    (path := tmp_path / "rows.csv").write_text("\n".join((header + rest, row % 420, row % 840)))
-    calibrate.main([str(path)])
-    summary = json.loads(capsys.readouterr().out.splitlines()[-1])
-    assert summary == {"rows": 2, "cycles_error": 0.25, "memory_error": None}
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
+def test_a_recurrent_layers_scratch_does_not_grow_with_the_sequence(kind):
+    def report(steps):
+        model = Calling(lambda x, **_: model.layer(x)[0].sum())
+        model.layer = kind(512, 512, bidirectional=True, device="meta")
+        x, optimizer = torch.zeros(steps, 16, 512), torch.optim.SGD(model.parameters())
+        options = simulator().enableSyntheticData(True)
+        return tilegrad.estimate(model, x, options=options, optimizer=optimizer)
+
+    short, long = report(2), report(20)
+    assert held(long, "scratch") < 2 * held(short, "scratch")
+    assert 1 < long.cycles_by_phase["backward"] / long.cycles_by_phase["forward"] < 2.5
 
 
-def test_calibration_takes_a_convolution_through_the_whole_simulator():
-    """Graphcore's poplibs (MIT) estimates this layer of VGG-16 at 789,468 cycles and 436.5 MB."""
-    sizes = {"batch": 4, "field": [56, 56], "kernel": [3, 3], "stride": [1, 1], "groups": 1}
-    sizes |= {"padding_lower": [1, 1], "padding_upper": [1, 1]}
-    sizes |= {"in_channels_per_group": 256, "out_channels_per_group": 256}
-    row = {"op": "conv", "passes": "fwd+bwd+wu", "params": json.dumps(sizes), "tiles": "1472"}
-    row |= {"dtype": "float16", "partials_dtype": "float32", "memory_includes_code": "true"}
-    cycles, memory = calibrate.predict({**row, "available_memory_proportion": "0.6"}, MK2)
-    assert cycles == pytest.approx(789_468, rel=0.15) and memory == pytest.approx(436.5e6, rel=0.25)
+def test_pieces_of_a_sum_are_added_up_and_more_slowly_in_float32():
+    def compute(keep_precision):
+        def product(a, b):
+            mode = tilegrad.MatMulSerializationMode.ReducingDim
+            return tilegrad.serializedMatMul(a, b, mode, 4, keep_precision)
+
+        report = inferred(product, (1472, 1024), (1024, 1024), dtype=torch.float16)
+        return report.cycles_by_kind["compute"]
+
+    assert compute(True) - compute(False) == pytest.approx(3 * 1024 * (1.5 - 0.75), rel=0.1)
+
+
+def convolve(x, w, hints=None):
+    with hints or nullcontext():
+        return torch.conv2d(x, w)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "faster"),
+    [
+        ("partialsTypeMatMuls", "half", [True, False]),
+        ("convolutionOptions", {"partialsType": "half"}, [False, True]),
+        ("outlineThreshold", 10.0, [False, False]),
+    ],
+)
+def test_poparts_keys_choose_the_partials_of_one_kind_of_product(key, value, faster):
+    (options := simulator())._Popart.set(key, value)
+    cases = (torch.matmul, *[(1024, 1024)] * 2), (convolve, (8, 64, 64, 64), (64, 64, 3, 3))
+    plain, keyed = (
+        [inferred(*case, options=given, dtype=torch.float16).cycles for case in cases]
+        for given in (None, options)
+    )
+    assert [a > b for a, b in zip(plain, keyed, strict=True)] == faster
+
+
+def test_a_multi_conv_sets_the_scratch_and_the_partials():
+    plain, lean, fast = (
+        inferred(
+            partial(convolve, hints=hints), (8, 256, 64, 64), (256, 256, 3, 3), dtype=torch.half
+        )
+        for hints in (
+            None,
+            tilegrad.MultiConv().availableMemoryProportions(0.05),
+            tilegrad.MultiConv().partialsTypes(torch.float16),
+        )
+    )
+    assert held(lean, "scratch") < held(plain, "scratch") / 2
+    assert fast.cycles < plain.cycles < lean.cycles

@@ -8,6 +8,8 @@ from tilegrad_compiler.core.values import Operator
 
 
 class CostClass(Enum):
+    """How an operator's cycles and scratch are worked out."""
+
     VIEW = auto()
     """Another name for elements that stay where they are."""
     ELEMENTWISE = auto()
@@ -76,6 +78,7 @@ _CLASSES = {name: kind for kind, names in _NAMES.items() for name in names.split
 
 
 def cost_class(operator: Operator) -> CostClass | None:
+    """None for an operator that is costed through its expansion."""
     if operator.name.endswith("Update") and operator.expansion:
         return CostClass.UPDATE
     return _CLASSES.get(operator.name)

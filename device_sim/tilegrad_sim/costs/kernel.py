@@ -17,17 +17,22 @@ class Cycles(NamedTuple):
 
     @property
     def total(self) -> float:
+        """Of all kinds."""
         return sum(self)
 
     def plus(self, other: Cycles) -> Cycles:
+        """The sum, kind by kind."""
         return Cycles(*(a + b for a, b in zip(self, other, strict=True)))
 
     def times(self, factor: float) -> Cycles:
+        """Each kind scaled."""
         return Cycles(*(a * factor for a in self))
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """The time that something takes, and the memory that it needs meanwhile."""
+
     cycles: Cycles = field(default_factory=Cycles)
     scratch: int = 0
     """Bytes on each of `tiles` tiles while it runs."""
@@ -36,6 +41,7 @@ class Kernel:
     """Exchanges are timed at compile time, so each needs code of its own."""
 
     def then(self, other: Kernel) -> Kernel:
+        """This one and then the other, which reuses the scratch."""
         larger = max(self, other, key=lambda kernel: kernel.scratch)
         exchanges = self.exchanges + other.exchanges
         return Kernel(self.cycles.plus(other.cycles), larger.scratch, larger.tiles, exchanges)
@@ -46,8 +52,10 @@ class Kernel:
         return replace(self.then(other), scratch=self.scratch + other.scratch, tiles=tiles)
 
     def repeated(self, count: float) -> Kernel:
+        """In a loop, which adds neither scratch nor code."""
         return replace(self, cycles=self.cycles.times(count))
 
 
 def divide_up(a: int, b: int) -> int:
+    """`a / b`, rounded up."""
     return -(-a // b)

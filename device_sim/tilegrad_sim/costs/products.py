@@ -34,6 +34,7 @@ class Product(NamedTuple):
 
     @property
     def macs(self) -> int:
+        """The number of multiply-accumulates."""
         return math.prod((*self[:4], *self.field, *self.kernel))
 
 
@@ -64,16 +65,30 @@ def has_half_partials(step: Step, kinds: Collection[str]) -> bool:
     return ("conv" if step.operator.name.startswith("Conv") else "matmul") in kinds
 
 
-def serialized(step: Step, product: Product) -> tuple[Product, int]:
-    """One piece of what `serializedMatMul` splits, and their number."""
-    mode, factor, _ = dict(step.origin.hints).get("serialization", ("", 1, False))
+class Pieces(NamedTuple):
+    """A product that is done as `number` equal ones in turn."""
+
+    product: Product
+    number: int
+    are_terms: bool
+    """Whether their results are added up, rather than laid side by side."""
+    keep_precision: bool
+
+
+def serialized(step: Step, product: Product) -> Pieces:
+    """Splits a product as `serializedMatMul` asks, or by the time steps of a recurrent layer."""
+    hints = dict(step.origin.hints)
+    mode, count, keep_precision = hints.get("serialization", ("", 1, False))
     sizes = {"batch": product.batch, "inputs": product.inputs, "outputs": product.outputs}
     axis = {"input_channels": "batch", "reducing_dim": "inputs"}.get(mode, "outputs")
-    if step.origin.phase != "forward":  # a gradient has the same sizes in other places
-        axis = max(sizes, key=lambda name: (sizes[name] % factor == 0, sizes[name]))
-    sizes[axis] = divide_up(sizes[axis], factor)
+    if "time_steps" in hints:
+        count, axis = hints["time_steps"], "inputs" if step.attributes["transA"] else "batch"
+    elif step.origin.phase != "forward":  # a gradient has the same sizes in other places
+        axis = max(sizes, key=lambda name: (sizes[name] % count == 0, sizes[name]))
+    sizes[axis] = divide_up(sizes[axis], count)
     batch, inputs, outputs = sizes.values()
-    return product._replace(batch=batch, inputs=inputs, outputs=outputs), factor
+    piece = product._replace(batch=batch, inputs=inputs, outputs=outputs)
+    return Pieces(piece, count, axis == "inputs", keep_precision)
 
 
 def _pair(sizes: tuple[int, ...]) -> Pair:
@@ -109,10 +124,12 @@ def machine(target: Target, width: int, partials: int) -> _native.Machine:
 def plan_of(
     target: Target, product: Product, width: int, partials: int, proportion: float
 ) -> _native.Plan:
+    """The fastest split whose scratch is within `proportion` of a tile, or else the leanest."""
     limit = int(proportion * target.tile_bytes)
     return _native.plan_product(machine(target, width, partials), _native.Product(*product), limit)
 
 
 def kernel_of(plan: _native.Plan) -> Kernel:
+    """The cost of following a plan."""
     cycles = Cycles(plan.multiply + plan.reduce, plan.exchange, plan.sync)
     return Kernel(cycles, plan.scratch, plan.tiles, exchanges=2 + (plan.input_split > 1))

@@ -26,6 +26,7 @@ def share(size: int, tiles: int) -> int:
 
 
 def compute(target: Target, cycles: float) -> Kernel:
+    """One launch of a kernel that works for so many cycles."""
     return Kernel(Cycles(compute=target.launch_cycles + cycles))
 
 
@@ -44,6 +45,7 @@ def rearrange(target: Target, size: int, turned: bool = False) -> Kernel:
 
 
 def elementwise(target: Target, elements: int, tiles: int, rate: float) -> Kernel:
+    """`rate` is in cycles per element."""
     return compute(target, divide_up(elements, tiles) * rate)
 
 

@@ -23,6 +23,7 @@ from tilegrad_compiler.errors import UnsupportedError
 from tilegrad_compiler.graph.nodes import steps_of, value_of
 from tilegrad_compiler.training.program import NEXT
 from tilegrad_sim.costs.classes import cost_class
+from tilegrad_sim.lowering.recurrence import gradient_from_gates, with_stepwise_products
 
 
 class FlatStep(NamedTuple):
@@ -57,19 +58,22 @@ def one_turn(body: Routine, wanted: Sequence[bool]) -> FlatStep:
 
 
 class Flattener(Interpreter):
+    """Collects in `steps` the operators with a cost class that its input comes to."""
+
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self._seen: dict[Hashable, Sequence[Value]] = {}
         self._constants: dict[Hashable, Value] = {}
 
     def apply(self, operator: Operator, inputs: Inputs, attributes: Attributes) -> Sequence[Value]:
+        """Adds one step of an expansion."""
         return self._add(operator, inputs, attributes, None)
 
-    def replay(self, steps: Iterable[Step], outputs: Sequence[Value]) -> list[Value]:
+    def replay(self, steps: Sequence[Step], outputs: Sequence[Value]) -> list[Value]:
         """Flattens the steps, and gives what stands for `outputs` afterwards."""
         renamed: dict[Value, Value] = {}
         with interpreting(self):
-            for step in steps:
+            for step in with_stepwise_products(steps):
                 self.origin = step.origin
                 inputs = [x and renamed.get(x, x) for x in step.inputs]
                 results = self._add(step.operator, inputs, step.attributes, step.outputs)
@@ -85,6 +89,8 @@ class Flattener(Interpreter):
     ) -> Sequence[Value]:
         if operator.name == "After":  # merges the CPU's recomputation away: the IPU has its own
             return [x for x in inputs[:1] if x]
+        if operator.name == "RecurrenceGrad":
+            return gradient_from_gates(*inputs, **attributes)  # type: ignore[arg-type]
         if cost_class(operator) is None:
             if operator.expansion is None:
                 raise UnsupportedError(
@@ -119,6 +125,7 @@ def _unchanged(name: str, inputs: Inputs, y: Value) -> Value | None:
 
 
 def needed(steps: Sequence[Step], outputs: Iterable[Value]) -> list[Step]:
+    """The steps on which the outputs depend."""
     wanted: set[Value | None] = set(outputs)
     kept = []
     for step in reversed(steps):

@@ -11,7 +11,7 @@ from tilegrad_compiler.core.shapes import fixed, fixed_shape
 from tilegrad_compiler.core.values import Array, Origin, Step, Value
 from tilegrad_compiler.graph.builder import RANDOM_STATE
 from tilegrad_sim.costs import tiles
-from tilegrad_sim.costs.classes import CostClass, cost_class
+from tilegrad_sim.costs.classes import RATES, CostClass, cost_class
 from tilegrad_sim.costs.kernel import Kernel
 from tilegrad_sim.costs.products import (
     has_half_partials,
@@ -34,6 +34,8 @@ _IN_PLACE = (CostClass.ELEMENTWISE, CostClass.UPDATE)
 
 
 class View(NamedTuple):
+    """A tensor as a reshape, transpose or slice shows it."""
+
     tensor: Tensor
     path: Hashable = ()
     """The permutations and slices that lead to it."""
@@ -70,6 +72,7 @@ class _Mapper:
         self.makers: dict[Tensor, Task] = {}
 
     def add(self, step: Step) -> None:
+        """Maps a step's results, and adds its task if it has any work."""
         self._origin, self._place = step.origin, self._place_of(step.origin)
         kind, name, y = cost_class(step.operator), step.operator.name, step.outputs[0]
         if name == "Shape" or not any(map(count, step.outputs)):
@@ -96,6 +99,7 @@ class _Mapper:
         self._emit(name, kernel, reads, writes, code).in_place = kind in _IN_PLACE
 
     def view(self, x: Value) -> View:
+        """Where a value lies. One that no step makes is mapped at its first use."""
         if x not in self.views:
             if x in self._step.arguments:
                 tensor = self._tensor(x, self._step.arguments[x], Role.INPUT)
@@ -110,6 +114,7 @@ class _Mapper:
         return self.views[x]
 
     def overwrite(self, old: Value, new: Value) -> None:
+        """Lets the next value of some state take the old one's place."""
         if old in self.views and (written := self.view(new).tensor) in self.makers:
             written.replaces = self.views[old].tensor
 
@@ -214,14 +219,14 @@ class _Mapper:
 
     def _product(self, step: Step, views: Sequence[View], y: Tensor) -> Kernel:
         whole, turns = product_of(step)
-        product, pieces = serialized(step, whole)
-        settings, hints = self._settings, dict(step.origin.hints)
+        pieces = serialized(step, whole)
+        product, settings, hints = pieces.product, self._settings, dict(step.origin.hints)
         width = max(2, self._width(step.outputs[0]))
         partials = 2 if width == 2 and has_half_partials(step, settings.half_partials) else 4
         proportion = settings.proportions.get(self._place.ipu, DEFAULT_PROPORTION)
         proportion = hints.get("available_memory", proportion)
         plan = plan_of(self._target, product, width, partials, proportion)
-        kernel = kernel_of(plan).repeated(pieces)
+        kernel = kernel_of(plan).repeated(pieces.number)
         for side, (x, view, turn) in enumerate(zip(operands(step), views, turns, strict=False)):
             tensor, turned = view.tensor, turn != view.turned
             if tensor.layout is None:  # it is stored as its first product likes it
@@ -234,10 +239,15 @@ class _Mapper:
             size = self._costs.size(step.outputs[0] if product.transposed else operands(step)[0])
             kernel = kernel.then(tiles.rearrange(self._target, size, turned=True))
         y.layout, y.tiles = product, min(y.tiles, plan.tiles)
-        if len(views) > 2:  # the bias
-            add = tiles.elementwise(self._target, y.elements, y.tiles, 0.375 * width)
-            kernel = kernel.then(add)
-        return kernel
+        if pieces.are_terms and pieces.number > 1:
+            kernel = kernel.then(
+                self._addition(y, pieces.keep_precision).repeated(pieces.number - 1)
+            )
+        return kernel.then(self._addition(y)) if len(views) > 2 else kernel  # the bias
+
+    def _addition(self, y: Tensor, in_float32: bool = False) -> Kernel:
+        rate = RATES["Add"][in_float32 or y.size > 2 * y.elements]
+        return tiles.elementwise(self._target, y.elements, y.tiles, rate)
 
     def _loop(self, step: Step, writes: Sequence[Tensor]) -> Kernel:
         """One turn's tasks, times the turns. The most that a turn holds counts as scratch."""

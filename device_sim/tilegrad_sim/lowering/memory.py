@@ -33,6 +33,8 @@ class Allocation(NamedTuple):
 
 @dataclass
 class Memory:
+    """Each tile's peak and its step, and each step's fullest tile and total, in bytes."""
+
     tasks: Sequence[Task]
     allocations: Sequence[Allocation]
     tile_peaks: NDArray
@@ -41,6 +43,7 @@ class Memory:
     total_by_step: NDArray
 
     def held(self, tile: int, step: int) -> list[Allocation]:
+        """What is on a tile during a step."""
         count = len(self.tile_peaks)
         live = (a for a in self.allocations if a.start <= step < a.stop)
         return [a for a in live if (tile - a.first_tile) % count < a.tiles]
@@ -60,6 +63,7 @@ def code_bytes(tasks: Sequence[Task], settings: Settings) -> int:
 
 
 def account(tasks: Sequence[Task], settings: Settings) -> Memory:
+    """Lays out what one IPU's tasks need, and adds it up."""
     count, steps = settings.compute_target.tiles, max(len(tasks), 1)
     code = Tensor("code", (), "", 0, count, Role.CODE, Origin())
     allocations = [Allocation(0, steps, 0, count, code_bytes(tasks, settings), code)]

@@ -20,18 +20,23 @@ _IN_A_SCALED_ADD = frozenset({"Add", "Sub", "Mul", "Where", "Cast"})
 
 
 def count(x: Value) -> int:
+    """The number of elements."""
     return fixed(x.size)
 
 
 def operands(step: Step) -> list[Value]:
+    """The inputs that are given."""
     return [x for x in step.inputs if x is not None]
 
 
 def in_turn(kernels: Iterable[Kernel]) -> Kernel:
+    """One kernel after another."""
     return reduce(Kernel.then, kernels, Kernel())
 
 
 class Costs:
+    """Called with a step of any class but products and loops, it gives the kernel."""
+
     def __init__(self, target: Target, width: Widths) -> None:
         self._target, self._width = target, width
         self._rules: dict[CostClass | None, Callable[[Step], Kernel]] = {
@@ -52,9 +57,11 @@ class Costs:
         return self._rules[cost_class(step.operator)](step)
 
     def size(self, x: Value) -> int:
+        """In bytes, as it is stored."""
         return count(x) * self._width(x)
 
     def elementwise(self, step: Step, held_by: int = 0) -> Kernel:
+        """On the `held_by` tiles of the result, or on as many as its size suggests."""
         target, y, name = self._target, step.outputs[0], step.operator.name
         held_by = held_by or tiles.spread(target, self.size(y))
         rates = RATES[name]

@@ -16,12 +16,16 @@ PERSISTENT = frozenset({Role.WEIGHT, Role.OPTIMIZER, Role.ACCUMULATOR, Role.CONS
 
 
 class Place(NamedTuple):
+    """A stage, counted from 0, and its IPU within a replica."""
+
     stage: int = 0
     ipu: int = 0
 
 
 @dataclass(eq=False)
 class Tensor:
+    """Memory that is spread over tiles."""
+
     name: str
     shape: tuple[int, ...]
     dtype: str
@@ -40,18 +44,23 @@ class Tensor:
 
     @property
     def elements(self) -> int:
+        """Their number."""
         return math.prod(self.shape)
 
     @property
     def storage(self) -> Tensor:
+        """The tensor whose memory this one occupies."""
         return self.replaces or self
 
     def copy(self, role: Role) -> Tensor:
+        """One like it, in memory of its own."""
         return replace(self, role=role, checkpoint=False, replaces=None)
 
 
 @dataclass(eq=False)
 class Task:
+    """A kernel at its place in the program."""
+
     name: str
     kernel: Kernel
     reads: tuple[Tensor, ...]
@@ -66,10 +75,12 @@ class Task:
 
 
 def producers(tasks: Iterable[Task]) -> dict[Tensor, Task]:
+    """The task that writes each tensor."""
     return {tensor: task for task in tasks for tensor in task.writes}
 
 
 def readers(tasks: Iterable[Task]) -> dict[Tensor, list[Task]]:
+    """The tasks that read each tensor, in order."""
     found: dict[Tensor, list[Task]] = {}
     for task in tasks:
         for tensor in dict.fromkeys(task.reads):
