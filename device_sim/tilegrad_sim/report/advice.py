@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from tilegrad_sim.costs.classes import PRODUCTS
 from tilegrad_sim.costs.kernel import Cycles
 from tilegrad_sim.lowering.tasks import RECOMPUTE
-from tilegrad_sim.pods.pipeline import UPDATE_SLOT
+from tilegrad_sim.pods.pipeline import UPDATE_SLOT, Pipeline
 from tilegrad_sim.report.report import IpuMemory
 from tilegrad_sim.report.text import in_bytes
 from tilegrad_sim.settings import DEFAULT_PROPORTION, Location, Role
@@ -17,17 +17,18 @@ _NOTABLE = 0.1  # of the memory or the time
 
 
 def advise(simulation: Simulation, memory: Sequence[IpuMemory], cycles: Cycles) -> list[str]:
+    """Sentences for the report: on memory if the step does not fit, and else on speed."""
     pipeline = simulation.pipeline
+    needed = []
     if pipeline.overlaps and pipeline.micro_batches < pipeline.slots:
-        count = "gradientAccumulation" if pipeline.is_training else "deviceIterations"
-        needed = [f"This pipeline compiles only if {count} is at least {pipeline.slots}."]
-    else:
-        needed = []
+        needed = [
+            f"This pipeline compiles only if {_count(pipeline)} is at least {pipeline.slots}."
+        ]
     if simulation.fits:
         return [*needed, *_for_speed(simulation, cycles)]
     fullest = max(memory, key=lambda ipu: ipu.peak_tile_bytes)
     if not fullest.tiles_over:
-        return ["Streaming memory is full. Shard what is off chip, or use more IPUs."]
+        return [*needed, "Streaming memory is full. Shard what is off chip, or use more IPUs."]
     remedies = sorted(_for_memory(simulation, fullest), reverse=True)
     return [
         *needed,
@@ -38,6 +39,11 @@ def advise(simulation: Simulation, memory: Sequence[IpuMemory], cycles: Cycles) 
         ),
         "tilegrad.plan(model, *inputs, ipus=...) searches for a split over several IPUs that fits.",
     ]
+
+
+def _count(pipeline: Pipeline) -> str:
+    """The option that sets the number of micro-batches."""
+    return "gradientAccumulation" if pipeline.is_training else "deviceIterations"
 
 
 def _is_single_precision(simulation: Simulation) -> bool:
@@ -56,10 +62,8 @@ def _for_memory(simulation: Simulation, memory: IpuMemory) -> Iterator[tuple[int
     if lower >= 0.025 and memory.step_name.startswith(PRODUCTS):
         option = f'setAvailableMemoryProportion({{"IPU{memory.ipu}": {lower:.2f}}})'
         yield held(Role.SCRATCH), "Scratch takes", f"{option} makes products use less."
-    remedy = "Halve the micro-batch and double gradientAccumulation"
-    if not simulation.pipeline.is_training:
-        remedy = "Halve the micro-batch and double deviceIterations"
-    elif not any(task.phase == RECOMPUTE for task in simulation.tasks):
+    remedy = f"Halve the micro-batch and double {_count(simulation.pipeline)}"
+    if simulation.pipeline.is_training and all(t.phase != RECOMPUTE for t in simulation.tasks):
         remedy += ", or put recomputationCheckpoint between layers"
     flowing = held(Role.SCRATCH) * (not memory.step_name.startswith(PRODUCTS))
     flowing += held(Role.ACTIVATION, Role.GRADIENT, Role.INPUT)
@@ -85,7 +89,7 @@ def _for_speed(simulation: Simulation, cycles: Cycles) -> Iterator[str]:
     busy = dict.fromkeys(simulation.memory, 0.0)
     for (ipu, slot), work in simulation.work_cycles.items():
         busy[ipu] += work * (slot != UPDATE_SLOT)
-    count = "gradientAccumulation" if pipeline.is_training else "deviceIterations"
+    count = _count(pipeline)
     if pipeline.overlaps:
         ramp = (pipeline.slots - 1) / (pipeline.micro_batches + pipeline.slots - 1)
         if ramp > _NOTABLE:

@@ -12,17 +12,33 @@ from typing import NamedTuple
 
 import jinja2
 
+from tilegrad_sim.costs.kernel import Cycles
+from tilegrad_sim.lowering.tasks import BACKWARD, FORWARD, RECOMPUTE, UPDATE
 from tilegrad_sim.report import text
 from tilegrad_sim.report.report import Report, Span
+from tilegrad_sim.settings import Role
 
 WIDTH, HEIGHT = 1000, 100
 """The coordinates of every chart, which the page stretches."""
 _SHOWN_REPEATS = 3
 _SHOWN_LAYERS = 12
 _SHOWN_IPUS = 16
+_LEAST_SHARE = 0.005  # of the cycles, for a layer to be listed
+_COLOURS = {
+    name: number
+    for names in (
+        Cycles._fields,
+        (FORWARD, BACKWARD, f"{FORWARD} and {BACKWARD}", UPDATE, RECOMPUTE),
+        [role.value for role in Role],
+    )
+    for number, name in enumerate(names)
+}
+"""A name has one colour in every chart and every report."""
 
 
 class Bar(NamedTuple):
+    """A span's place in the timeline."""
+
     span: Span
     left: float
     width: float
@@ -30,11 +46,12 @@ class Bar(NamedTuple):
 
 
 def render(report: Report) -> str:
+    """The whole HTML document."""
     source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(
         bytes=text.in_bytes,
-        seconds=text.in_seconds,
+        seconds=lambda seconds: text.in_seconds(seconds).replace("us", "\N{MICRO SIGN}s"),
         count="{:,.0f}".format,
         percent="{:.0%}".format,
         short=lambda place: place.partition(": ")[0].rpartition("/")[2],
@@ -45,7 +62,8 @@ def render(report: Report) -> str:
     return environment.from_string(source).render(
         report=report,
         verdict=text.verdict(report),
-        headline=text.fullest_tile(report),
+        reason=text.reason(report),
+        colours=_COLOURS,
         top=top,
         area=lambda values: _area(values, top),
         ipus=sorted(by_fullness[:_SHOWN_IPUS], key=lambda memory: memory.ipu),
@@ -85,7 +103,8 @@ def _layers(report: Report) -> list[tuple[str, int]]:
             for pattern, layers in members.items()
         }
     )
-    shown = totals.most_common(_SHOWN_LAYERS)
+    least = _LEAST_SHARE * report.cycles
+    shown = [(name, n) for name, n in totals.most_common(_SHOWN_LAYERS) if n >= least]
     rest = report.cycles - sum(cycles for _, cycles in shown)
     return [*shown, ("all others", rest)] if rest else shown
 

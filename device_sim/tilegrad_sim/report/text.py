@@ -11,6 +11,7 @@ _LISTED = 5
 
 
 def in_bytes(size: float) -> str:
+    """With a decimal unit."""
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size >= scale:
             return f"{size / scale:.1f} {unit}"
@@ -18,16 +19,25 @@ def in_bytes(size: float) -> str:
 
 
 def in_seconds(seconds: float) -> str:
+    """With a unit, to three digits."""
     unit, scale = next((u for u in (("s", 1), ("ms", 1e-3)) if seconds >= u[1]), ("us", 1e-6))
     return f"{seconds / scale:.3g} {unit}" if seconds < 1000 else f"{seconds:,.0f} s"
 
 
 def verdict(report: Report) -> str:
+    """Whether it fits, and on what."""
     chips = f"{report.ipus} {report.target} IPU{'s' * (report.ipus > 1)}"
     return f"Fits on {chips}" if report.fits else f"Does not fit on {chips}"
 
 
-def fullest_tile(report: Report) -> str:
+def reason(report: Report) -> str:
+    """For the verdict: the fullest tile, unless it is only streaming memory that overflows."""
+    if not report.fits and report.peak_tile_bytes <= report.tile_bytes:
+        memory = max(report.memory, key=lambda ipu: ipu.streaming_bytes)
+        return (
+            f"IPU {memory.ipu} needs {in_bytes(memory.streaming_bytes)} of its "
+            f"{in_bytes(report.streaming_capacity)} of streaming memory"
+        )
     memory = report.fullest
     return (
         f"tile {memory.tile} of IPU {memory.ipu} needs {memory.peak_tile_bytes:,} of its "
@@ -36,12 +46,13 @@ def fullest_tile(report: Report) -> str:
 
 
 def describe(report: Report) -> str:
+    """The summary that a report prints as."""
     speed = (
         f"Estimate for a call of {report.samples:,} samples: {report.cycles:,} cycles, "
         f"{in_seconds(report.seconds)}, {report.samples_per_second:,.0f} samples/s"
     )
     lines = [
-        f"{verdict(report)}: {fullest_tile(report)}",
+        f"{verdict(report)}: {reason(report)}",
         speed,
         f"  by kind:  {_shares(report.cycles_by_kind)}",
         f"  by phase: {_shares(report.cycles_by_phase)}",
@@ -51,14 +62,8 @@ def describe(report: Report) -> str:
 
 
 def explain_overflow(report: Report) -> str:
-    memory = max(report.memory, key=lambda ipu: ipu.streaming_bytes)
-    headline = f"Out of memory: {fullest_tile(report)}."
-    if report.peak_tile_bytes <= report.tile_bytes:
-        headline = (
-            f"Out of memory: IPU {memory.ipu} needs {in_bytes(memory.streaming_bytes)} of its "
-            f"{in_bytes(report.streaming_capacity)} of streaming memory."
-        )
-    return "\n".join((headline, *_memory(report), *_advice(report)))
+    """The message of `OutOfMemoryError`."""
+    return "\n".join((f"Out of memory: {reason(report)}.", *_memory(report), *_advice(report)))
 
 
 def _shares(cycles: Mapping[str, int]) -> str:
