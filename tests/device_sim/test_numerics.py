@@ -80,6 +80,11 @@ def test_stochastic_rounding_follows_the_seed():
     assert torch.equal(first, again) and not torch.equal(first, other)
 
 
+def test_poparts_key_turns_stochastic_rounding_on_too():
+    (options := simulator().randomSeed(1))._Popart.set("enableStochasticRounding", True)
+    assert torch.equal(descended(options, 5), descended(rounding_at_random(1), 5))
+
+
 def test_each_turn_of_a_loop_rounds_differently():
     def creep(x):
         return tilegrad.for_loop(100, lambda y: y + 1e-4, [x])[0]

@@ -58,6 +58,19 @@ def test_a_small_model_is_replicated_and_a_chosen_global_batch_is_kept():
     assert (report.stages, report.replicas, report.samples) == (1, 8, 4 * 32 * 2)
 
 
+def test_a_plan_is_for_the_ipus_of_one_process():
+    options = simulator(SMALL, accumulation=32).replicationFactor(2)
+    options.Distributed.configureProcessId(0, 3)
+    report = planned(Stack(16, 2), 4, options).report
+    assert (report.ipus, report.samples) == (4 * 3, 4 * 32 * 2 * 3)
+
+
+def test_a_plan_does_without_recomputation_if_that_is_turned_off():
+    (options := simulator(SMALL))._Popart.set("autoRecomputation", 0)
+    plan = planned(Stack(32, 8), 1, options, rows=600)
+    assert plan.report.fits and "recomputationCheckpoint" not in str(plan)
+
+
 def test_checkpoints_are_added_where_activations_overflow():
     model, options = Stack(32, 16), simulator(SMALL.replace(streaming_bytes=0))
     assert not trained(model, options, rows=384).fits

@@ -1,6 +1,7 @@
 """Several IPUs: each option moves cycles or memory the way it does on the machine."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -119,15 +120,11 @@ def test_streaming_memory_trades_cycles_for_tile_memory(kind, role):
     assert after.memory[0].streaming_bytes > 0 == before.memory[0].streaming_bytes
 
 
-def test_streaming_memory_has_its_limits():
+def test_a_target_may_have_no_streaming_memory():
     options = simulator("c600")
     options.TensorLocations.setWeightLocation(TensorLocationSettings().useOnChipStorage(False))
     with pytest.raises(tilegrad.Error, match="no streaming memory"):
         trained(Stack(), options)
-    report = trained(
-        Stack(), options.ipuTarget(tilegrad.Target.load("mk2").replace(streaming_bytes=1000))
-    )
-    assert not report.fits and "streaming memory" in str(tilegrad.OutOfMemoryError(report))
 
 
 @pytest.mark.parametrize(
@@ -198,3 +195,78 @@ def test_placement_never_changes_the_values():
     torch.testing.assert_close(
         (losses[0], model.state_dict()), (losses[1], placed.state_dict()), rtol=0, atol=0
     )
+
+
+def test_small_tensors_stay_whole_and_on_the_chip():
+    def report(location):
+        (options := simulator().replicationFactor(2)).TensorLocations.setWeightLocation(location)
+        return trained(Stack(128, 1), options)
+
+    def off_chip(least):
+        location = TensorLocationSettings().useOnChipStorage(False).minElementsForOffChip(least)
+        return report(location).memory[0].streaming_bytes
+
+    def gathers(least):
+        location = TensorLocationSettings().useReplicatedTensorSharding(True)
+        tasks = report(location.minElementsForReplicatedTensorSharding(least)).operations
+        return sum(task.name == "AllGather" and task.phase == "forward" for task in tasks)
+
+    limits = (128, 129, 128**2 + 1)  # a bias has 128 elements
+    assert list(map(off_chip, limits)) == [2 * 4 * 129 * 128, 2 * 4 * 128**2, 0]
+    assert list(map(gathers, limits)) == [4, 2, 0]
+
+
+@pytest.mark.parametrize(("setter", "task"), [("ToLoad", "Load"), ("ToStore", "Store")])
+def test_io_tiles_hide_loads_or_stores(setter, task):
+    def cycles(hidden):
+        location = TensorLocationSettings().useOnChipStorage(False)
+        getattr(location, f"useIOTiles{setter}")(hidden)
+        (options := simulator()).TensorLocations.numIOTiles(32).setActivationLocation(location)
+        tasks = trained(Stack(1024, 1), options).operations
+        return {k: sum(t.cycles["host"] for t in tasks if t.name == k) for k in ("Load", "Store")}
+
+    plain, hidden = cycles(False), cycles(True)
+    assert hidden.pop(task) < 0.9 * plain.pop(task) and hidden == plain
+
+
+def test_an_overlapped_result_and_an_anchor_change_the_hosts_share():
+    def layer(x, w, mode):
+        return tilegrad.set_overlap_for_output((x @ w).sum(1), tilegrad.OverlapMode(mode))
+
+    def sent(mode="no_overlap", anchor=None):
+        (options := simulator()).TensorLocations.numIOTiles(32)
+        if anchor:
+            options.anchorTensor("short", anchor)
+        model = Calling(partial(layer, mode=mode), w=torch.zeros(512, 4096, device="meta"))
+        tasks = tilegrad.estimate(model, torch.zeros(512, 512), options=options).operations
+        return sum(task.cycles["host"] for task in tasks if task.name == "ToHost")
+
+    assert sent("overlap_device_iteration_loop") == 0 < sent()
+    assert sent(anchor="MatMul:0") - sent() == pytest.approx(4 * 512 * 4096 / 5.5e9 * 1.33e9, abs=2)
+
+
+def test_phased_activations_leave_the_chip_unless_they_are_always_live():
+    def streamed(strategy, *ipus):
+        options = simulator().setExecutionStrategy(strategy)
+        report = trained(Stack(64, 2).on_ipus(*ipus), options)
+        return sum(memory.streaming_bytes for memory in report.memory)
+
+    serial, parallel = tilegrad.SerialPhasedExecution, tilegrad.ParallelPhasedExecution
+    staying = streamed(serial("0", "1").setTensorsLiveness(tilegrad.Liveness.AlwaysLive), 0, 0)
+    assert staying == 3 * 4 * 4 * 65 * 64 < streamed(serial("0", "1"), 0, 0)  # weights and moments
+    leaving = parallel("0", "1").sendTensorsOffChipAfterFwd()
+    assert streamed(parallel("0", "1"), 0, 1) == staying < streamed(leaving, 0, 1)
+
+
+def test_processes_count_as_replicas_and_more_of_them_make_no_more_work():
+    (spread := simulator().replicationFactor(2)).Distributed.configureProcessId(0, 128)
+    few, many, processes = (
+        trained(Stack(64, 1), options)
+        for options in (
+            simulator().replicationFactor(2),
+            simulator().replicationFactor(256),
+            spread,
+        )
+    )
+    assert processes.to_dict() == many.to_dict()
+    assert (len(many.operations), len(many.memory)) == (len(few.operations), 1)

@@ -33,6 +33,7 @@ class Layer:
 
 
 def measure(step: FlatStep, settings: Settings, names: Sequence[str]) -> list[Layer]:
+    """The blocks of these names, each costed on an IPU of its own."""
     numbers, layers = {name: i for i, name in enumerate(names)}, [Layer(name) for name in names]
     tasks = map_step(
         step, replace(settings, proportions={}), lambda o: Place(numbers.get(o.placement.block, 0))
@@ -69,6 +70,8 @@ class Scheme(NamedTuple):
 
 
 class Split(NamedTuple):
+    """Which IPU each layer goes to, and what that promises."""
+
     ipus: list[int]
     """For each layer."""
     cycles: float

@@ -20,6 +20,8 @@ _PATIENCE = 600_000  # steps to simulate before settling for the best so far
 
 
 class Candidate(NamedTuple):
+    """A placement that has been simulated."""
+
     scheme: Scheme
     stages: dict[str, int]
     """The first layer of each, and its IPU."""
@@ -59,7 +61,8 @@ class Search:
 
     def _schemes(self, ipus: int) -> Iterator[Scheme]:
         layers = self._layers
-        names = [layer.name for layer in layers if layer.result and self._trains]
+        recomputes = self._trains and self._settings.recompute
+        names = [layer.name for layer in layers if layer.result and recomputes]
         sparse = names[:: max(1, math.isqrt(len(names)))]
         tied = [len(layers) - i for i, layer in enumerate(layers) if layer.tied][:1]
         checkpoints = dict.fromkeys(((), tuple(names), tuple(sparse)))

@@ -21,6 +21,7 @@ from tilegrad_sim.report.report import OutOfMemoryError, Report
 
 
 def fitting_report(step: TracedStep, context: Trace, training: Training | None) -> Report:
+    """The step's report. Raises `OutOfMemoryError` if it does not fit."""
     report = Workload.of(step, context, training).report()
     if not report.fits:
         raise OutOfMemoryError(report)
@@ -28,6 +29,7 @@ def fitting_report(step: TracedStep, context: Trace, training: Training | None) 
 
 
 def use_device_formats(program: Program, options: Options) -> None:
+    """Rewrites the program to round as an IPU does."""
     formats = formats_of(options)
     if formats.stochastic_rounding and RANDOM_STATE not in program.state:
         program.state[RANDOM_STATE] = RandomState()
@@ -49,9 +51,11 @@ def widen_bfloat16(call: inspect.BoundArguments, tensor_type: type) -> None:
 
 
 def as_argument(array: NDArray) -> NDArray:
+    """In the type that `widen_bfloat16` traced."""
     return array.astype(FLOAT32) if array.dtype == BFLOAT16 else array
 
 
 def as_result(array: NDArray) -> NDArray:
+    """Narrowed to 32 bits."""
     narrow = {INT64: INT32, FLOAT64: FLOAT32}.get(array.dtype)
     return array if narrow is None else array.astype(narrow)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,7 @@ def find_plan(
     options: Options,
     optimizer: Any,
 ) -> Plan:
+    """Does the work of `plan`, and leaves the model as it was."""
     if typed("ipus", ipus, int) < 1:
         raise UsageError(f"ipus must be at least 1, not {ipus}.")
     model = model.model if isinstance(model, PoplarExecutor) else model
@@ -56,6 +58,7 @@ def find_plan(
         )
 
     trains, settings = optimizer is not None, settings_of(options, workload.training)
+    settings = replace(settings, replicas=options.replication_factor)  # of this process alone
     names = [path for path in calls if path in blocks] or [""]
     scheme, stages, simulation = Search(workload.step, settings, names, trains).best(int(ipus))
     found = simulation.settings

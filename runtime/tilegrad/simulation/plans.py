@@ -51,6 +51,7 @@ class Choices:
             layers[path].register_forward_hook(checkpoint_result)
 
     def options(self, base: Options) -> Options:
+        """A copy of `base` with these choices."""
         options = base.clone().replicationFactor(self.replicas)
         options.setExecutionStrategy(PipelinedExecution(AutoStage.AutoIncrement))
         options.setAvailableMemoryProportion({f"IPU{i}": p for i, p in self.proportions.items()})
@@ -67,6 +68,7 @@ class Choices:
         return options
 
     def lines(self) -> Iterator[str]:
+        """Python that does what `mark` and `options` do."""
         for path, ipu in self.stages.items():
             yield f"poptorch.BeginBlock({_expression(path)}, {path!r}, ipu_id={ipu})"
         if self.checkpoints:
@@ -98,6 +100,7 @@ class Choices:
 
 
 def unmark(model: Any) -> None:
+    """Takes off the blocks, and the checkpoints that a plan has added."""
     removeBlocks(model)
     for layer in model.modules():
         for key in [k for k, hook in layer._forward_hooks.items() if hook is checkpoint_result]:

@@ -19,6 +19,7 @@ _LOCATED = (Role.ACTIVATION, Role.WEIGHT, Role.OPTIMIZER, Role.ACCUMULATOR)
 
 
 def formats_of(options: Options) -> Formats:
+    """How the simulator rounds. PopART's keys outrank `Precision`."""
     precision, popart = options.Precision, options._Popart.options
     given = {
         "matmul": popart.get("partialsTypeMatMuls"),

@@ -28,6 +28,8 @@ from tilegrad_sim.simulator import simulate
 
 @dataclass
 class Workload:
+    """`overlaps` names the host transfers that the model asks to overlap with compute."""
+
     step: FlatStep
     training: Training | None
     options: Options
@@ -35,6 +37,7 @@ class Workload:
 
     @staticmethod
     def of(step: TracedStep, context: Trace, training: Training | None) -> Workload:
+        """Of a step that is traced already."""
         program = assemble(step, training)
         marked = {"FromHost": context.overlapped_inputs, "ToHost": context.overlapped_outputs}
         overlaps = {transfer for transfer, tensors in marked.items() if tensors}
@@ -50,6 +53,7 @@ class Workload:
         options: Options,
         optimizer: Any,
     ) -> Workload:
+        """Of a model that is called with one micro-batch."""
         model = model.model if isinstance(model, PoplarExecutor) else model
         frontend, training = frontend_of(model), None
         if optimizer is not None:
