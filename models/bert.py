@@ -6,13 +6,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import tilegrad
+from models.pipelined import LanguageModel
 
 BASE = 768, 12, 12
 LARGE = 1024, 16, 24
@@ -21,6 +21,8 @@ DROPOUT = 0.1
 
 
 class Embeddings(nn.Module):
+    """Of words, segments and positions."""
+
     def __init__(self, vocabulary: int, width: int) -> None:
         super().__init__()
         self.words = nn.Embedding(vocabulary, width)
@@ -29,11 +31,14 @@ class Embeddings(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, ids: Tensor, segments: Tensor) -> Tensor:
+        """From [batch, length] to [batch, length, width]."""
         x = self.words(ids) + self.segments(segments) + self.positions.weight[: ids.shape[1]]
         return F.dropout(self.norm(x), DROPOUT, self.training)
 
 
 class EncoderLayer(nn.Module):
+    """Attention and a perceptron, each followed by a norm."""
+
     def __init__(self, width: int, heads: int, checkpoint: bool) -> None:
         super().__init__()
         self.heads, self.checkpoint = heads, checkpoint
@@ -42,6 +47,7 @@ class EncoderLayer(nn.Module):
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        """`mask` is added to the attention scores."""
         rate = DROPOUT * self.training
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         scores = (q * q.shape[-1] ** -0.5) @ k.transpose(-1, -2) + mask
@@ -62,6 +68,7 @@ class Heads(nn.Module):
         self.pooler, self.sentences = nn.Linear(width, width), nn.Linear(width, 2)
 
     def forward(self, x: Tensor, masked: Tensor, words: Tensor, follows: Tensor) -> Tensor:
+        """The sum of both losses."""
         starts = torch.arange(len(x), device=x.device)[:, None] * x.shape[1]
         hidden = self.transform(x.flatten(0, 1).index_select(0, (masked + starts).flatten()))
         logits = self.words(self.norm(F.gelu(hidden, approximate="tanh")))
@@ -69,7 +76,9 @@ class Heads(nn.Module):
         return F.cross_entropy(logits, words.flatten()) + F.cross_entropy(sentences, follows)
 
 
-class Bert(nn.Module):
+class Bert(LanguageModel):
+    """With `checkpoints`, each layer's result is kept and its inside recomputed."""
+
     def __init__(
         self,
         width: int,
@@ -80,10 +89,10 @@ class Bert(nn.Module):
         checkpoints: bool = True,
     ) -> None:
         super().__init__()
-        self.embeddings = Embeddings(vocabulary, width)
+        self.embeddings = embeddings = Embeddings(vocabulary, width)
         self.layers = nn.ModuleList(EncoderLayer(width, heads, checkpoints) for _ in range(depth))
-        self.heads = Heads(vocabulary, width)
-        self.heads.words.weight = self.embeddings.words.weight
+        self.head = head = Heads(vocabulary, width)
+        head.words.weight = embeddings.words.weight
 
     def forward(
         self,
@@ -94,21 +103,13 @@ class Bert(nn.Module):
         words: Tensor,
         follows: Tensor,
     ) -> Tensor:
+        """The loss. `masked` has the positions of `words`, and `present` is 0 for padding."""
         x = self.embeddings(ids, segments)
         mask = (present.to(x.dtype)[:, None, None] - 1) * 1000
         for layer in self.layers:
             x = layer(x, mask)
-        loss: Tensor = self.heads(x, masked, words, follows)
+        loss: Tensor = self.head(x, masked, words, follows)
         return loss
-
-    def split(self, layers_per_ipu: Sequence[int], options: tilegrad.Options) -> None:
-        """The heads come back to IPU 0, where the table that they share is."""
-        tilegrad.BeginBlock(self.embeddings, "embeddings", 0)
-        ipus = (ipu for ipu, count in enumerate(layers_per_ipu) for _ in range(count))
-        for number, (layer, ipu) in enumerate(zip(self.layers, ipus, strict=True)):
-            tilegrad.BeginBlock(layer, f"layer {number}", ipu)
-        tilegrad.BeginBlock(self.heads, "heads", 0)
-        options.setExecutionStrategy(tilegrad.PipelinedExecution(tilegrad.AutoStage.AutoIncrement))
 
 
 def micro_batch(size: int, length: int) -> tuple[Tensor, ...]:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import tilegrad
+from models.pipelined import LanguageModel
 
 SMALL = 768, 12, 12
 MEDIUM = 1024, 16, 24
@@ -18,16 +17,21 @@ DROPOUT = 0.1
 
 
 class Embeddings(nn.Module):
+    """Of words and positions."""
+
     def __init__(self, vocabulary: int, width: int) -> None:
         super().__init__()
         self.words, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(1024, width)
 
     def forward(self, ids: Tensor) -> Tensor:
+        """From [batch, length] to [batch, length, width]."""
         x = self.words(ids) + self.positions.weight[: ids.shape[1]]
         return F.dropout(x, DROPOUT, self.training)
 
 
 class DecoderLayer(nn.Module):
+    """Causal attention and a perceptron, each after a norm."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -36,6 +40,7 @@ class DecoderLayer(nn.Module):
         self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
+        """The result is a checkpoint."""
         rate = DROPOUT * self.training
         q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=rate, is_causal=True)
@@ -54,35 +59,31 @@ class Head(nn.Module):
         self.norm, self.words = nn.LayerNorm(width), nn.Linear(width, vocabulary, bias=False)
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
+        """The mean loss over all positions."""
         logits = self.words(self.norm(x)).flatten(0, 1)
         pieces = zip(logits.split(self.piece), labels.flatten().split(self.piece), strict=True)
         losses = [F.cross_entropy(*piece, reduction="none") for piece in pieces]
         return torch.cat(losses).mean()
 
 
-class Gpt2(nn.Module):
+class Gpt2(LanguageModel):
+    """By default the vocabulary is padded to a multiple of 32."""
+
     def __init__(
         self, width: int, heads: int, depth: int, vocabulary: int = 50272, loss_piece: int = 128
     ) -> None:
         super().__init__()
-        self.embeddings = Embeddings(vocabulary, width)
+        self.embeddings = embeddings = Embeddings(vocabulary, width)
         self.layers = nn.Sequential(*(DecoderLayer(width, heads) for _ in range(depth)))
-        self.head = Head(vocabulary, width, loss_piece)
-        self.head.words.weight = self.embeddings.words.weight
+        self.head = head = Head(vocabulary, width, loss_piece)
+        head.words.weight = embeddings.words.weight
 
     def forward(self, ids: Tensor, labels: Tensor) -> Tensor:
+        """The loss. `labels` has each position's next word."""
         loss: Tensor = self.head(self.layers(self.embeddings(ids)), labels)
         return loss
 
-    def split(self, layers_per_ipu: Sequence[int], options: tilegrad.Options) -> None:
-        """The head comes back to IPU 0, where the table that it shares is."""
-        tilegrad.BeginBlock(self.embeddings, "embeddings", 0)
-        ipus = (ipu for ipu, count in enumerate(layers_per_ipu) for _ in range(count))
-        for number, (layer, ipu) in enumerate(zip(self.layers, ipus, strict=True)):
-            tilegrad.BeginBlock(layer, f"layer {number}", ipu)
-        tilegrad.BeginBlock(self.head, "head", 0)
-        options.setExecutionStrategy(tilegrad.PipelinedExecution(tilegrad.AutoStage.AutoIncrement))
-
 
 def micro_batch(size: int, length: int) -> tuple[Tensor, ...]:
+    """Inputs of the right shapes."""
     return tuple(torch.zeros(size, length, dtype=torch.int64) for _ in range(2))

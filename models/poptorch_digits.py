@@ -11,6 +11,8 @@ EPOCHS = 30
 
 
 class Classifier(nn.Module):
+    """A convolution on IPU 0, and a perceptron on IPU 1."""
+
     def __init__(self) -> None:
         super().__init__()
         features = nn.Sequential(nn.Conv2d(1, 16, 3), nn.GroupNorm(4, 16), nn.ReLU(), nn.Flatten())
@@ -24,11 +26,13 @@ class Classifier(nn.Module):
     def forward(
         self, images: Tensor, labels: Tensor | None = None
     ) -> Tensor | tuple[Tensor, Tensor]:
+        """The logits, and with labels the loss too."""
         logits: Tensor = self.head(self.features(images))
         return logits if labels is None else (logits, self.loss(logits, labels))
 
 
 def main() -> None:
+    """Trains, and prints the accuracy."""
     training, held_out = (tuple(map(torch.from_numpy, split)) for split in digits_data.load())
     options = poptorch.Options().deviceIterations(4).randomSeed(0)
     options.Training.gradientAccumulation(4)

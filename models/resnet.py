@@ -18,11 +18,14 @@ CHECKPOINTS = (0, 1, 2, 4, 6, 9)
 def conv_norm(
     inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1
 ) -> nn.Module:
+    """A convolution that pads to the same size, and a batch norm."""
     conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
     return nn.Sequential(conv, nn.BatchNorm2d(outputs))
 
 
 class Bottleneck(nn.Module):
+    """A residual block whose 3 x 3 convolution has fewer channels."""
+
     def __init__(self, inputs: int, outputs: int, stride: int, groups: int) -> None:
         super().__init__()
         width = outputs // (4 if groups == 1 else 2)
@@ -32,6 +35,7 @@ class Bottleneck(nn.Module):
         self.skip = nn.Identity() if inputs == outputs else conv_norm(inputs, outputs, 1, stride)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Adds the block's work to its input."""
         return F.relu(self.widen(F.relu(self.mix(F.relu(self.narrow(x))))) + self.skip(x))
 
 
@@ -49,6 +53,7 @@ class ResNet50(nn.Module):
         self.classes = nn.Linear(2048, 1000)
 
     def forward(self, images: Tensor, labels: Tensor | None = None) -> Tensor:
+        """The logits, or with labels the loss."""
         x = self.stem(images.to(self.classes.weight.dtype) / 255)
         for number, block in enumerate(self.blocks):
             x = block(x)
@@ -59,4 +64,5 @@ class ResNet50(nn.Module):
 
 
 def micro_batch(size: int) -> tuple[Tensor, ...]:
+    """Images and labels of the right shapes."""
     return torch.zeros(size, 3, 224, 224, dtype=torch.uint8), torch.zeros(size, dtype=torch.int64)

@@ -30,6 +30,8 @@ class Role(Enum):
 
 
 class Execution(Enum):
+    """How stages share time."""
+
     PIPELINED = "pipelined"
     SHARDED = "sharded"
     PHASED = "phased"
@@ -46,6 +48,8 @@ class Location(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
+    """An executor's options, in the simulator's terms."""
+
     target: Target
     device_iterations: int = 1
     accumulation: int = 1

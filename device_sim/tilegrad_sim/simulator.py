@@ -19,6 +19,8 @@ from tilegrad_sim.settings import Execution, Settings
 
 @dataclass
 class Simulation:
+    """The tasks of one replica, with each IPU's memory and the beats of one round."""
+
     settings: Settings
     pipeline: Pipeline
     tasks: Sequence[Task]
@@ -38,15 +40,18 @@ class Simulation:
 
     @property
     def peak_tile_bytes(self) -> int:
+        """Of the fullest tile of any IPU."""
         return max(int(held.tile_peaks.max()) for held in self.memory.values())
 
     @property
     def fits(self) -> bool:
+        """Whether tile memory and streaming memory both suffice."""
         target, streamed = self.settings.target, max(self.streamed_bytes.values(), default=0)
         return self.peak_tile_bytes <= target.tile_bytes and streamed <= target.streaming_bytes
 
     @property
     def cycles(self) -> float:
+        """Of one call."""
         return sum(self.work_cycles[work] * n for work, n in self.critical_counts.items())
 
 

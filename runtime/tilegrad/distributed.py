@@ -60,5 +60,6 @@ def take_first(array: NDArray) -> NDArray:
 
 
 def peers_of(options: Options) -> Peers:
+    """Joins the other processes, and gives the collectives over them."""
     join(options.Distributed.processId, options.Distributed.numProcesses)
     return Peers(options.Distributed.numProcesses, _add_up, take_first)

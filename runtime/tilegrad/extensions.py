@@ -21,6 +21,7 @@ class HookHandle:
         self._hooks, hooks[self] = hooks, hook
 
     def remove(self) -> None:
+        """Unregisters the hook. A second call does nothing."""
         self._hooks.pop(self, None)
 
 

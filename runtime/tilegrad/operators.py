@@ -33,6 +33,7 @@ def register_host_operator(name: str) -> None:
 
 
 def custom_operator(domain: str, name: str) -> Callable[..., Any]:
+    """The function that `custom_op` calls for this name."""
     if found := _CUSTOM.get(f"{domain}::{name}") or _pytorch_operator(f"{domain}::{name}"):
         return found
     raise Error(

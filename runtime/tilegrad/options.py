@@ -24,6 +24,8 @@ _TARGETS = {"ipu1": "mk1", "ipu2": "mk2", "ipu21": "c600"}
 
 
 class Anchor(NamedTuple):
+    """A tensor to fetch. Without a mode of its own it takes the call's."""
+
     tensor: str
     output_mode: OutputMode | None
     period: int

@@ -168,6 +168,7 @@ class ParallelPhasedExecution(_Phased):
         return self
 
     def place(self, block: str, ipu_id: int | None, blocks_so_far: int) -> Placement:
+        """Also checks that the block's phase and IPU are both even or both odd."""
         placement = super().place(block, ipu_id, blocks_so_far)
         if (placement.ipu - placement.stage) % 2:
             raise UsageError(

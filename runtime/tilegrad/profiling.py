@@ -15,7 +15,9 @@ class Channel:
         self.name = name
 
     def tracepoint(self, name: str) -> AbstractContextManager[None]:
+        """A context that does nothing."""
         return nullcontext()
 
     def instrument(self, obj: Instrumented, *methods: str) -> Instrumented:
+        """Gives the object back as it is."""
         return obj

@@ -3,6 +3,7 @@
 import copy
 import random
 
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -79,13 +80,18 @@ def test_any_mix_of_the_counts_equals_the_plain_loop(seed):
         assert_close(model.state_dict(), eager.state_dict(), rtol=1e-4, atol=1e-4)
 
 
-def test_the_graph_does_not_grow_with_the_counts_and_a_call_is_one_run():
+def test_the_graph_does_not_grow_with_the_counts_and_a_call_is_one_run(monkeypatch):
+    runs, run = [], onnxruntime.InferenceSession.run_with_iobinding
+    monkeypatch.setattr(
+        onnxruntime.InferenceSession, "run_with_iobinding", lambda *a: runs.append(run(*a))
+    )
+
     def size(count):
         step = tilegrad.trainingModel(classifier(), batched(count, count, count))
         step(torch.randn(2 * count**3, 4), torch.zeros(2 * count**3, dtype=torch.int64))
         return len(step._variant("").executable.image.failures)
 
-    assert size(2) == size(12)
+    assert size(2) == size(12) and len(runs) == 2
 
 
 def test_inference_returns_every_micro_batch_by_default():

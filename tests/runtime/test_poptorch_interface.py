@@ -56,12 +56,16 @@ def test_forward_and_its_hooks_run_once_and_only_then_on_the_ipu(options):
 def test_tensors_can_be_made_inside_forward(options):
     def forward(x):
         made = torch.zeros(2) + torch.ones(2, device=x.device) + torch.arange(2)
-        scale = torch.distributions.Normal(x, -x).scale  # which validation would refuse
-        return made * torch.full((2,), 3) + torch.tensor([1.0, 0]) + torch.rand(2).floor(), scale
+        return made * torch.full((2,), 3) + torch.tensor([1.0, 0]) + torch.rand(2).floor()
 
+    assert compiled(forward, options)(X).tolist() == [4, 6]
+
+
+def test_a_distribution_validates_its_arguments_in_each_step():
+    step = compiled(lambda x: torch.distributions.Normal(0, x).variance)
+    assert step(X).tolist() == [1, 4]
     with pytest.raises(tilegrad.Error, match="own check failed"):
-        compiled(forward, options)(X)
-    assert_close(compiled(forward, options)(-X), (torch.tensor([4.0, 6]), X))
+        step(-X)
 
 
 SIGNS, CLASSES = torch.tensor([1.0, -1, 1]), torch.tensor([0, 2, 1])

@@ -329,3 +329,12 @@ def test_amsgrad_needs_bias_correction():
     optimizer = optim.AdamW([model.w], amsgrad=True, bias_correction=False)
     with pytest.raises(ValueError, match="non-amsgrad"):
         tilegrad.trainingModel(model, optimizer=optimizer)(torch.ones(1))
+
+
+def test_a_new_optimizer_of_the_same_kind_goes_on_with_the_old_state():
+    model, x = Summed(), torch.ones(1)
+    step = tilegrad.trainingModel(model, optimizer=optim.SGD([model.w], 1, momentum=0.5))
+    step(x)
+    step.setOptimizer(later := optim.SGD([model.w], 2, momentum=0.5))
+    step(x)
+    assert model.w == 1 - 1 - 2 * 1.5 and later.state_dict()["ipu_state"]["Accl___w"] == 1.5

@@ -33,16 +33,20 @@ class Beat(NamedTuple):
 
 @dataclass(frozen=True)
 class Pipeline:
+    """The stages of one replica. A single stage is a pipeline too."""
+
     stages: int
     is_training: bool
     settings: Settings
 
     @property
     def overlaps(self) -> bool:
+        """Whether several stages work at once."""
         return self.settings.execution is Execution.PIPELINED and self.stages > 1
 
     @property
     def slots(self) -> int:
+        """How many a micro-batch passes through."""
         return 2 * self.stages - 1 if self.is_training else self.stages
 
     @property
@@ -53,9 +57,11 @@ class Pipeline:
 
     @property
     def rounds(self) -> int:
+        """How often a call fills and drains it."""
         return self.settings.device_iterations if self.is_training else 1
 
     def slot(self, task: Task) -> int:
+        """The one in which a task runs."""
         if task.phase == UPDATE:
             return UPDATE_SLOT if self.is_training else 0
         return task.place.stage if task.phase == FORWARD else self.slots - 1 - task.place.stage

@@ -40,6 +40,7 @@ class _Streaming:
         self.held: dict[int, dict[Tensor, int]] = {}
 
     def around(self, task: Task) -> list[Task]:
+        """The task, with the transfers that must come before and after it."""
         before: list[Task] = []
         reads = {x: self._fetched(x, task, before) for x in dict.fromkeys(task.reads)}
         writes = {y: self._written(y) for y in task.writes}

@@ -52,6 +52,8 @@ def BlockFunction(user_id: str | None = None, ipu_id: int | None = None) -> Bloc
 
 @dataclass
 class BlockMark:
+    """The forward pre-hook that `BeginBlock` puts on a module."""
+
     user_id: str | None
     ipu_id: int | None
 
@@ -60,6 +62,7 @@ class BlockMark:
 
 
 def marks_of(module: Any) -> dict[Any, BlockMark]:
+    """A module's own marks, by their keys among its hooks."""
     return {k: hook for k, hook in module._forward_pre_hooks.items() if isinstance(hook, BlockMark)}
 
 
@@ -94,6 +97,7 @@ def removeBlocks(module: Any) -> None:
 
 
 def repr_with_blocks(model: Any) -> str:
+    """The module tree, with the marks before the modules' names."""
     marked = {part: mark for part in model.modules() for mark in marks_of(part).values()}
     for part, mark in marked.items():
         name = f"BeginBlock(user_id={mark.user_id}, ipu_id={mark.ipu_id}) {type(part).__name__}"

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class Trace:
+    """What the functions inside `forward` read, and what they note for later checks."""
+
     recorder: Recorder
     frontend: Frontend
     options: Options

@@ -30,12 +30,15 @@ class VariableAttributes:
         self._variable, self._known = set(variable), set(known)
 
     def isConstant(self, attr: str) -> bool:
+        """True unless the setting was given to the constructor or marked as variable."""
         return attr not in self._variable
 
     def markAsConstant(self, attr: str) -> None:
+        """Changes what `isConstant` says, and nothing else."""
         self._variable.discard(self._checked(attr))
 
     def markAsVariable(self, attr: str) -> None:
+        """Changes what `isConstant` says, and nothing else."""
         self._variable.add(self._checked(attr))
 
     def _checked(self, attr: str) -> str:

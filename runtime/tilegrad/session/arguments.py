@@ -19,6 +19,7 @@ _COMPLAINTS: dict[str, tuple[type[Error], str]] = {
 def bind_call(
     signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> inspect.BoundArguments:
+    """`signature.bind`, with errors that list what `forward` takes."""
     try:
         return signature.bind(*args, **kwargs)
     except TypeError as error:

@@ -14,6 +14,7 @@ _STAGES = 20  # about
 
 @contextmanager
 def showing_progress(name: str, observe: Observer, is_wanted: bool) -> Iterator[Observer]:
+    """Gives an observer that calls `observe` and moves the bar."""
     if not (is_wanted and sys.stderr and sys.stderr.isatty()):
         yield observe
         return

@@ -39,6 +39,7 @@ class CallShape:
                 raise Error(f"Zero-sized tensors are unsupported (Got shape {empty[0]}) in {name}.")
 
     def check(self, new: CallShape) -> None:
+        """Raises PopTorch's error for the first way in which a new call differs."""
         if self._rest and new._positional != self._positional:
             counts = f"expected {self._positional} arguments but got {new._positional}"
             raise Error(f"Number of positional arguments mismatch: {counts}.")
@@ -95,6 +96,7 @@ def _forward_ipus(step: TracedStep) -> list[int]:
 
 
 def check_stage_order(step: TracedStep, options: Options) -> None:
+    """In a pipeline, no tensor may flow back to an earlier stage. Both back ends check this."""
     if not isinstance(options.execution_strategy, PipelinedExecution):
         return
     stages: dict[Value | None, int] = {}
@@ -113,6 +115,7 @@ def check_stage_order(step: TracedStep, options: Options) -> None:
 
 
 def check_for_ipu(step: TracedStep, context: Trace, training: bool) -> None:
+    """Checks the pipeline's depth, the number of IPUs, and overlapped transfers."""
     options, ipus = context.options, _forward_ipus(step)
     stages = len(list(groupby(ipus)))
     is_pipelined = isinstance(options.execution_strategy, PipelinedExecution) and stages > 1

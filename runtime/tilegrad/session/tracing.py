@@ -24,6 +24,7 @@ _KEEPING: dict[OutputMode, Keeping] = {OutputMode.Final: "final", OutputMode.Sum
 
 
 def batching_of(options: Options, training: Training | None) -> Batching:
+    """How a call's micro-batches are cut, dealt to replicas and added up."""
     replicas, size = options.replication_factor, options.input_group_size
     if replicas % size:
         raise UsageError("The input group size must divide the replication factor.")
@@ -58,6 +59,7 @@ def output_modes(step: TracedStep, options: Options) -> dict[str, tuple[Keeping,
 
 
 def cut_to_micro_batch(call: inspect.BoundArguments, tensor_type: type, pieces: int) -> None:
+    """Replaces each of the call's tensors with the first of its `pieces`."""
     for name, argument in call.arguments.items() if pieces > 1 else ():
         tensors: list[Tensor] = []
         tree = flatten(argument, tensor_type, tensors)

@@ -10,6 +10,8 @@ from tilegrad_compiler.errors import FrozenError, InvalidValueError, UsageError
 
 
 class Settings:
+    """The base of `Options` and its groups. Values are read as attributes."""
+
     def __init__(self, **defaults: Any) -> None:
         self._frozen = False
         self._values = defaults
@@ -59,6 +61,7 @@ class Settings:
 
 
 def typed(name: str, value: Any, kind: Any) -> Any:
+    """The value, which must be of this kind. Any integer but a bool counts as an `int`."""
     if kind is int and isinstance(value, Integral) and not isinstance(value, bool):
         return int(value)
     if kind is int or not isinstance(value, kind):

@@ -21,6 +21,8 @@ def _deprecated(name: str) -> None:
 
 
 class TrainingOptions(Settings):
+    """`options.Training`: how gradients are accumulated and scaled."""
+
     def __init__(self) -> None:
         super().__init__(
             gradient_accumulation=1,
@@ -59,6 +61,8 @@ class TrainingOptions(Settings):
 
 
 class PrecisionOptions(Settings):
+    """`options.Precision`: how the simulator rounds."""
+
     def __init__(self) -> None:
         super().__init__(
             stochastic_rounding=False, partials_type=FLOAT32, floating_point_exceptions=False
@@ -88,6 +92,8 @@ class PrecisionOptions(Settings):
 
 
 class JitOptions(Settings):
+    """`options.Jit`, which PopTorch has deprecated."""
+
     def traceModel(self, trace_model: bool) -> Self:
         """Has no effect, and must be False."""
         if trace_model:
@@ -135,6 +141,8 @@ class TensorLocationSettings(Settings):
 
 
 class TensorLocationOptions(Settings):
+    """`options.TensorLocations`: what the simulator keeps off the chip, or in shards."""
+
     def __init__(self) -> None:
         kinds = ("activation", "weight", "optimizer", "accumulator")
         locations = {f"{kind}_location": TensorLocationSettings() for kind in kinds}

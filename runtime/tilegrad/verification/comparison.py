@@ -108,6 +108,7 @@ class _Trial:
         self._options = options.clone()
 
     def run(self, call: Any) -> Verification:
+        """Makes the step both ways, and raises `MismatchError` if they differ."""
         compiled, losses = self._compiled, self._forward(self._eager, call)
         step = PoplarExecutor(compiled.model, self._options, self._trains, compiled.optimizer)
         args, kwargs = copy.deepcopy(call)

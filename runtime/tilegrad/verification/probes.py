@@ -47,8 +47,10 @@ class Probes:
 
 
 def gradient_of(parameter: str) -> str:
+    """The description of a weight's gradient."""
     return f"the gradient of {parameter}"
 
 
 def is_gradient(what: str) -> bool:
+    """Whether a description is of any gradient."""
     return what.startswith("the gradient")
