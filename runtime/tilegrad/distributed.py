@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import distributed
 
 from tilegrad.options import Options
 from tilegrad_compiler.core.dtypes import NDArray
-from tilegrad_compiler.errors import Error
+from tilegrad_compiler.errors import Error, InvalidValueError
 from tilegrad_compiler.training.collectives import Peers
 
 TIMEOUT_VARIABLE = "TILEGRAD_DISTRIBUTED_TIMEOUT"
@@ -28,13 +29,20 @@ def join(rank: int, count: int) -> None:
                 f"This is process {rank} of {count}, but nothing says where the others are. Start "
                 "the script with torchrun, or call options.Distributed.disable()."
             )
-        timeout = timedelta(seconds=float(os.environ.get(TIMEOUT_VARIABLE, 300)))
-        distributed.init_process_group("gloo", rank=rank, world_size=count, timeout=timeout)
+        distributed.init_process_group("gloo", rank=rank, world_size=count, timeout=_timeout())
         atexit.register(
             lambda: distributed.is_initialized() and distributed.destroy_process_group()
         )
     if (distributed.get_rank(), distributed.get_world_size()) != (rank, count):
         raise Error(f"The options say process {rank} of {count}, and torch.distributed does not.")
+
+
+def _timeout() -> timedelta:
+    text = os.environ.get(TIMEOUT_VARIABLE, "300")
+    with suppress(ValueError, OverflowError):
+        if float(text) > 0:
+            return timedelta(seconds=float(text))
+    raise InvalidValueError(f"{TIMEOUT_VARIABLE} must be a number of seconds, not {text!r}.")
 
 
 def _together(collective: Callable[..., Any], array: NDArray, **keywords: int) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 import os
 import sys
+import warnings
+from collections.abc import Callable
 
 from tilegrad_compiler.errors import InvalidValueError
 
@@ -30,10 +32,21 @@ def setLogLevel(level: str | int) -> None:
         logger.addHandler(logging.StreamHandler())
 
 
-if _destination := os.environ.get("POPTORCH_LOG_DEST"):
-    if _destination in ("stdout", "stderr"):
-        logger.addHandler(logging.StreamHandler(getattr(sys, _destination)))
-    else:
-        logger.addHandler(logging.FileHandler(_destination, delay=True))
-if _level := os.environ.get("POPTORCH_LOG_LEVEL"):
-    setLogLevel(int(_level) if _level.isdigit() else _level)
+def _set_destination(name: str) -> None:
+    is_stream = name in ("stdout", "stderr")
+    logger.addHandler(
+        logging.StreamHandler(getattr(sys, name)) if is_stream else logging.FileHandler(name)
+    )
+
+
+def _follow(variable: str, setter: Callable[[str], None]) -> None:
+    """A bad value must not make importing fail."""
+    try:
+        if text := os.environ.get(variable):
+            setter(text)
+    except (OSError, InvalidValueError) as error:
+        warnings.warn(f"{variable} is ignored: {error}", stacklevel=2)
+
+
+_follow("POPTORCH_LOG_DEST", _set_destination)
+_follow("POPTORCH_LOG_LEVEL", lambda text: setLogLevel(int(text) if text.isdecimal() else text))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterable, Mapping
-from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -13,14 +12,15 @@ from tilegrad.enums import CommGroupType, ConnectionType, OutputMode, SyncPatter
 from tilegrad.frontends import seed_hosts
 from tilegrad.placement import ExecutionStrategy, PipelinedExecution
 from tilegrad.settings import groups
-from tilegrad.settings.base import Settings, typed
+from tilegrad.settings.base import Settings, proportion, strings, typed
 from tilegrad.settings.files import ConfigFileError, apply_file, apply_json
-from tilegrad_compiler.errors import InvalidValueError, UsageError
+from tilegrad_compiler.errors import Error, InvalidValueError, UsageError
 
 __all__ = ["ConfigFileError", "Options"]
 
 Folder = str | os.PathLike[str]
 _TARGETS = {"ipu1": "mk1", "ipu2": "mk2", "ipu21": "c600"}
+_MOST_REPLICAS = 2**16
 
 
 class Anchor(NamedTuple):
@@ -97,7 +97,11 @@ class Options(Settings):
             _Popart=groups.PopartOptions(),
         )
         if defaults := os.environ.get("POPTORCH_DEFAULT_OPTIONS"):
-            apply_json(self, defaults)
+            try:
+                apply_json(self, defaults)
+            except Error as error:
+                error.location = "the variable POPTORCH_DEFAULT_OPTIONS"
+                raise
 
     def clone(self) -> Self:
         """An editable copy."""
@@ -108,7 +112,6 @@ class Options(Settings):
     def loadFromFile(self, filepath: Folder) -> Self:
         """Calls each line's setter, such as `deviceIterations(4)`. A bad file changes nothing."""
         self._require_editable()
-        apply_file(self.clone(), Path(filepath))
         apply_file(self, Path(filepath))
         return self
 
@@ -123,6 +126,8 @@ class Options(Settings):
 
     def replicationFactor(self, replication_factor: int) -> Self:
         """How many data-parallel copies of the model this process has."""
+        if typed("replication_factor", replication_factor, int) > _MOST_REPLICAS:
+            raise UsageError(f"replication_factor must be at most {_MOST_REPLICAS:,}.")
         return self._set_count("replication_factor", replication_factor)
 
     def inputReplicaGrouping(self, input_group_size: int, input_group_type: CommGroupType) -> Self:
@@ -164,7 +169,9 @@ class Options(Settings):
     ) -> None:
         """Also fetches one of `getTensorNames()`, for `getAnchoredTensor(short_name)`."""
         mode = typed("output_mode", output_mode, OutputMode | None)
-        anchor = Anchor(long_name, mode, _checked_period(mode, output_return_period))
+        anchor = Anchor(
+            typed("long_name", long_name, str), mode, _checked_period(mode, output_return_period)
+        )
         self._set("anchored_tensors", {**self.anchored_tensors, short_name: anchor})
 
     def randomSeed(self, random_seed: int) -> Self:
@@ -212,7 +219,7 @@ class Options(Settings):
         ).items():
             if not (str(key).startswith("IPU") and key[3:].isdigit()):
                 raise UsageError(f"Available memory proportions are keyed as 'IPU0', not {key!r}.")
-            shares[int(key[3:])] = float(typed(key, share, Real))
+            shares[int(key[3:])] = proportion(key, share)
         return self._set("available_memory_proportion", shares)
 
     def autoRoundNumIPUs(self, auto_round_num_ipus: bool = True) -> Self:
@@ -225,7 +232,7 @@ class Options(Settings):
 
     def updatableNamedBuffers(self, buffers: Iterable[str]) -> Self:
         """The buffers that `copyNamedBuffersToDevice` is for."""
-        return self._set("updatable_named_buffers", list(buffers))
+        return self._set("updatable_named_buffers", strings("buffers", buffers))
 
     def connectionType(self, connection_type: ConnectionType) -> Self:
         """With `Never`, an executor compiles but does not run."""
@@ -264,7 +271,7 @@ class Options(Settings):
 
     def sourceLocationExcludes(self, excludes: Iterable[str]) -> Self:
         """Errors and reports name the first line whose file's path has none of these in it."""
-        return self._set("source_location_excludes", list(excludes))
+        return self._set("source_location_excludes", strings("excludes", excludes))
 
     def appendToLocationExcludes(self, *excludes: str) -> Self:
         """Adds to `sourceLocationExcludes`."""

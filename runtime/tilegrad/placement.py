@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Self
 
 from tilegrad.enums import AutoStage, Liveness
@@ -25,10 +26,14 @@ class Stage:
 
     def ipu(self, ipu: int) -> Self:
         """Puts the stage on this IPU."""
-        if not isinstance(ipu, int) or ipu < 0:
-            raise UsageError(f"An IPU is a number from 0, not {ipu!r}.")
-        self.ipu_id = ipu
+        self.ipu_id = _checked_ipu(ipu)
         return self
+
+
+def _checked_ipu(ipu: object) -> int:
+    if not isinstance(ipu, Integral) or int(ipu) < 0:
+        raise UsageError(f"An IPU is a number from 0, not {ipu!r}.")
+    return int(ipu)
 
 
 def _as_stage(entry: Stage | str | Sequence[str]) -> Stage:
@@ -85,6 +90,7 @@ class ExecutionStrategy:
 
     def place(self, block: str, ipu_id: int | None, blocks_so_far: int) -> Placement:
         """Where a block goes that the trace meets for the first time."""
+        ipu_id = None if ipu_id is None else _checked_ipu(ipu_id)
         if self.auto_stage is None:
             ipu, number = self.stage(block).ipu_id, self._stages[block][0]
             ipu_id = ipu_id if ipu is None else ipu

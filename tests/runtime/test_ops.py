@@ -1,5 +1,6 @@
 """PopTorch's functions for use inside `forward`."""
 
+from collections import namedtuple
 from functools import partial
 
 import numpy as np
@@ -96,6 +97,9 @@ def test_control_flow_nests_inside_the_batching_loops():
     [
         (lambda x: tilegrad.for_loop(2, abs, x), ValueError, "Object is not list"),
         (lambda x: tilegrad.for_loop(2, abs, [x, 1]), ValueError, "at index 1 is not torch.tensor"),
+        (lambda x: tilegrad.for_loop(2.5, abs, [x]), AssertionError, "Unexpected type"),
+        (lambda x: tilegrad.set_available_memory(x, torch.inf), ValueError, "a share"),
+        (lambda x: tilegrad.dynamic_slice(x, 0, x[0] * 3, 2, 1), tilegrad.Error, "out of range"),
         (lambda x: tilegrad.for_loop(2, torch.sum, [x]), tilegrad.Error, "must keep the shapes"),
         (
             lambda x: tilegrad.cond(x[0], abs, [x], torch.sum, [x]),
@@ -260,6 +264,16 @@ def test_overlapped_inputs_and_results_may_be_nested_written_to_and_the_loss():
     model, count = Model(forward, w=torch.ones(1)), torch.zeros(2)
     step = tilegrad.trainingModel(model, with_io_tiles(), torch.optim.SGD([model.w], 0.25))
     assert step((torch.ones(2), count))["y"].tolist() == [2, 1.5] and count.tolist() == [1, 1]
+
+
+def test_marks_need_no_block_and_keep_their_container():
+    def forward(m, x, y):
+        x = tilegrad.BlockFunction("a", 0)(torch.neg)(x)
+        return tilegrad.recomputationCheckpoint(pair(x, early(y)))
+
+    pair = namedtuple("pair", "x y")
+    result = tilegrad.inferenceModel(Model(forward))(torch.tensor(1), torch.tensor(2))
+    assert (result.x, result.y) == (-1, 2)
 
 
 def in_two_blocks(x):

@@ -1,6 +1,7 @@
 import logging
 import os
 import pickle
+import runpy
 import subprocess
 import sys
 from operator import attrgetter
@@ -94,6 +95,11 @@ def test_a_setter_is_recorded_and_leaves_results_alone(call, tmp_path):
             "Mean or",
         ),
         (lambda o: setattr(o, "device_iterations", 2), AttributeError, "by their setters"),
+        (lambda o: o.replicationFactor(10**12), AssertionError, "at most 65,536"),
+        (lambda o: o.setAvailableMemoryProportion({"IPU0": np.nan}), ValueError, "a share"),
+        (lambda o: o.setAvailableMemoryProportion({"IPU0": -1}), ValueError, "a share"),
+        (lambda o: o.updatableNamedBuffers("total"), AssertionError, "expected a list"),
+        (lambda o: o.sourceLocationExcludes("site"), AssertionError, "expected a list"),
         (lambda o: o.useOfflineIpuTarget(3), AssertionError, "1, 2 or 21"),
         (lambda o: o.setExecutionStrategy("sharded"), AssertionError, "Unexpected type"),
         (lambda o: o.TensorLocations.setWeightLocation(False), AssertionError, "Unexpected type"),
@@ -202,6 +208,33 @@ def test_logging(tmp_path):
     script = "import tilegrad, tilegrad.eager as t; tilegrad.inferenceModel(t.nn.ReLU())(t.ones(1))"
     subprocess.run([sys.executable, "-c", script], env=os.environ | variables, check=True)
     assert "Compiled ReLU" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"WORLD_SIZE": "abc", "RANK": "0"},
+        {"WORLD_SIZE": "0", "RANK": "0"},
+        {"RANK": "2", "WORLD_SIZE": "2"},
+        {"POPDIST_NUM_LOCAL_REPLICAS": "-1"},
+        {"POPTORCH_DEFAULT_OPTIONS": '{"deviceIterations": 0}'},
+        {"TILEGRAD_DISTRIBUTED_TIMEOUT": "inf", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"},
+    ],
+    ids=str,
+)
+def test_a_bad_variable_is_named(variables, monkeypatch):
+    for name, value in ({"WORLD_SIZE": "2", "RANK": "0"} | variables).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(tilegrad.Error, match=next(iter(variables))):
+        tilegrad.popdist.poptorch.Options()
+        tilegrad.popdist.init()
+
+
+@pytest.mark.parametrize("variable", ["POPTORCH_LOG_LEVEL", "POPTORCH_LOG_DEST"])
+def test_a_bad_variable_for_logging_only_warns(variable, monkeypatch, tmp_path):
+    monkeypatch.setenv(variable, str(tmp_path / "absent" / "log"))
+    with pytest.warns(UserWarning, match=f"{variable} is ignored"):
+        runpy.run_path(tilegrad.logs.__file__)
 
 
 def test_tracepoints_do_nothing():

@@ -100,6 +100,7 @@ def after_a_block(m, x):
     [
         (Model(after_a_block), PipelinedExecution(), tilegrad.Error, "No active Block"),
         (layers(("a",)), PipelinedExecution(), AssertionError, "no IPU was specified"),
+        (layers(("a", "1")), PipelinedExecution(), AssertionError, "a number from 0"),
         (layers(("a",)), PipelinedExecution("b"), AssertionError, "Unknown Block"),
         (layers(*ABC), PipelinedExecution(), tilegrad.Error, "must not decrease"),
         (

@@ -7,6 +7,7 @@ from typing import Any
 
 from tilegrad.frontends import is_tensor, library_of
 from tilegrad.in_forward.context import current_trace
+from tilegrad.settings.base import typed
 from tilegrad_compiler.capture.control_flow import record_branch, record_loop
 from tilegrad_compiler.errors import Error, InvalidValueError
 
@@ -42,7 +43,7 @@ def _on_copies(body: Callable[..., Any]) -> Callable[..., list[Tensor]]:
 def for_loop(count: int, body: Callable[..., Any], inputs: list[Tensor]) -> list[Tensor]:
     """Runs `inputs = body(*inputs)` `count` times. The body is compiled once."""
     tensors, turn = _checked_list(inputs), _on_copies(body)
-    if count < 0:
+    if typed("count", count, int) < 0:
         raise InvalidValueError(f"The count of a loop cannot be negative, but is {count}.")
     if trace := current_trace.get():
         trace.recorder.locate()

@@ -9,9 +9,9 @@ from typing import Any, Self
 from tilegrad.enums import MatMulSerializationMode, MultiConvPlanType, OverlapMode
 from tilegrad.frontends import is_tensor
 from tilegrad.in_forward.context import Hinting, Trace, current_trace
-from tilegrad.settings.base import half_or_single, typed
+from tilegrad.settings.base import half_or_single, proportion, typed
 from tilegrad_compiler.capture.trees import flatten, unflatten
-from tilegrad_compiler.core.values import op
+from tilegrad_compiler.core.values import Placement, op
 from tilegrad_compiler.errors import Error, InvalidValueError, UsageError
 
 Tensor = Any
@@ -67,7 +67,7 @@ class MultiConv(Hinting):
 
     def availableMemoryProportions(self, value: float | Sequence[float]) -> Self:
         """The share of memory for scratch space, for all convolutions or for each."""
-        return self._each("available_memory", value, lambda x: float(typed("value", x, Real)))
+        return self._each("available_memory", value, lambda x: proportion("value", x))
 
     def partialsTypes(self, value: Any) -> Self:
         """The type to add up in, for all convolutions or for each."""
@@ -98,7 +98,8 @@ def nop(tensor: Tensor) -> Tensor:
 def recomputationCheckpoint(*tensors: Any) -> Any:
     """Keeps these for the backward pass, which computes again what lies between checkpoints."""
     if len(tensors) == 1 and isinstance(tensors[0], (list, tuple)):
-        return type(tensors[0])(map(_checkpoint, tensors[0]))
+        marked = map(_checkpoint, tensors[0])
+        return getattr(tensors[0], "_make", type(tensors[0]))(marked)
     return _checkpoint(tensors[0]) if len(tensors) == 1 else tuple(map(_checkpoint, tensors))
 
 
@@ -116,8 +117,9 @@ def set_available_memory(tensor: Tensor, available_memory_proportion: float) -> 
     """Sets the share of memory for the scratch space of the operator that made `tensor`."""
     if not is_tensor(tensor):
         raise UsageError("You may only set available memory for tensors.")
+    share = proportion("available_memory_proportion", available_memory_proportion)
     if trace := current_trace.get():
-        trace.recorder.hint_producer(tensor, "available_memory", float(available_memory_proportion))
+        trace.recorder.hint_producer(tensor, "available_memory", share)
     return tensor
 
 
@@ -148,7 +150,9 @@ def set_overlap_for_input(input_tensors: Any, mode: OverlapMode) -> Any:
     recorder, tensors = trace.recorder, list[Tensor]()
     tree = flatten(input_tensors, recorder.tensor_type, tensors)
     trace.overlapped_inputs += map(recorder.read, tensors)
+    placement, recorder.placement = recorder.placement, Placement()  # it needs no block
     views = [x.view(x.shape) for x in tensors]
+    recorder.placement = placement
     for alias in map(recorder.alias_of, views):  # so that other uses of the inputs can be told
         alias.value = op.Identity(alias.read())
     return unflatten(tree, iter(views))

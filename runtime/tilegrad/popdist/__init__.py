@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from importlib import import_module
 from typing import Any
 
+from tilegrad.settings.base import environment_number
 from tilegrad.settings.groups import DistributedOptions
 
 
@@ -27,7 +28,7 @@ def getNumInstances() -> int:
 
 def getNumLocalReplicas() -> int:
     """The replicas in this process: `POPDIST_NUM_LOCAL_REPLICAS`, or 1."""
-    return int(os.environ.get("POPDIST_NUM_LOCAL_REPLICAS", 1))
+    return environment_number("POPDIST_NUM_LOCAL_REPLICAS", 1)
 
 
 def getNumTotalReplicas() -> int:
@@ -37,7 +38,7 @@ def getNumTotalReplicas() -> int:
 
 def getNumIpusPerReplica() -> int:
     """`POPDIST_NUM_IPUS_PER_REPLICA`, or 1."""
-    return int(os.environ.get("POPDIST_NUM_IPUS_PER_REPLICA", 1))
+    return environment_number("POPDIST_NUM_IPUS_PER_REPLICA", 1)
 
 
 def init() -> None:

@@ -12,6 +12,7 @@ from tilegrad.settings.groups import DistributedOptions
 
 def _refusing(name: str) -> Callable[..., Any]:
     def refuse(*args: Any, **kwargs: Any) -> Any:
+        """Raises, for the launcher decides this."""
         raise tilegrad.Error(
             f"Cannot call `{name}` with popdist.poptorch.Options: the launcher decides."
         )
@@ -34,5 +35,5 @@ class Options(tilegrad.Options):
     def __init__(self, ipus_per_replica: int | None = None) -> None:
         super().__init__()
         self._set("ipus_per_replica", ipus_per_replica or popdist.getNumIpusPerReplica(), int)
-        self._set_count("replication_factor", popdist.getNumLocalReplicas())
+        super().replicationFactor(popdist.getNumLocalReplicas())
         self._set("Distributed", _FixedDistribution())

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from numbers import Integral
+import math
+import os
+from collections.abc import Iterable
+from numbers import Integral, Real
 from typing import Any, Self
 
 from tilegrad_compiler.core.dtypes import BY_NAME, FLOAT16, FLOAT32, DType
@@ -76,3 +79,25 @@ def half_or_single(dtype: Any, kind: type[Exception] = InvalidValueError) -> DTy
     if found is None or found not in (FLOAT16, FLOAT32):
         raise kind(f"The type must be float16 or float32, not {dtype}.")
     return found
+
+
+def proportion(name: str, value: Any) -> float:
+    """A share of a tile's memory."""
+    if not 0 <= typed(name, value, Real) < math.inf:
+        raise InvalidValueError(f"{name} must be a share of the memory, such as 0.3, not {value}.")
+    return float(value)
+
+
+def strings(name: str, values: Iterable[str]) -> list[str]:
+    """As a list. A lone string is refused, for it would be taken letter by letter."""
+    if isinstance(values, str):
+        raise UsageError(f"Unexpected type {str} for {name}: expected a list, as [{values!r}].")
+    return [typed(name, value, str) for value in values]
+
+
+def environment_number(variable: str, default: int, least: int = 1) -> int:
+    """The whole number in an environment variable, if that is set."""
+    text = os.environ.get(variable, str(default)).strip()
+    if not (text.isdecimal() and int(text) >= least):
+        raise InvalidValueError(f"{variable} must be a whole number from {least}, not {text!r}.")
+    return int(text)

@@ -9,9 +9,11 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from tilegrad.enums import MeanReductionStrategy, ReductionType
-from tilegrad.settings.base import Settings, half_or_single, typed
+from tilegrad.settings.base import Settings, environment_number, half_or_single, typed
 from tilegrad_compiler.core.dtypes import FLOAT32
 from tilegrad_compiler.errors import InvalidValueError, UsageError
+
+_LAUNCHERS = (("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"), ("WORLD_SIZE", "RANK"))
 
 
 def _deprecated(name: str) -> None:
@@ -178,10 +180,9 @@ class DistributedOptions(Settings):
     """Which of how many processes this is. By default `torchrun` or Open MPI says."""
 
     def __init__(self) -> None:
-        super().__init__(processId=0, numProcesses=1)
-        for names in (("WORLD_SIZE", "RANK"), ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")):
-            if all(name in os.environ for name in names):
-                self._values |= _process_from(*names)
+        given = (names for names in _LAUNCHERS if all(name in os.environ for name in names))
+        rank, count = next((_process_from(*names) for names in given), (0, 1))
+        super().__init__(processId=rank, numProcesses=count)
 
     def configureProcessId(self, process_id: int, num_processes: int) -> Self:
         """Says so directly."""
@@ -195,19 +196,18 @@ class DistributedOptions(Settings):
 
     def setEnvVarNames(self, var_num_processes: str, var_process_id: str) -> Self:
         """Reads both from these environment variables."""
-        found = _process_from(var_num_processes, var_process_id)
-        return self.configureProcessId(found["processId"], found["numProcesses"])
+        return self.configureProcessId(*_process_from(var_num_processes, var_process_id))
 
     def disable(self) -> Self:
         """Trains alone, whatever the launcher says."""
         return self.configureProcessId(0, 1)
 
 
-def _process_from(count: str, rank: str) -> dict[str, int]:
-    return {
-        "numProcesses": int(os.environ.get(count, 1)),
-        "processId": int(os.environ.get(rank, 0)),
-    }
+def _process_from(count_variable: str, rank_variable: str) -> tuple[int, int]:
+    rank, count = environment_number(rank_variable, 0, 0), environment_number(count_variable, 1)
+    if rank >= count:
+        raise UsageError(f"{rank_variable} is {rank}, but must be below {count_variable}, {count}.")
+    return rank, count
 
 
 class PopartOptions(Settings):
