@@ -69,6 +69,15 @@ def downstream(steps: Iterable[Step], sources: Iterable[Value]) -> set[Value]:
     return reached
 
 
+def upstream(steps: Sequence[Step], seeded: Iterable[Value]) -> set[Value]:
+    """The values to which a gradient can flow back from one of `seeded`, and those."""
+    reached = set(seeded)
+    for step in reversed(steps):
+        if step.operator.gradient is not no_gradient and not reached.isdisjoint(step.outputs):
+            reached.update(x for x in step.inputs if x and x.dtype in FLOATS)
+    return reached
+
+
 def pull_back(step: Step, gradients: Inputs, needed: Sequence[bool]) -> list[Value | None]:
     """Turns the gradients of a step's outputs into those of its needed inputs."""
     rule = step.operator.gradient

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
-from tilegrad_compiler.autodiff.walk import backward
+from tilegrad_compiler.autodiff.walk import backward, upstream
 from tilegrad_compiler.core.dtypes import FLOATS, INT64
 from tilegrad_compiler.core.routines import Routine, Tracer
 from tilegrad_compiler.core.shapes import fixed
@@ -133,4 +133,25 @@ def _scan_backwards(
     tables = [*given.values(), *y[len(y) - carries :], *inputs[carries:][:rows]]
     rest = [*inputs[carries + rows :], *routine.captured]
     gradients = zip((*carried, *stacked), _run(routine, start, tables, rest, not reverse))  # noqa: B905
-    return {i: x for i, x in gradients if i < carries or body.inputs[i] in found}
+    reached = _reached_inputs(g, body, carries, fixed(inputs[carries].shape[0]))
+    return {i: x for i, x in gradients if i in reached and body.inputs[i] in found}
+
+
+def _reached_inputs(g: Sequence[Value | None], body: Routine, carries: int, turns: int) -> set[int]:
+    """Where the unrolled loop has a gradient. A zero in place of none would let a weight decay."""
+    results = [*body.outputs, *body.inputs[:carries]]
+    stacked = [y for y, seed in zip(results[carries:], g[carries:], strict=True) if seed]
+
+    @cache
+    def one_turn_back(live: frozenset[int]) -> frozenset[int]:
+        sources = upstream(body.steps, [*stacked, *(results[i] for i in live)])
+        return frozenset(i for i, x in enumerate(body.inputs) if x in sources)
+
+    live, others = frozenset(i for i in range(carries) if g[i]), set[int]()
+    for _ in range(turns):
+        reached, before = one_turn_back(live), live
+        live = reached.intersection(range(carries))
+        others |= reached - live
+        if live == before:
+            break
+    return others | live
