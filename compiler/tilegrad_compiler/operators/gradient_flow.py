@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from tilegrad_compiler.core.values import Thunks, Value, op
-from tilegrad_compiler.operators.table import composite, gradient, no_gradient, same_type
+from tilegrad_compiler.operators.table import composite, computed, gradient, no_gradient, same_type
 
 
 @composite("StopGradient", infer=same_type, gradient=no_gradient)
@@ -39,8 +38,7 @@ def _custom_rule(
     results: int,
     backward: Callable[[Sequence[Value | None]], Sequence[Value | None]],
 ) -> Thunks:
-    gradients = backward([g] if isinstance(g, Value) else g)
-    return [*[None] * results, *(partial(_given, x) for x in gradients)]
+    return [*[None] * results, *computed(backward([g] if isinstance(g, Value) else g))]
 
 
 @composite("Checkpoint", infer=same_type, gradient=lambda g, y, x: [lambda: g])
@@ -53,10 +51,6 @@ def _checkpoint(x: Value) -> Value:
 def _after(x: Value, other: Value) -> Value:
     """`x`, but not before `other` is computed."""
     return op.Where(op.Equal(op.Shape(other, start=0, end=0).sum((0,), keepdims=False), 0), x, 0)
-
-
-def _given(gradient: Value | None) -> Value | None:
-    return gradient
 
 
 MARKERS = frozenset({"StopGradient", "StraightThrough", "CustomGradient"})

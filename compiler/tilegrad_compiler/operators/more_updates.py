@@ -6,18 +6,11 @@ from collections.abc import Sequence
 
 from tilegrad_compiler.core.dtypes import FLOAT64
 from tilegrad_compiler.core.values import Value, op
+from tilegrad_compiler.operators.reductions import norm_of
 from tilegrad_compiler.operators.table import composite, no_gradient
-from tilegrad_compiler.operators.updates import average, decayed
+from tilegrad_compiler.operators.updates import average, bias_correction, decayed, with_decay
 
 Values = Sequence[Value]
-
-
-def _debiasing(beta: Value, step: Value) -> Value:
-    return 1 - op.Pow(beta, step.cast(FLOAT64))
-
-
-def _with_decay(w: Value, g: Value, lr: Value, decay: Value, decoupled: bool) -> Values:
-    return (w * (1 - lr * decay).cast(w.dtype), g) if decoupled else (w, decayed(g, w, decay))
 
 
 @composite("AdagradUpdate", gradient=no_gradient)
@@ -43,13 +36,13 @@ def _adamax(w: Value, g: Value, step: Value, *rest: Value) -> Values:
     g, step = decayed(g, w, weight_decay), step + 1
     mean = average(mean, g, beta1)
     peak = op.Max(peak * beta2.cast(w.dtype), op.Abs(g) + eps.cast(w.dtype))
-    return w - mean * (lr / _debiasing(beta1, step)).cast(w.dtype) / peak, step, mean, peak
+    return w - mean * (lr / bias_correction(beta1, step)).cast(w.dtype) / peak, step, mean, peak
 
 
 @composite("NAdamUpdate", gradient=no_gradient)
 def _nadam(w: Value, g: Value, step: Value, *rest: Value, decoupled: bool) -> Values:
     lr, weight_decay, beta1, beta2, eps, momentum_decay, product, mean, square = rest
-    (w, g), step = _with_decay(w, g, lr, weight_decay, decoupled), step + 1
+    (w, g), step = with_decay(w, g, lr, weight_decay, decoupled), step + 1
     now, soon = (
         beta1 * (1 - op.Pow(0.96, (step.cast(FLOAT64) + ahead) * momentum_decay) / 2)
         for ahead in (0, 1)
@@ -58,7 +51,7 @@ def _nadam(w: Value, g: Value, step: Value, *rest: Value, decoupled: bool) -> Va
     mean, square = average(mean, g, beta1), average(square, g * g, beta2)
     of_gradient = lr * (1 - now) / (1 - product.cast(FLOAT64))
     of_mean = lr * soon / (1 - product.cast(FLOAT64) * soon)
-    spread = op.Sqrt(square / _debiasing(beta2, step).cast(w.dtype)) + eps.cast(w.dtype)
+    spread = op.Sqrt(square / bias_correction(beta2, step).cast(w.dtype)) + eps.cast(w.dtype)
     move = (g * of_gradient.cast(w.dtype) + mean * of_mean.cast(w.dtype)) / spread
     return w - move, step, product, mean, square
 
@@ -66,18 +59,16 @@ def _nadam(w: Value, g: Value, step: Value, *rest: Value, decoupled: bool) -> Va
 @composite("RAdamUpdate", gradient=no_gradient)
 def _radam(w: Value, g: Value, step: Value, *rest: Value, decoupled: bool) -> Values:
     lr, weight_decay, beta1, beta2, eps, mean, square = rest
-    (w, g), step = _with_decay(w, g, lr, weight_decay, decoupled), step + 1
+    (w, g), step = with_decay(w, g, lr, weight_decay, decoupled), step + 1
     mean, square = average(mean, g, beta1), average(square, g * g, beta2)
-    debiasing, limit = _debiasing(beta2, step), 2 / (1 - beta2) - 1
+    debiasing, limit = bias_correction(beta2, step), 2 / (1 - beta2) - 1
     length = limit - step.cast(FLOAT64) * 2 * (1 - debiasing) / debiasing
     ratio = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
     adaptive = op.Sqrt(ratio * debiasing).cast(w.dtype) / (op.Sqrt(square) + eps.cast(w.dtype))
-    move = mean * (lr / _debiasing(beta1, step)).cast(w.dtype) * op.Where(length > 5, adaptive, 1)
+    move = (
+        mean * (lr / bias_correction(beta1, step)).cast(w.dtype) * op.Where(length > 5, adaptive, 1)
+    )
     return w - move, step, mean, square
-
-
-def norm_of(x: Value) -> Value:
-    return op.Sqrt((x * x).sum(range(x.ndim), keepdims=False))
 
 
 @composite("LambUpdate", gradient=no_gradient)
@@ -86,7 +77,7 @@ def _lamb(w: Value, g: Value, step: Value, *rest: Value, corrected: bool) -> Val
     lr, weight_decay, beta1, beta2, eps, limit, mean, square = rest
     step, mean, square = step + 1, average(mean, g, beta1), average(square, g * g, beta2)
     first, second = (
-        x / _debiasing(beta, step).cast(w.dtype) if corrected else x
+        x / bias_correction(beta, step).cast(w.dtype) if corrected else x
         for x, beta in ((mean, beta1), (square, beta2))
     )
     move = decayed(first / (op.Sqrt(second) + eps.cast(w.dtype)), w, weight_decay)

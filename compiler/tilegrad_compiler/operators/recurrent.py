@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from tilegrad_compiler.autodiff.walk import pull_back, pull_back_function
@@ -21,7 +20,7 @@ from tilegrad_compiler.core.values import (
 )
 from tilegrad_compiler.operators.control_flow import scan
 from tilegrad_compiler.operators.layout import narrow
-from tilegrad_compiler.operators.table import composite, gradient, same_type
+from tilegrad_compiler.operators.table import composite, computed, gradient, same_type
 
 
 def _gates(x: Value, count: int) -> list[Value]:
@@ -88,9 +87,7 @@ def _recurrence_gradient(
     if projection:
         operator, attributes = OPERATORS["Recurrence"], {"cell": cell, "reverse": reverse}
         step = Step(replace(operator, gradient=None), inputs, attributes, y)
-        return [
-            partial(lambda x: x, x) for x in pull_back(step, g, [x is not None for x in inputs])
-        ]
+        return computed(pull_back(step, g, [x is not None for x in inputs]))
     seeds = [seed or zeros_like(output) for seed, output in zip(g, y, strict=True)]
     found = apply(
         "RecurrenceGrad", y[0], driven, weight, bias, *state, *seeds, cell=cell, reverse=reverse
@@ -106,8 +103,7 @@ def _recurrence_gradient(
         before = op.Concat(*parts[:: -1 if reverse else 1], axis=0).reshape(time * batch, width)
         return op.Gemm(of_fed_back, before, transA=True, transB=False)
 
-    of_states = (partial(lambda x: x, x) for x in found[-len(state) :])
-    return lambda: found[0], of_weight, lambda: of_fed_back, None, *of_states
+    return lambda: found[0], of_weight, lambda: of_fed_back, None, *computed(found[-len(state) :])
 
 
 def _recurrence_grad_type(

@@ -23,6 +23,10 @@ def largest(x: Value, axes: Axes, reduction: str = "ReduceMax") -> Value:
     return spoiled(result, _has_nan(x, axes))
 
 
+def norm_of(x: Value) -> Value:
+    return op.Sqrt((x * x).sum(range(x.ndim), keepdims=False))
+
+
 def _has_nan(x: Value, axes: Axes) -> Value:
     return op.IsNaN(x).cast(x.dtype).sum(axes) > 0
 

@@ -13,7 +13,8 @@ An operator without a rule is differentiated through its expansion.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from tilegrad_compiler.core.values import OPERATORS, Operator, Thunks, Value
@@ -61,6 +62,11 @@ def expansion(name: str) -> Callable[[Expansion], Expansion]:
 def no_gradient(*_: Any, **__: Any) -> Thunks:
     """The rule of an operator that no gradient passes through."""
     return ()
+
+
+def computed(gradients: Iterable[Value | None]) -> Thunks:
+    """The thunks of a rule that finds all its gradients at once."""
+    return [partial(lambda g: g, g) for g in gradients]
 
 
 def same_type(x: Value, *_: Any, **__: Any) -> Value:

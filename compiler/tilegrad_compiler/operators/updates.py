@@ -18,6 +18,14 @@ def decayed(g: Value, w: Value, decay: Value) -> Value:
     return op.Where(op.Equal(decay, 0), g, g + w * decay.cast(w.dtype))
 
 
+def with_decay(w: Value, g: Value, lr: Value, decay: Value, decoupled: bool) -> Sequence[Value]:
+    return (w * (1 - lr * decay).cast(w.dtype), g) if decoupled else (w, decayed(g, w, decay))
+
+
+def bias_correction(beta: Value, step: Value) -> Value:
+    return 1 - op.Pow(beta, step.cast(FLOAT64))
+
+
 def average(old: Value, new: Value, keep: Value) -> Value:
     return old * keep.cast(old.dtype) + new * (1 - keep).cast(old.dtype)
 
@@ -59,15 +67,11 @@ def _adam(
     decoupled: bool,
 ) -> Sequence[Value]:
     """With a third moment, the running peak of the second, this is AMSGrad."""
-    if decoupled:
-        w = w * (1 - lr * weight_decay).cast(w.dtype)
-    else:
-        g = decayed(g, w, weight_decay)
-    step = step + 1
+    (w, g), step = with_decay(w, g, lr, weight_decay, decoupled), step + 1
     mean, square = average(mean, g, beta1), average(square, g * g, beta2)
     peak = tuple(op.Max(old, square) for old in peak)
-    size = lr / (1 - op.Pow(beta1, step.cast(FLOAT64)))
-    correction = 1 / op.Sqrt(1 - op.Pow(beta2, step.cast(FLOAT64)))
+    size = lr / bias_correction(beta1, step)
+    correction = 1 / op.Sqrt(bias_correction(beta2, step))
     spread = op.Sqrt(peak[0] if peak else square) * correction.cast(w.dtype) + eps.cast(w.dtype)
     return w - mean * size.cast(w.dtype) / spread, step, mean, square, *peak
 

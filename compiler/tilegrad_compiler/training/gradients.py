@@ -9,7 +9,7 @@ import numpy as np
 
 from tilegrad_compiler.core.dtypes import FLOAT32, widened
 from tilegrad_compiler.core.values import Value, constant, op
-from tilegrad_compiler.operators.more_updates import norm_of
+from tilegrad_compiler.operators.reductions import norm_of
 
 LARGEST_SCALE = 2.0**15  # the last power of two in float16
 _CAUTIOUS_GROWTH = 1 / 200

@@ -206,7 +206,7 @@ class _Device(Interpreter):
             state = self._state
             if state and turn and self._formats.stochastic_rounding:
                 state = folded_in(state, turn)
-        inner = _Device(_Collector(tracer.steps), self._formats, state, self._streams)
+        inner = _Device(tracer, self._formats, state, self._streams)
         inner.drawn.update(x for x, y in zip(body.inputs, actual, strict=True) if y in self.drawn)
         return tracer.steps, inner.replay(body.steps, {}, body.outputs)
 
@@ -231,16 +231,6 @@ class _Device(Interpreter):
         routines = {key: Routine([*ways[key].inputs, *extra], *traced[key]) for key in ways}
         with self._plainly():
             return self.apply(step.operator, [*step.inputs, *extra], routines)
-
-
-class _Collector(Interpreter):
-    def __init__(self, steps: list[Step]) -> None:
-        self._steps = steps
-
-    def apply(self, operator: Operator, inputs: Inputs, attributes: Attributes) -> Sequence[Value]:
-        outputs = [Value(y.shape, y.dtype) for y in operator.output_types(inputs, attributes)]
-        self._steps.append(Step(operator, inputs, attributes, outputs, self.origin))
-        return outputs
 
 
 def _is_kept(step: Step, y: Value) -> bool:
