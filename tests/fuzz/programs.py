@@ -10,16 +10,17 @@ from torch.utils.checkpoint import checkpoint
 
 import tilegrad
 from tests.fuzz.draws import VOCABULARY, Draw
+from tests.fuzz.effect_layers import EFFECT_LAYERS
 from tests.fuzz.loss_layers import LOSSES
 from tests.fuzz.module_layers import MODULE_LAYERS
 from tests.fuzz.optimizers import Recipe, random_recipe
 from tests.fuzz.tensor_layers import TENSOR_LAYERS
 
-LAYERS = TENSOR_LAYERS | MODULE_LAYERS
+LAYERS = TENSOR_LAYERS | MODULE_LAYERS | EFFECT_LAYERS
 _COMMON = "linear convolution batch_norm layer_norm max_pool attention recurrent relu chain written"
 _MENU = [*LAYERS, *_COMMON.split() * 2]
-_STATELESS = LAYERS.keys() - {"batch_norm", "instance_norm", "running_mean", "reparametrized"}
-_LARGEST_SAMPLE = 600  # elements
+_PURE = LAYERS.keys() - {*EFFECT_LAYERS, "batch_norm", "instance_norm", "reparametrized"}
+_LARGEST_SAMPLE = 8000  # elements
 CALLS = 2
 
 
@@ -33,6 +34,9 @@ class Layer(NamedTuple):
             return LAYERS[self.name](Draw(self.seed, model, tokens, earlier), x)
 
         y = checkpoint(once, x, use_reentrant=False) if self.wiring == "checkpoint" else once(x)
+        if self.wiring == "with slope" and x.requires_grad and y.requires_grad:
+            (slope,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+            return y + slope.tanh().mean()
         if self.wiring == "recomputed":
             return tilegrad.recomputationCheckpoint(y)
         if self.wiring == "twice" and y.shape == x.shape:
@@ -60,7 +64,7 @@ class Batching(NamedTuple):
 class Network(nn.Module):
     def __init__(self, program):
         super().__init__()
-        self.program, self.offset = program, nn.Parameter(torch.tensor([0.3]))  # never frozen
+        self.program, self.gain = program, nn.Parameter(torch.tensor([0.9]))  # never frozen
 
     def features(self, x, tokens):
         values = [x * Draw(0, self, tokens).weight(x.shape[-1]) if self.program.is_scaled else x]
@@ -72,7 +76,7 @@ class Network(nn.Module):
         if not self.program.has_free_batch and len(x) != self.program.shape[0]:
             raise ValueError("A fixed batch saves the export five traces.")
         y, (name, seed) = self.features(x, tokens), self.program.loss
-        loss = LOSSES[name](Draw(seed, self, tokens), y.flatten(1) + self.offset)
+        loss = LOSSES[name](Draw(seed, self, tokens), y.flatten(1) * self.gain)
         return y, tilegrad.identity_loss(loss, "none")
 
 
@@ -87,11 +91,15 @@ class Program(NamedTuple):
     is_scaled: bool
     """Whether a weight comes first, so that every layer's input needs a gradient."""
     has_free_batch: bool
+    has_ties: bool
+    """Whether the inputs are whole numbers, many of them equal or zero."""
+    dtype: torch.dtype
 
     def inputs(self, pieces, call=0):
         generator = torch.Generator().manual_seed(self.seed * CALLS + call)
         rows = self.shape[0] * pieces
         x = torch.randn(rows, *self.shape[1:], generator=generator)
+        x = (x.round() + 0 if self.has_ties else x).to(self.dtype)
         return x, torch.randint(VOCABULARY, (rows, 3), generator=generator)
 
     def calls(self):
@@ -99,15 +107,15 @@ class Program(NamedTuple):
 
     def model(self):
         model, draw = Network(self), random.Random(self.seed)
-        model(*self.inputs(1))
+        model(*self._replace(dtype=torch.float32).inputs(1))
         for weight in model.parameters():
-            weight.requires_grad = weight is model.offset or draw.random() >= self.frozen_share
-        return model
+            weight.requires_grad = weight is model.gain or draw.random() >= self.frozen_share
+        return model.to(self.dtype)
 
     def is_valid(self):
         """Whether PyTorch takes it, and its values are small and finite."""
         try:
-            y, loss = Network(self)(*self.inputs(1))
+            y, loss = Network(self)(*self._replace(dtype=torch.float32).inputs(1))
             loss.backward()
         except (RuntimeError, ValueError, IndexError, AssertionError):
             return False
@@ -117,21 +125,24 @@ class Program(NamedTuple):
 def generate(seed):
     d = Draw(seed, None, None)
     shape = [d.of(1, 2, 3, 4, 5), *(d.size() for _ in range(d.of(1, 2, 2, 3, 3)))]
+    if d.flag(0.2):  # enough for whole vectors, blocks and the kernels that small tensors lack
+        shape[1:] = [n * d.of(1, 4, 8) + d.of(0, 1) for n in shape[1:]]
     while math.prod(shape[1:]) > _LARGEST_SAMPLE / 2:
         shape[shape.index(max(shape))] //= 2
     batching = Batching()
-    if d.flag(0.35):
+    if d.flag(0.25):
         counts = d.of(1, 1, 2), d.of(1, 2, 3), d.of(1, 1, 2)
         modes = d.of("Mean", "Sum"), d.of("All", "Final", "Sum")
         batching = Batching(*counts, *modes, shares_buffers=d.flag(0.7))
     loss = d.choice([*LOSSES, "cross_entropy", "regression"]), d.randrange(1, 10**6)
-    flags = d.of(0, 0, 0.3, 0.7), d.flag(0.8), d.flag(0.05)
-    program = Program(seed, tuple(shape), (), loss, random_recipe(d), batching, *flags)
-    length = d.randint(2, 4)
+    flags = d.of(0, 0, 0.3, 0.7), d.flag(0.8), d.flag(0.03), d.flag(0.15)
+    dtype = torch.float64 if d.flag(0.05) else torch.float32
+    program = Program(seed, tuple(shape), (), loss, random_recipe(d), batching, *flags, dtype)
+    length = d.of(1, 2, 2, 3, 3, 4)
     for _ in range(4 * length):
         name, wiring = d.choice(_MENU), d.of(*["plain"] * 4, "residual", "twice", "recomputed")
-        if name in _STATELESS and d.flag(0.03):
-            wiring = "checkpoint"
+        if name in _PURE and d.flag(0.1):
+            wiring = d.of("checkpoint", "with slope", "with slope")
         layer = Layer(name, d.randrange(1, 10**6), wiring)
         longer = program._replace(layers=(*program.layers, layer))
         program = longer if longer.is_valid() else program
@@ -148,6 +159,8 @@ def simpler(program):
         yield program._replace(layers=(*layers[:i], Layer(*layer[:2]), *layers[i + 1 :]))
     yield program._replace(batching=Batching())
     yield program._replace(recipe=Recipe("SGD", [{"lr": 0.03}], None))
-    yield program._replace(loss=("weighted_mean", 1))
+    yield program._replace(loss=("weighted_mean", 10**6))
     yield program._replace(frozen_share=0)
     yield program._replace(has_free_batch=False)
+    yield program._replace(has_ties=False)
+    yield program._replace(dtype=torch.float32)

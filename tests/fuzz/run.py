@@ -24,17 +24,20 @@ def main():
     arguments, counts = parser.parse_args(), collections.Counter()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    gc.set_threshold(50_000)  # by default, collecting takes a fifth of the time
+    gc.set_threshold(50_000)
     for seed in (seed for span in arguments.seeds for seed in span):
         verdict = judge(program := generate(seed))
         counts[verdict.kind] += 1
+        if counts.total() == 1:  # all is imported now, and the collector need not walk it again
+            gc.collect()
+            gc.freeze()
         if verdict.kind == "failed" and arguments.minimise:
             print(program := minimised(program))
             verdict = judge(program)
         if verdict.kind != "agreed":
             layers = " ".join(layer.name for layer in program.layers)
             print(f"{seed} {verdict.kind} [{layers}] {verdict.reason}", flush=True)
-        if counts.total() % 100 == 0:
+        if counts.total() % 50 == 0:
             print(f"up to {seed}: {dict(counts)}", flush=True)
     print(dict(counts))
     return bool(counts["failed"])

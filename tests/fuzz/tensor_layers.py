@@ -66,13 +66,6 @@ def ordered(d, x):
     return x.topk(k, axis, d.flag()).values if d.flag() else x.kthvalue(k, axis, True).values
 
 
-def some_slice(d, x):
-    axis = d.axis(x) % x.ndim
-    start = d.randrange(x.shape[axis])
-    stop = d.of(None, d.randint(start + 1, x.shape[axis] + 1))
-    return (*[slice(None)] * axis, slice(start - x.shape[axis] * d.flag(), stop, d.of(1, 1, 2, 3)))
-
-
 def pieces(d, x):
     axis = d.axis(x)
     parts = list(d.of(x.split, x.chunk, x.tensor_split)(d.randint(1, 3), axis))
@@ -118,80 +111,6 @@ def by_index(d, x):
     return d.of(chosen, x.index_add(axis, index, chosen, alpha=0.5), x.index_fill(axis, index, 2))
 
 
-def some_view(d, x):
-    for _ in range(d.randint(1, 3)):
-        x = d.of(
-            lambda x: x[some_slice(d, x)],
-            lambda x: x.transpose(d.axis(x), d.axis(x)),
-            lambda x: x.unsqueeze(d.randint(1, x.ndim)),
-            lambda x: x.select(d.axis(x), d.of(0, -1)) if x.ndim > 2 else x,
-            lambda x: x.diagonal(0, 1, 2) if x.ndim > 2 else x.view_as(x),
-            lambda x: x.unflatten(-1, (d.divisor(x.shape[-1]), -1)),
-            lambda x: x.narrow(d.axis(x), 0, 1),
-        )(x)
-    return x
-
-
-def written(d, x):
-    """Writes through views, and reads through a view that was taken before."""
-    base = x * 1.5
-    before = some_view(d, base)
-    for _ in range(d.randint(1, 3)):
-        view = some_view(d, base) if d.flag(0.8) else base
-        other = d.buffer(*d.broadcast_shape(view)) if d.flag() else d.weight(view.shape[-1])
-        d.of(
-            *(lambda v, w: v.add_(w, alpha=2), lambda v, w: v.mul_(w), lambda v, w: v.copy_(w)),
-            *(lambda v, w: v.zero_(), lambda v, w: v.clamp_(-0.4, 0.7), lambda v, w: v.neg_()),
-            *(lambda v, w: v.masked_fill_(w > 0, 0.3), lambda v, w: v.detach().mul_(0.5)),
-            *(lambda v, w: v.data.add_(w.data), lambda v, w: v.fill_(w.sum())),
-            torch.no_grad()(lambda v, w: v.sub_(w)),
-        )(view, other)
-    return torch.cat([base.flatten(1), before.flatten(1)], 1) if d.flag() else base
-
-
-def assigned(d, x):
-    y = x.clone() if d.flag() else torch.zeros_like(x)
-    key, index = some_slice(d, x), d.indices(x.shape[1], 3)
-    match d.randrange(4):
-        case 0:
-            y[key] = x[key].sin()
-        case 1:
-            y[key] += d.other(x[key])
-        case 2:
-            y[x > d.other(x)] = 0.25
-        case 3:
-            y.index_put_((torch.arange(len(x))[:, None], index), x[:, index].cos(), accumulate=True)
-    return y + x * 0.5
-
-
-def running_mean(d, x):
-    mean, count, reads_first = d.buffer(*x.shape[1:]), d.indices(3), d.flag()
-    y = x - mean if reads_first else x
-    with torch.no_grad():
-        count += 1
-        mean[..., :: d.of(1, 2)].mul_(0.8)
-        mean.lerp_(x.mean(0), 0.3)
-    return y + mean / count
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x, w):
-        context.save_for_backward(x, w)
-        return x * w
-
-    @staticmethod
-    def backward(context, g):
-        x, w = context.saved_tensors
-        return -g * w, (g * x.tanh()).sum_to_size(w.shape)
-
-
-def hooked(d, x):
-    if (y := x.sin()).requires_grad:
-        y.register_hook(lambda g: g * 0.5 + g.mean())
-    return y
-
-
 def product(d, x):
     n, k = x.shape[-1], d.size()
     lead = [size if d.flag() else 1 for size in x.shape[1:-2]]
@@ -235,8 +154,7 @@ TENSOR_LAYERS = {
     f.__name__: f
     for f in (
         *(chain, reduction, spread, extreme, ordered, pieces, padded, advanced_index, gathered),
-        *(scattered, by_index, some_view, written, assigned, running_mean, hooked, product),
-        *(einsum, linear_system),
+        *(scattered, by_index, product, einsum, linear_system),
     )
 } | {
     "smooth": lambda d, x: named(d, SMOOTH)(x),
@@ -279,7 +197,4 @@ TENSOR_LAYERS = {
     "difference": lambda d, x: x.diff(dim=d.axis(x), prepend=x.cos()),
     "distances": lambda d, x: torch.cdist(d.ranked(x, 3)[..., :2], d.weight(3, 2), d.of(1, 2)),
     "similarity": lambda d, x: F.cosine_similarity(x + 1, d.other(x), d.axis(x))[:, None],
-    "detach": lambda d, x: x * d.of(x.detach(), x.data, torch.no_grad()(torch.cos)(x)),
-    "straight_through": lambda d, x: x + (x.round() - x).detach(),
-    "custom_gradient": lambda d, x: Reversed.apply(x, d.weight(*d.broadcast_shape(x))),
 }

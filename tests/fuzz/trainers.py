@@ -34,14 +34,20 @@ def _decay(optimizer):
         group["lr"] *= DECAY
 
 
+def _buffers_of(model):
+    return {name: x.detach().clone() for name, x in model.named_buffers()}
+
+
 def eagerly(program, model, dtype):
     model, batching = copy.deepcopy(model).to(dtype), program.batching
     optimizer, calls = program.recipe.eager(list(model.parameters())), []
-    buffers = [copy.deepcopy(dict(model.named_buffers())) for _ in range(batching.replicas)]
+    buffers = [_buffers_of(model)] * batching.replicas
 
     def micro_batch(replica, x, tokens):
-        y, loss = torch.func.functional_call(model, buffers[replica], (x.to(dtype), tokens))
+        model.load_state_dict(buffers[replica], strict=False)
+        y, loss = model(x.to(dtype), tokens)
         loss.backward()
+        buffers[replica] = _buffers_of(model)
         return y.detach().clone(), loss.detach()
 
     for call in program.calls():
@@ -57,7 +63,7 @@ def eagerly(program, model, dtype):
             program.recipe.clip(gradients)
             optimizer.step()
             if batching.shares_buffers:
-                buffers[1:] = [copy.deepcopy(buffers[0]) for _ in buffers[1:]]
+                buffers[:] = buffers[:1] * batching.replicas
         calls.append([_kept(each, batching.output) for each in zip(*rounds, strict=True)])
         _decay(optimizer)
     return _record(calls, dict(model.named_parameters()) | buffers[0])
