@@ -11,19 +11,15 @@ from tilegrad.eager._core.computing import mode
 from tilegrad.eager._core.context import Switch
 from tilegrad.eager._core.generator import drawing_from, draws_are_fixed
 from tilegrad.eager._core.tensor import Tensor, over
-from tilegrad.frontends.interface import Frontend
+from tilegrad.frontends.interface import Frontend, needless_backward
 from tilegrad_compiler.core.dtypes import NDArray
-from tilegrad_compiler.errors import Error
 
 
 class Loss(Tensor):
     """A plain tensor in every way but `backward`."""
 
     def backward(self, *_: Any, **__: Any) -> None:
-        raise Error(
-            "backward() cannot be called explicitly on the results of a compiled model: calling a "
-            "trainingModel already runs the backward pass and the update. Remove this call."
-        )
+        raise needless_backward()
 
 
 class Eager(Frontend):

@@ -21,6 +21,13 @@ if TYPE_CHECKING:
 Tensor = Any
 
 
+def needless_backward() -> Error:
+    return Error(
+        "backward() cannot be called explicitly on the results of a compiled model: calling a "
+        "trainingModel already runs the backward pass and the update. Remove this call."
+    )
+
+
 class Frontend(ABC):
     library: ModuleType
     """Has `Tensor`, `nn`, `optim`, `no_grad` and `manual_seed`, as PyTorch does."""

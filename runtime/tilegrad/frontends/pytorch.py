@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tilegrad.frontends.interface import Frontend
+from tilegrad.frontends.interface import Frontend, needless_backward
 from tilegrad.frontends.pytorch_chance import without_chance
 from tilegrad_compiler.capture.pytorch import private, types
 from tilegrad_compiler.capture.pytorch.host_operators import record_layer_on_host
@@ -23,10 +23,7 @@ class Loss(torch.Tensor):
     __torch_function__ = private.no_torch_function  # type: ignore[assignment]
 
     def backward(self, *_: Any, **__: Any) -> None:
-        raise Error(
-            "backward() cannot be called explicitly on the results of a compiled model: calling a "
-            "trainingModel already runs the backward pass and the update. Remove this call."
-        )
+        raise needless_backward()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.detach())

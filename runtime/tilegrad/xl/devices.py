@@ -9,6 +9,7 @@ from functools import cache
 import onnx_ir as ir
 
 from tilegrad.backends.cpu import CpuExecutable, allowed_cpus, lower_for_cpu
+from tilegrad.backends.image import Image
 from tilegrad.options import Options
 from tilegrad.simulation import OutOfMemoryError
 from tilegrad.simulation.workloads import Workload
@@ -40,6 +41,10 @@ def load(graph: ir.Graph, device: str) -> CpuExecutable:
         graph = in_device_formats(graph, Formats())
     lower_for_cpu(graph, True, unobserved)
     return CpuExecutable(graph, allowed_cpus())
+
+
+def reload(image: Image) -> CpuExecutable:
+    return CpuExecutable(image, allowed_cpus())
 
 
 def unobserved(stage: str, graph: ir.Graph) -> None:

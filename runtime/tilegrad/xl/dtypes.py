@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import reprlib
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from tilegrad.xl.errors import InvalidTypeError
+from tilegrad.frontends.errors import InvalidTypeError
 from tilegrad_compiler.core.dtypes import FLOATS, DType, NDArray
+from tilegrad_compiler.errors import InvalidValueError
 
 
 @dataclass(frozen=True)
 class dtype:
+    """An element type. Wherever one is asked for, numpy's does as well."""
+
     name: str
 
     def __repr__(self) -> str:
@@ -20,9 +25,11 @@ class dtype:
 
     @property
     def is_floating_point(self) -> bool:
+        """Whether this is a float type."""
         return np.dtype(self.name) in FLOATS
 
     def as_numpy(self) -> Any:
+        """numpy's scalar type of this name."""
         return np.dtype(self.name).type
 
 
@@ -39,9 +46,11 @@ def as_dtype(kind: Any) -> dtype:
     """Takes ours or numpy's."""
     if isinstance(kind, dtype):
         return kind
-    if kind is None or np.dtype(kind).name not in _KNOWN:
-        raise InvalidTypeError(f"{kind} is not an element type. Use one of {', '.join(_KNOWN)}.")
-    return _KNOWN[np.dtype(kind).name]
+    try:
+        return _KNOWN["" if kind is None else np.dtype(kind).name]
+    except (KeyError, TypeError):
+        known = ", ".join(_KNOWN)
+        raise InvalidTypeError(f"{kind} is not an element type. Use one of {known}.") from None
 
 
 def numpy_type(kind: dtype) -> DType:
@@ -50,7 +59,14 @@ def numpy_type(kind: dtype) -> DType:
 
 def as_array(data: Any) -> NDArray:
     """Takes numbers, lists, arrays and PyTorch's tensors."""
-    return np.asarray(data.detach().cpu() if hasattr(data, "detach") else data)
+    try:
+        array = np.asarray(data.detach().cpu() if hasattr(data, "cpu") else data)
+    except ValueError as error:
+        raise InvalidValueError(f"This data is not a rectangular array: {error}") from None
+    # A cast would turn None into NaN. Integers beyond 64 bits are objects too.
+    if array.dtype.kind in "OSUc" and not all(isinstance(x, Real) for x in array.flat):
+        raise InvalidTypeError(f"Expected real numbers on the host, but got {reprlib.repr(data)}.")
+    return array
 
 
 def host_data(data: Any, kind: Any = None) -> NDArray:
@@ -64,7 +80,8 @@ def host_data(data: Any, kind: Any = None) -> NDArray:
 
 def converted(array: NDArray, kind: dtype) -> NDArray:
     """A conversion that nobody asked for by name, so it may round but not wrap around."""
-    result = np.array(array, numpy_type(kind), order="C")
+    with np.errstate(invalid="ignore"):
+        result = np.array(array, numpy_type(kind), order="C")
     if not kind.is_floating_point and (result != array).any():
         raise InvalidTypeError(f"These {array.dtype} values do not fit {kind}. Use a wider dtype.")
     return result

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from tilegrad.xl.errors import InvalidValueError
+from tilegrad_compiler.errors import InvalidValueError
 
 if TYPE_CHECKING:
     from tilegrad.xl.ir import Ir
@@ -63,10 +63,12 @@ class Graph:
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
+        """What a call must give, in order."""
         return tuple(self._inputs)
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
+        """What a call gives, in order. Differentiation may append to them."""
         return tuple(self._outputs)
 
     def _results(self) -> list[Tensor]:

@@ -29,6 +29,8 @@ class ReplicaGrouping:
 
 
 class Ir:
+    """A program: its `main_graph`, its `replication_factor` and its `num_host_transfers`."""
+
     def __init__(self, replication: int = 1) -> None:
         self.replication_factor = replication
         self.num_host_transfers = 1
@@ -45,6 +47,7 @@ class Ir:
         super().__setattr__(name, value)
 
     def create_empty_graph(self, name: str | None = None) -> Graph:
+        """A graph to fill inside `with graph:`, with `graph_input` and `graph_output`."""
         return Graph(self, self._graph_names.claim(name or "graph"))
 
     def create_graph(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
@@ -59,6 +62,7 @@ class Ir:
         return graph
 
     def replica_grouping(self, stride: int = 1, group_size: int | None = None) -> ReplicaGrouping:
+        """Groups of replicas for an all-reduce. By default they are as large as can be."""
         replicas = self.replication_factor
         size = replicas // max(stride, 1) if group_size is None else group_size
         check(

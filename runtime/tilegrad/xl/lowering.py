@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from tilegrad.xl import nodes
 from tilegrad.xl.graph import Graph
@@ -150,19 +151,22 @@ class _Lowering:
         def body(carries: list[Value], _: object) -> tuple[list[Value], list[Value]]:
             _scatter(carries, cells)
             inner = self._call(node, arguments | fed_back)
+            saved = [value for t in node.stacked for value in inner.read(t)]
             for x in written.keys() & fed_back.keys():
                 written[x].values = inner.read(x)
             results = [inner.read(y) for y in node.fetched]
             for cell, values in zip(fed_back.values(), results, strict=True):
                 cell.values = values
-            return _gathered(cells), [cat(runs) for runs in self.stored.values()]
+            return _gathered(cells), [*saved, *map(cat, self.stored.values())]
 
         carries, passes = scan(body, _gathered(cells), length=node.count)
         _scatter(carries, cells)
-        for stream, slices in zip(self.stored, passes, strict=True):
+        tables = iter(passes)
+        stacks = [list(islice(tables, self.replicas)) for _ in node.stacked]
+        for stream, slices in zip(self.stored, tables, strict=True):
             earlier[stream].append(slices.reshape(numel(slices.shape[:2]), *slices.shape[2:]))
         self.stored = earlier
-        return [cell.values for cell in fed_back.values()]
+        return [*(cell.values for cell in fed_back.values()), *stacks]
 
     def _load(self, stream: HostToDeviceStream) -> Replicated:
         [position] = self.positions[stream].values

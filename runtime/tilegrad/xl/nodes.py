@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+import copyreg
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
 
 from tilegrad.xl.errors import check
 from tilegrad.xl.graph import Graph, gcg
 from tilegrad.xl.ir import ReplicaGrouping
 from tilegrad.xl.streams import DeviceToHostStream, HostToDeviceStream
-from tilegrad.xl.tensor import Constant, Tensor, require_current, spec_of, type_of
+from tilegrad.xl.tensor import Constant, Tensor, TensorSpec, require_current, spec_of, type_of
 from tilegrad_compiler.capture.origins import current_origin
-from tilegrad_compiler.core.routines import Tracer
-from tilegrad_compiler.core.values import Origin, Value, interpreting
+from tilegrad_compiler.core.routines import Routine, Tracer
+from tilegrad_compiler.core.values import (
+    OPERATORS,
+    Interpreter,
+    Operator,
+    Origin,
+    Value,
+    interpreting,
+)
 
 Function = Callable[..., Sequence[Value]]
+Operation = TypeVar("Operation", bound=Callable[..., Tensor])
 
 
 @dataclass(eq=False)
@@ -43,6 +54,25 @@ class Compute(Node):
     """A pure function of the compiler's operators."""
 
     function: Function
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A closure cannot be pickled, but the steps that it takes can."""
+        inputs = [type_of(x.spec) for x in self.inputs]
+        with interpreting(Interpreter()), interpreting(tracer := Tracer()):
+            tracer.origin = self.origin
+            routine = Routine(inputs, tracer.steps, self.function(*inputs))
+        return {**vars(self), "function": partial(_replay, routine)}
+
+
+def _replay(routine: Routine, *inputs: Value) -> Sequence[Value]:
+    return routine(*inputs, *routine.captured)
+
+
+def _operator_named(name: str) -> Operator:
+    return OPERATORS[name]
+
+
+copyreg.pickle(Operator, lambda operator: (_operator_named, (operator.name,)))
 
 
 @dataclass(eq=False)
@@ -102,7 +132,20 @@ class Call(Node):
 
 @dataclass(eq=False)
 class Repeat(Call):
+    """`fetched` are fed back. After their outputs come those of `stacked`, with a row a pass."""
+
     count: int = field(kw_only=True)
+    stacked: list[Tensor] = field(default_factory=list, kw_only=True)
+
+    def outer(self, inner: Tensor) -> Tensor:
+        """All the values that one of the body's tensors has: one, or else a row for each pass."""
+        if inner in self.graph._inputs[len(self.fetched) :]:
+            return self.arguments()[inner]
+        if inner not in self.stacked:
+            self.stacked.append(inner)
+            spec = TensorSpec((self.count, *inner.shape), inner.dtype)
+            self.outputs.append(Tensor(self.caller, spec, f"{inner.name}_stack"))
+        return self.outputs[len(self.fetched) + self.stacked.index(inner)]
 
 
 def record(node: Node) -> None:
@@ -142,3 +185,10 @@ def compute(name: str, function: Callable[..., Value], *inputs: Tensor) -> Tenso
 def update(name: str, function: Callable[..., Value], target: Tensor, *others: Tensor) -> Tensor:
     """Replaces the value of `target` with `function(target, *others)`."""
     return compute_all(name, lambda *xs: [function(*xs)], target, *others, updates=[target])[0]
+
+
+def named(operation: Operation, name: str, doc: str) -> Operation:
+    """For a member of `ops` that a table makes, so that `help` and `pickle` know it."""
+    operation.__name__ = operation.__qualname__ = name
+    operation.__doc__ = doc
+    return operation

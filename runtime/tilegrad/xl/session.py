@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from tilegrad.frontends.errors import InvalidTypeError
 from tilegrad.xl import devices, dtypes
-from tilegrad.xl.errors import InvalidTypeError, InvalidValueError, check
+from tilegrad.xl.errors import check, check_type
 from tilegrad.xl.ir import Ir
 from tilegrad.xl.lowering import lower
 from tilegrad.xl.streams import DeviceToHostStream, HostToDeviceStream
 from tilegrad.xl.tensor import Constant, Tensor, Variable
 from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.errors import InvalidValueError
 
 
 class Session:
@@ -22,6 +24,7 @@ class Session:
     def __init__(
         self, ir: Ir, device_desc: str = "cpu", weights_to_host_on_exit: bool = True
     ) -> None:
+        check_type(ir, Ir)
         self.ir = ir
         self._download_on_exit = weights_to_host_on_exit
         self._leading = (ir.num_host_transfers, ir.replication_factor)
@@ -31,10 +34,23 @@ class Session:
         self._loads, self._stores = program.loads, program.stores
         self._executable = devices.load(program.builder.graph, device_desc)
         self._host = {t: t._value.data for t in program.variables}  # replaced, never written to
+        self._replica_names = program.variables
+        self._allocate()
+
+    def _allocate(self) -> None:
         self._device: dict[Variable, list[NDArray]] = {}
-        for t, names in program.variables.items():
+        for t, names in self._replica_names.items():
             self._device[t] = [self._host[t].copy() for _ in names]
             self._executable.bind(dict(zip(names, self._device[t], strict=True)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts detached, with the values that `get_tensor_data` gives now."""
+        host, image = self.get_tensors_data(self._host), self._executable.image
+        return {**vars(self), "_depth": 0, "_host": host, "_device": {}, "_executable": image}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _executable=devices.reload(state["_executable"]))
+        self._allocate()
 
     def __enter__(self) -> Session:
         self._depth += 1
@@ -49,9 +65,11 @@ class Session:
 
     @property
     def is_attached(self) -> bool:
+        """Whether this is inside `with session:`."""
         return self._depth > 0
 
     def expected_inputs(self) -> list[HostToDeviceStream]:
+        """The streams that `run` needs data for."""
         return list(self._loads)
 
     def run(
@@ -76,11 +94,13 @@ class Session:
         }
 
     def weights_to_host(self) -> None:
+        """Makes the first replica's value of each variable the host's."""
         self._require_attached("weights_to_host")
         for t in self._device:
             self._download(t)
 
     def weights_from_host(self) -> None:
+        """Gives every replica the host's value of each variable."""
         self._require_attached("weights_from_host")
         for t in self._device:
             self._upload(t)
@@ -95,9 +115,11 @@ class Session:
         return self._host[t].copy()
 
     def get_tensors_data(self, tensors: Iterable[Tensor]) -> dict[Tensor, NDArray]:
+        """`get_tensor_data` of each."""
         return {t: self.get_tensor_data(t) for t in tensors}
 
     def write_variable_data(self, tensor: Tensor, data: Any) -> None:
+        """Sets a variable on every replica. The dtype and shape must be its own."""
         self.write_variables_data({tensor: data})
 
     def write_variables_data(self, tensors: Mapping[Tensor, Any]) -> None:

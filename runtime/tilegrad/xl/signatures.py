@@ -6,8 +6,9 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from tilegrad.xl.errors import InvalidTypeError, InvalidValueError
+from tilegrad.frontends.errors import InvalidTypeError
 from tilegrad.xl.tensor import Tensor, TensorSpec, graph_input
+from tilegrad_compiler.errors import InvalidValueError
 
 Replace = Callable[[Any, str, inspect.Parameter], Any]
 

@@ -20,20 +20,22 @@ class Stream:
 
 
 class HostToDeviceStream(Stream):
-    pass
+    """A key of the inputs of `Session.run`, which `ops.host_load` reads."""
 
 
 class DeviceToHostStream(Stream):
-    pass
+    """A key of the results of `Session.run`, which `ops.host_store` writes."""
 
 
 def h2d_stream(
     shape: Iterable[int], dtype: dtypes.dtype, name: str | None = None
 ) -> HostToDeviceStream:
+    """A stream from the host. `shape` is that of one transfer to one replica."""
     return HostToDeviceStream(TensorSpec(shape, dtype), name or "h2d_stream")
 
 
 def d2h_stream(
     shape: Iterable[int], dtype: dtypes.dtype, name: str | None = None
 ) -> DeviceToHostStream:
+    """A stream to the host. `shape` is that of one transfer from one replica."""
     return DeviceToHostStream(TensorSpec(shape, dtype), name or "d2h_stream")

@@ -7,13 +7,28 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tilegrad import xl
+from tilegrad.frontends.errors import InvalidTypeError
 from tilegrad.xl import dtypes
-from tilegrad.xl.errors import InvalidTypeError, InvalidValueError, check
+from tilegrad.xl.errors import check, check_type
 from tilegrad.xl.graph import Graph, gcg
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
 from tilegrad_compiler.core.values import Array, Value
+from tilegrad_compiler.errors import InvalidValueError
+
+
+def whole_numbers(given: Iterable[int]) -> tuple[int, ...]:
+    """A shape, or a list of axes."""
+    try:
+        numbers = tuple(given)
+        if (whole := tuple(map(int, numbers))) == numbers:
+            return whole
+    except (TypeError, ValueError):
+        pass
+    raise InvalidTypeError(f"Expected a sequence of whole numbers, such as (2, 3), not {given!r}.")
 
 
 @dataclass(frozen=True, init=False)
@@ -26,7 +41,7 @@ class TensorSpec:
 
     def __init__(self, shape: Iterable[int], dtype: Any, meta_shape: Sequence[int] = ()) -> None:
         check(not meta_shape, "Sharded tensors are not supported. Leave out `meta_shape`.")
-        sizes = tuple(map(int, shape))
+        sizes = whole_numbers(shape)
         check(min(sizes, default=0) >= 0, f"The shape {sizes} has a negative size.")
         vars(self).update(shape=sizes, dtype=dtypes.as_dtype(dtype), meta_shape=())
 
@@ -62,32 +77,56 @@ class Tensor:
 
     @property
     def id(self) -> str:
+        """The name, after that of its graph unless that is the main graph."""
         in_main = self._graph is self._graph.ir.main_graph
         return self.name if in_main else f"{self._graph.name}/{self.name}"
 
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def nelms(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def T(self) -> Tensor:
+        """A copy with the axes in reverse order."""
         return xl.ops.transpose(self)
 
     def transpose(self, permutation: Iterable[int] | None = None) -> Tensor:
+        """A copy with the axes in this order, or else reversed."""
         return xl.ops.transpose(self, permutation)
 
     def reshape(self, shape: Iterable[int]) -> Tensor:
+        """A copy in another shape. One size may be -1."""
         return xl.ops.reshape(self, shape)
 
     def flatten(self) -> Tensor:
+        """A copy as a vector."""
         return xl.ops.flatten(self)
 
     def detach(self) -> Tensor:
+        """The same value, through which no gradient flows."""
         return xl.ops.detach(self)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise InvalidTypeError(f"The scalar {self} has no length.")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        """True, as for any object, unless that would pass for the outcome of a comparison."""
+        if self.dtype == dtypes.bool_:
+            raise InvalidTypeError(f"{self} has no value until the program runs. Use `ops.where`.")
+        return True
+
+    def __array__(self, *_: object, **__: object) -> NDArray:
+        raise InvalidTypeError(
+            f"{self} has no data on the host. Use `Session.get_tensor_data` or a stream."
+        )
 
     def __getitem__(self, key: Any) -> Tensor:
         return xl.ops.layout.subscript(self, key)
@@ -127,6 +166,9 @@ class Tensor:
 
     def __itruediv__(self, other: Operand) -> Tensor:
         return self._rebound("/") / other
+
+    def __pow__(self, other: Operand) -> Tensor:
+        return xl.ops.pow(self, other)
 
     def __matmul__(self, other: Operand) -> Tensor:
         return xl.ops.matmul(self, other)
@@ -169,6 +211,7 @@ class Constant(_Stored):
 
 
 def variable(data: Any, dtype: dtypes.dtype | None = None, name: str | None = None) -> Variable:
+    """A tensor of the main graph that starts as `data`, and keeps its value from run to run."""
     graph = gcg()
     check(
         graph is graph.ir.main_graph,
@@ -181,6 +224,7 @@ def variable(data: Any, dtype: dtypes.dtype | None = None, name: str | None = No
 
 
 def constant(data: Any, dtype: dtypes.dtype | None = None, name: str | None = None) -> Constant:
+    """A tensor of the current graph that is always `data`."""
     return Constant(dtypes.host_data(data, dtype), name or "c")
 
 
@@ -213,10 +257,7 @@ def graph_output(t: Tensor) -> None:
 def require_current(*tensors: Tensor) -> None:
     graph = gcg()
     for t in tensors:
-        if not isinstance(t, Tensor):
-            raise InvalidTypeError(
-                f"Expected a Tensor, but got {type(t).__name__}. `constant` makes one of host data."
-            )
+        check_type(t, Tensor, "`constant` makes one of host data.")
         if t not in graph:
             raise InvalidValueError(
                 f"{t} is not in the current Graph ({graph.name}). "
@@ -225,7 +266,13 @@ def require_current(*tensors: Tensor) -> None:
 
 
 def as_tensor(operand: Operand, dtype: dtypes.dtype | None) -> Tensor:
-    return operand if isinstance(operand, Tensor) else constant(operand, dtype)
+    """Host data loses its fraction if `dtype` is an integer type, but may not wrap around."""
+    if isinstance(operand, Tensor):
+        return operand
+    data = dtypes.as_array(operand)
+    if dtype is not None and dtypes.numpy_type(dtype).kind in "iu":
+        data = dtypes.converted(np.trunc(data) if data.dtype.kind == "f" else data, dtype)
+    return constant(data, dtype)
 
 
 def of_one_dtype(*operands: Operand) -> list[Tensor]:

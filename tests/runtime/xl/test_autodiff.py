@@ -166,10 +166,3 @@ def test_choices_that_misfit(ir):
     for choice in ({"grads_provided": graph.outputs * 2}, {"grads_required": graph.inputs * 2}):
         with pytest.raises(ValueError, match="more than once"):
             autodiff(graph, **choice)
-
-
-def test_a_loop_has_no_automatic_gradient(ir):
-    body = ir.create_graph(lambda x: x * x, spec())
-    graph = ir.create_graph(lambda x: ops.repeat(body, 3, x), spec())
-    with pytest.raises(Exception, match=r"repeat.* has no gradient"):
-        autodiff(graph)

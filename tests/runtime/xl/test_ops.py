@@ -31,6 +31,7 @@ CASES = {
     **{name: plain(name, M) for name in ["sum", "mean", "max", "min", "prod", "flatten"]},
     "log": same(lambda m, x: m.log(x * x + 1), M),
     "sqrt": same(lambda m, x: m.sqrt(x * x + 1), M),
+    "pow": same(lambda m, x, y: m.pow(x * x + 1, y), M, V),
     "detach": same(lambda m, x: x.detach() * x, M),
     "negate": (ops.negate, torch.neg, M),
     "gelu": (ops.gelu, lambda x: F.gelu(x, approximate="tanh"), M),

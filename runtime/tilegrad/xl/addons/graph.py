@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from tilegrad.frontends.errors import MissingAttributeError
 from tilegrad.xl import ops
 from tilegrad.xl.addons.custom_gradients import build_gradient_graph, has_build_grad
 from tilegrad.xl.addons.named_tensors import NamedTensors
-from tilegrad.xl.errors import MissingAttributeError, check
+from tilegrad.xl.errors import check
 from tilegrad.xl.graph import Graph
 from tilegrad.xl.ops.calls import Argument, CallSiteInfo, InputsDict
 from tilegrad.xl.tensor import Tensor
@@ -29,13 +30,17 @@ class BoundGraph:
         self.graph, self.args = graph, dict(args or {})
 
     def call(self, *tensors: Argument, args: InputsDict | None = None) -> tuple[Tensor, ...]:
+        """`ops.call` with the bound inputs, which `args` adds to or overrides."""
         return self.call_with_info(*tensors, args=args).outputs
 
     def call_with_info(self, *tensors: Argument, args: InputsDict | None = None) -> CallSiteInfo:
+        """`call`, whose result also maps the graph's tensors to the caller's."""
         return ops.call_with_info(self.graph, *tensors, inputs_dict={**self.args, **(args or {})})
 
 
 class GraphWithNamedArgs:
+    """A `graph`, and in `args` its variable inputs by name."""
+
     def __init__(
         self,
         graph: Graph,
@@ -53,6 +58,7 @@ class GraphWithNamedArgs:
 
     @property
     def grad_graph_info(self) -> GradGraphInfo:
+        """How this gradient graph connects to its forward graph."""
         if self._grad_graph_info is None:
             raise MissingAttributeError(
                 f"Not a gradient graph: {self.graph}. `autodiff` makes one."
@@ -64,9 +70,11 @@ class GraphWithNamedArgs:
         return BoundGraph(self.graph, self.args.to_mapping(named_tensors or NamedTensors()))
 
     def call(self, *tensors: Argument, args: InputsDict | None = None) -> tuple[Tensor, ...]:
+        """`ops.call`, where `args` maps the graph's inputs to the caller's tensors."""
         return self.bind().call(*tensors, args=args)
 
     def call_with_info(self, *tensors: Argument, args: InputsDict | None = None) -> CallSiteInfo:
+        """`call`, whose result also maps the graph's tensors to the caller's."""
         return self.bind().call_with_info(*tensors, args=args)
 
     def print_schedule(self) -> str:

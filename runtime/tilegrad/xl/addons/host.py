@@ -20,6 +20,7 @@ def host_load(
 
 
 def host_store(t: Tensor) -> DeviceToHostStream:
+    """Sends `t` to the host, through a new stream that this returns."""
     require_current(t)
     stream = d2h_stream(t.shape, t.dtype, f"{t.name}_stream")
     ops.host_store(stream, t)

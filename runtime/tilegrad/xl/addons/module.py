@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any
 
+from tilegrad.frontends.errors import MissingMethodError
 from tilegrad.xl import dtypes, signatures
 from tilegrad.xl.addons.custom_gradients import Aux, VarGrad, has_build_grad
 from tilegrad.xl.addons.graph import METHODS, GraphWithNamedArgs
@@ -70,7 +71,11 @@ def _members(root: Module) -> Iterator[tuple[str, Module]]:
 class Module:
     """A subclass writes `build`, and may write `build_grad`."""
 
-    build: Callable[..., Any]
+    def _missing_build(self, *args: Any, **kwargs: Any) -> Any:
+        """Records the module's operations, and returns its outputs."""
+        raise MissingMethodError(f"{type(self).__name__} must define `build`.")
+
+    build: Callable[..., Any] = _missing_build
 
     def __init__(
         self, cache: bool | GraphCache = False, grad_inlining_error: str = "error"

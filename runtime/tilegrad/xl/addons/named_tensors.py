@@ -7,8 +7,11 @@ from tilegrad.xl.tensor import Tensor
 
 
 class NamedTensors(Tree[Tensor]):
+    """Tensors that are reached as `tensors.a.b` or `tensors["a.b"]`."""
+
     @property
     def named_tensors(self) -> dict[str, Tensor]:
+        """All of them by dotted name."""
         return self.to_dict()
 
     @property

@@ -10,6 +10,7 @@ import numpy as np
 from tilegrad.xl import dtypes
 from tilegrad.xl.addons.graph import GraphWithNamedArgs
 from tilegrad.xl.addons.variable_factory import NamedVariableFactories, VariableFactory
+from tilegrad.xl.errors import check_type
 from tilegrad.xl.ops import add_, var_updates
 from tilegrad.xl.tensor import Tensor
 from tilegrad.xl.transforms.connections import Pairs, Tensors
@@ -22,6 +23,7 @@ def autodiff(
     called_graphs_grad_info: Pairs = None,
 ) -> GraphWithNamedArgs:
     """Ignores the `build_grad` of the graph's own module, but not those of called modules."""
+    check_type(graph, GraphWithNamedArgs, "For a plain graph, use `xl.transforms.autodiff`.")
     return graph._automatic(grads_provided, grads_required, called_graphs_grad_info)
 
 

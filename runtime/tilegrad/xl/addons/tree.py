@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, Self, TypeVar
 
-from tilegrad.xl.errors import MissingAttributeError, UnknownKeyError, check
+from tilegrad.frontends.errors import MissingAttributeError, UnknownKeyError
+from tilegrad.xl.errors import check
 
 Leaf = TypeVar("Leaf")
 Other = TypeVar("Other")
@@ -44,6 +45,7 @@ class Tree(Generic[Leaf]):
         return True
 
     def insert(self, key: str | int, value: Leaf | Self, overwrite: bool = False) -> None:
+        """Adds a leaf or a subtree under a dotted name."""
         first, _, rest = str(key).partition(".")
         if rest and isinstance(self._children.get(first), Tree):
             self._children[first].insert(rest, value, overwrite)
@@ -52,10 +54,12 @@ class Tree(Generic[Leaf]):
         self._children[first] = self.from_dict({rest: value}) if rest else value
 
     def update(self, values: Self, overwrite: bool = False) -> None:
+        """Inserts each leaf of another tree."""
         for key, leaf in values.to_dict().items():
             self.insert(key, leaf, overwrite)
 
     def to_dict(self) -> dict[str, Leaf]:
+        """The leaves by dotted name, in the tree's order."""
         flat: dict[str, Leaf] = {}
         for key, child in self._children.items():
             if isinstance(child, Tree):
@@ -66,10 +70,12 @@ class Tree(Generic[Leaf]):
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """A tree of leaves that are given by dotted name."""
         return cls.pack(values.keys(), values.values())
 
     @classmethod
     def pack(cls, keys: Iterable[str], values: Iterable[Leaf]) -> Self:
+        """A tree of these dotted names and their leaves."""
         tree = cls()
         for key, value in zip(keys, values, strict=True):
             tree.insert(key, value)

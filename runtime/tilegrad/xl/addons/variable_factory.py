@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from tilegrad.frontends.errors import InvalidTypeError
 from tilegrad.xl import dtypes
 from tilegrad.xl.addons.named_tensors import NamedTensors
 from tilegrad.xl.addons.tree import Tree
-from tilegrad.xl.errors import InvalidTypeError, InvalidValueError, check
+from tilegrad.xl.errors import check
 from tilegrad.xl.tensor import Tensor, graph_input, variable
+from tilegrad_compiler.errors import InvalidValueError
 
 Samples = Callable[[], Any] | Iterable[Any]
 
@@ -43,9 +45,11 @@ class VariableFactory:
         self.shape, self.dtype = first.shape, dtypes.as_dtype(first.dtype)
 
     def create_input(self, name: str | None = None) -> Tensor:
+        """Appends an input for such a variable to the current graph."""
         return graph_input(self.shape, self.dtype, name or self.name, self.by_ref)
 
     def create_tensor(self, name: str | None = None) -> Tensor:
+        """A new variable, which starts as the next sample."""
         data = self._next()
         check(
             np.shape(data) == self.shape,
@@ -60,6 +64,8 @@ class VariableFactory:
 
 
 class NamedVariableFactories(Tree[VariableFactory]):
+    """The recipes for a module's variables, by dotted name."""
+
     def init(self, prefix: str | None = None) -> NamedTensors:
         """New variables, created in alphabetical order."""
         keys, factories = self.unpack()

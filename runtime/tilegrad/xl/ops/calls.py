@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from operator import index
+from numbers import Integral
 
-from tilegrad.xl.errors import InvalidTypeError, InvalidValueError, check
+from tilegrad.xl.errors import check, check_type
 from tilegrad.xl.graph import Graph, gcg
 from tilegrad.xl.nodes import Call, Repeat, record
 from tilegrad.xl.tensor import Operand, Tensor, as_tensor, require_current
+from tilegrad_compiler.errors import InvalidValueError
 
 Argument = Operand | list[Tensor] | tuple[Tensor, ...]
 InputsDict = Mapping[Tensor, Operand]
@@ -23,6 +24,7 @@ class CallSiteInfo:
         self.inputs, self.outputs = tuple(node.inputs), tuple(node.outputs)
 
     def graph_to_parent(self, graph_tensor: Tensor) -> Tensor:
+        """The caller's tensor for an input or output of the called graph."""
         graph = self.called_graph
         check(
             graph_tensor in (*graph.inputs, *graph.outputs),
@@ -31,6 +33,7 @@ class CallSiteInfo:
         return self._node.outer(graph_tensor)
 
     def parent_to_graph(self, parent_tensor: Tensor) -> Tensor:
+        """The called graph's input or output for one of the caller's tensors."""
         node = self._node
         outer, inner = (*node.inputs, *node.outputs), (*node.arguments(), *node.fetched)
         check(parent_tensor in outer, f"{parent_tensor} is no input or output of this call.")
@@ -47,30 +50,34 @@ def call(
 def call_with_info(
     graph: Graph, *inputs: Argument, inputs_dict: InputsDict | None = None
 ) -> CallSiteInfo:
+    """`call`, whose result also maps the graph's tensors to the caller's."""
     arguments = _arguments(graph, inputs, inputs_dict or {})
-    return CallSiteInfo(_recorded(Call(f"call[{graph.name}]", arguments, [], graph, gcg())))
+    node = Call(f"call[{graph.name}]", arguments, [], graph, gcg())
+    return CallSiteInfo(_recorded(node, graph.outputs))
 
 
 def repeat(
     graph: Graph, repeat_count: int, *inputs: Argument, inputs_dict: InputsDict | None = None
 ) -> tuple[Tensor, ...]:
     """A loop on the device, in which output i becomes input i of the next pass."""
-    count = index(repeat_count)
+    check_type(repeat_count, Integral, "The count comes after the graph, and before the inputs.")
+    count = int(repeat_count)
     check(count >= 0, f"Repeat count must be >= 0, but is {count}.")
     arguments = _arguments(graph, inputs, inputs_dict or {})
+    results = graph._results()
     check(
-        len(graph.inputs) >= len(graph.outputs),
+        len(graph.inputs) >= len(results),
         "To repeat a graph, its number of inputs must be greater than or equal to its number of "
-        f"outputs, but {graph} has {len(graph.inputs)} and {len(graph.outputs)}.",
+        f"outputs, but {graph} has {len(graph.inputs)} and {len(results)}.",
     )
-    for x, y in zip(graph.inputs, graph.outputs, strict=False):
+    for x, y in zip(graph.inputs, results, strict=False):
         check(x.spec == y.spec, f"The output {y} does not match {x}, the input that it becomes.")
     node = Repeat(f"repeat[{graph.name}, {count}]", arguments, [], graph, gcg(), count=count)
-    return tuple(_recorded(node).outputs)
+    return tuple(_recorded(node, results).outputs)
 
 
-def _recorded(node: Call) -> Call:
-    for y in node.graph.outputs:
+def _recorded(node: Call, outputs: Iterable[Tensor]) -> Call:
+    for y in outputs:
         node.fetch(y)
     record(node)
     return node
@@ -100,8 +107,7 @@ def _arguments(graph: Graph, inputs: Iterable[Argument], named: InputsDict) -> l
 
 
 def _require_callable(graph: Graph) -> None:
-    if not isinstance(graph, Graph):
-        raise InvalidTypeError(f"Expected a Graph, but got {type(graph).__name__}.")
+    check_type(graph, Graph, "`ir.create_graph` makes one.")
     caller = gcg()
     check(graph.ir is caller.ir, f"{graph} belongs to another Ir.")
     check(graph is not graph.ir.main_graph, "The main graph cannot be called.")

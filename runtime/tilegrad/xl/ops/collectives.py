@@ -46,6 +46,7 @@ def replicated_all_reduce(
 def replicated_all_reduce_(
     t: Tensor, op: str = "add", group: ReplicaGrouping | None = None
 ) -> Tensor:
+    """`replicated_all_reduce`, written into `t`."""
     return _all_reduce(t, op, group, t)
 
 

@@ -7,16 +7,20 @@ from functools import partial
 
 from tilegrad.xl.errors import check
 from tilegrad.xl.nodes import compute
-from tilegrad.xl.tensor import Operand, Tensor, of_one_dtype
+from tilegrad.xl.tensor import Operand, Tensor, of_one_dtype, require_current
 from tilegrad_compiler.core.values import Value, op
 from tilegrad_compiler.functions import activations, linear, normalization
 
 
 def matmul(lhs: Operand, rhs: Operand) -> Tensor:
+    """`lhs @ rhs`, with numpy's rules for vectors and batches."""
     return compute("matmul", linear.matmul, *of_one_dtype(lhs, rhs))
 
 
 def softmax(t: Tensor, axis: int) -> Tensor:
+    """`exp(t)`, scaled to add up to 1 along `axis`."""
+    require_current(t)
+    check(t.dtype.is_floating_point, f"softmax would round to 0 or 1 in {t}. Use `ops.cast`.")
     return compute("softmax", lambda x: activations.softmax(x, axis), t)
 
 
@@ -29,6 +33,7 @@ def conv(
     groups: int = 1,
 ) -> Tensor:
     """Channels first. `padding` has the amount before each spatial axis, then the amount after."""
+    require_current(t, weight)
     rank = weight.rank - 2
     strides, dilations = tuple(stride or [1] * rank), tuple(dilation or [1] * rank)
     pads = tuple(padding or [0] * 2 * rank)
@@ -42,7 +47,13 @@ def conv(
 
 
 def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
+    """Normalizes each row of a matrix, and then scales and shifts it."""
+    require_current(t, weight, bias)
     check(t.rank == 2, f"layer_norm takes [rows, features], so reshape {t} first.")
+    check(
+        weight.nelms == bias.nelms == t.shape[1],
+        f"{weight} and {bias} must have an element for each feature of {t}.",
+    )
 
     def normalize(x: Value, scale: Value, shift: Value) -> Value:
         return normalization.native_layer_norm(x, t.shape[1:], scale, shift, eps)[0]

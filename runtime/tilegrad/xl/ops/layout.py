@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad.xl.errors import InvalidTypeError, check
+from tilegrad.frontends.errors import InvalidTypeError
+from tilegrad.xl.errors import check
 from tilegrad.xl.nodes import compute, compute_all
-from tilegrad.xl.tensor import Tensor, of_one_dtype
+from tilegrad.xl.tensor import Tensor, of_one_dtype, require_current, whole_numbers
 from tilegrad_compiler.core.dtypes import INT64
 from tilegrad_compiler.core.shapes import axis_of, fixed
 from tilegrad_compiler.core.values import Value, op
-from tilegrad_compiler.errors import OutOfRangeError
+from tilegrad_compiler.errors import InvalidValueError, OutOfRangeError
 from tilegrad_compiler.functions import shaping
 from tilegrad_compiler.operators.indexing import without_wraparound
 
@@ -23,26 +24,32 @@ _WHOLE = builtins.slice(None)
 
 
 def reshape(t: Tensor, shape: Iterable[int]) -> Tensor:
-    sizes = tuple(map(int, shape))
+    """The same elements in another shape. One size may be -1."""
+    sizes = whole_numbers(shape)
     check(min(sizes, default=0) >= -1, f"The shape {sizes} has a negative size other than -1.")
     return compute("reshape", lambda x: shaping.reshape(x, sizes), t)
 
 
 def flatten(t: Tensor) -> Tensor:
-    return reshape(t, [t.nelms])
+    """All elements as a vector."""
+    return compute("reshape", lambda x: x.reshape(x.size), t)
 
 
 def transpose(t: Tensor, permutation: Iterable[int] | None = None) -> Tensor:
-    order = tuple(reversed(range(t.rank)) if permutation is None else permutation)
+    """Puts the axes in this order, or else reverses them."""
+    require_current(t)
+    order = whole_numbers(reversed(range(t.rank)) if permutation is None else permutation)
     return compute("transpose", lambda x: shaping.permute(x, order), t)
 
 
 def concat(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
+    """Joins tensors along an axis that they have."""
     return compute("concat", lambda *xs: shaping.cat(xs, axis), *of_one_dtype(*ts))
 
 
 def split(t: Tensor, splits: int | Sequence[int], axis: int = 0) -> list[Tensor]:
     """`splits` is the number of equal parts, or the size of each part."""
+    require_current(t)
     if not isinstance(splits, Iterable):
         size = t.shape[axis_of(axis, t.rank)]
         check(
@@ -55,6 +62,7 @@ def split(t: Tensor, splits: int | Sequence[int], axis: int = 0) -> list[Tensor]
 
 def gather(t: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     """As `numpy.take`, but a negative index is out of range."""
+    require_current(t, indices)
     along = axis_of(axis, t.rank)
     if indices.dtype.is_floating_point or indices.dtype.name == "bool":
         raise InvalidTypeError(f"Indices must be integers, not {indices.dtype}.")
@@ -69,6 +77,7 @@ def slice(
     t: Tensor, start: Bounds = None, stop: Bounds = None, step: Bounds = None, axis: Bounds = None
 ) -> Tensor:
     """Python's slicing. Each argument is a number, or a list with one for each axis."""
+    require_current(t)
     columns = [
         x if x is None or isinstance(x, Iterable) else [x] for x in (start, stop, step, axis)
     ]
@@ -111,7 +120,10 @@ def subscript(t: Tensor, key: Any) -> Tensor:
 
 
 def _sliced(x: Value, axis: int, bounds: builtins.slice) -> Value:
-    start, stop, step = bounds.indices(fixed(x.shape[axis]))
+    try:
+        start, stop, step = bounds.indices(fixed(x.shape[axis]))
+    except (TypeError, ValueError):
+        raise InvalidValueError(f"{bounds} needs integers, and a step other than 0.") from None
     if step < 0:
         return op.Gather(x, np.arange(start, stop, step), axis=axis)
     return shaping.slice_(x, axis, start, stop, step)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from tilegrad.xl.nodes import compute
+from tilegrad.xl.nodes import compute, named
 from tilegrad.xl.tensor import Tensor
 from tilegrad_compiler.core.dtypes import BOOL, INT32
 from tilegrad_compiler.core.values import Value
@@ -18,7 +18,9 @@ class _Reduction(Protocol):
     def __call__(self, t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor: ...
 
 
-def _reduction(name: str, function: Callable[..., Value], counts: bool = False) -> _Reduction:
+def _reduction(
+    name: str, result: str, function: Callable[..., Value], counts: bool = False
+) -> _Reduction:
     """The result has the operand's type, unless it `counts` booleans."""
 
     def reduce(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -30,19 +32,21 @@ def _reduction(name: str, function: Callable[..., Value], counts: bool = False) 
 
         return compute(name, reduced, t)
 
-    return reduce
+    return named(reduce, name, f"The {result} along `axis`, or of all elements.")
 
 
-max = _reduction("max", reductions.amax)
-mean = _reduction("mean", reductions.mean)
-min = _reduction("min", reductions.amin)
-prod = _reduction("prod", reductions.prod)
-sum = _reduction("sum", reductions.sum_, counts=True)
+max = _reduction("max", "largest element", reductions.amax)
+mean = _reduction("mean", "mean", reductions.mean)
+min = _reduction("min", "smallest element", reductions.amin)
+prod = _reduction("prod", "product", reductions.prod)
+sum = _reduction("sum", "sum", reductions.sum_, counts=True)
 
 
 def argmax(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
+    """Where the first largest element along `dim` is, as int32."""
     return compute("argmax", lambda x: reductions.argmax(x, dim, keepdim).cast(INT32), t)
 
 
 def argmin(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
+    """Where the first smallest element along `dim` is, as int32."""
     return compute("argmin", lambda x: reductions.argmin(x, dim, keepdim).cast(INT32), t)

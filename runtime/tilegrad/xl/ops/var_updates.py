@@ -67,10 +67,12 @@ def accumulator_scale_(t: Tensor, f: Factor) -> Tensor:
 
 
 def accumulator_zero_(t: Tensor) -> Tensor:
+    """`t ← 0`."""
     return update("accumulator_zero", zeros_like, t)
 
 
 def copy_var_update_(t: Tensor, X: Tensor) -> Tensor:
+    """`t ← X`."""
     return update("copy_var_update", lambda old, new: new.cast(old.dtype), *_alike(t, X))
 
 

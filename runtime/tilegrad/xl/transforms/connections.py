@@ -6,19 +6,24 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from tilegrad.xl.errors import InvalidTypeError, check
+from tilegrad.frontends.errors import InvalidTypeError
+from tilegrad.xl.errors import check, check_type
 from tilegrad.xl.graph import Graph
 from tilegrad.xl.ops.calls import CallSiteInfo
 from tilegrad.xl.tensor import Tensor
 
 
 class ExpectedConnectionType(Enum):
+    """Whether a connection carries a forward tensor or its gradient."""
+
     Fwd = "the forward tensor itself"
     FwdGrad = "its gradient"
 
 
 @dataclass(frozen=True)
 class ExpectedConnection:
+    """What one input or output of a gradient graph stands for."""
+
     connection_type: ExpectedConnectionType
     fwd_tensor: Tensor
 
@@ -40,11 +45,13 @@ class GradGraphInfo:
 
     @property
     def expected_inputs(self) -> tuple[ExpectedConnection, ...]:
+        """The provided gradients, and then the forward tensors that are needed."""
         values = (ExpectedConnection(ExpectedConnectionType.Fwd, t) for t in self._saved)
         return (*_gradients_of(self._provided), *values)
 
     @property
     def expected_outputs(self) -> tuple[ExpectedConnection, ...]:
+        """The gradient of each required input."""
         return _gradients_of(self.outputs)
 
     def inputs_dict(self, fwd_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
@@ -92,6 +99,9 @@ def chosen_gradients(
     graph: Graph, provided: Tensors, required: Tensors
 ) -> tuple[list[Tensor], list[Tensor]]:
     """`grads_provided` and `grads_required`, checked, or their defaults."""
+    check_type(graph, Graph, "`ir.create_graph` makes one, and a module's is its `.graph`.")
+    for given in (provided, required):
+        check(not isinstance(given, Tensor), f"Gradients are chosen in lists: write [{given}].")
     outputs = graph._results() if provided is None else list(provided)
     inputs = list(graph.inputs if required is None else required)
     for name, chosen, kind, allowed in [

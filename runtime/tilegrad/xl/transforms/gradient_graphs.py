@@ -17,6 +17,7 @@ from tilegrad.xl.ops.calls import call
 from tilegrad.xl.ops.collectives import replicated_all_reduce
 from tilegrad.xl.tensor import Constant, Tensor, graph_input, graph_output, type_of
 from tilegrad.xl.transforms.connections import GradGraphInfo
+from tilegrad.xl.transforms.reverse_loops import ReverseLoop
 from tilegrad_compiler.autodiff.walk import backward, downstream
 from tilegrad_compiler.core.routines import Tracer
 from tilegrad_compiler.core.values import (
@@ -176,7 +177,9 @@ class _Reversal:
             results: Inputs = self._opaque(
                 lambda t: [replicated_all_reduce(t, kind, group)], gradients, node.inputs
             )
-        elif type(node) is nodes.Call:
+        elif isinstance(node, nodes.Repeat):
+            results = self._repeat_gradient(node, gradients)
+        elif isinstance(node, nodes.Call):
             results = self._call_gradient(node, gradients)
         else:
             raise UnsupportedError(
@@ -198,6 +201,23 @@ class _Reversal:
         operands += [self._value(node.outer(t)) for t in info._saved]
         outputs = self._opaque(partial(call, info.graph), operands, info.outputs)
         by_input = dict(zip(info.outputs, outputs, strict=True))
+        return [by_input.get(x) for x in arguments]
+
+    def _repeat_gradient(self, node: nodes.Repeat, gradients: Inputs) -> Inputs:
+        arguments, count = node.arguments(), len(node.fetched)
+        carried, seeds = {}, []
+        for x, y, g in zip(arguments, node.fetched, gradients, strict=False):
+            if x.dtype.is_floating_point:  # an earlier pass may need it, even if the last does not
+                carried[x] = y
+                seeds.append(g or zeros_like(type_of(y.spec)))
+        shared = [x for x in list(arguments)[count:] if self._value(arguments[x]) in self.active]
+        seeded = {t: g for t, g in zip(node.stacked, gradients[count:], strict=False) if g}
+        provided, required = list(dict.fromkeys([*carried.values(), *seeded])), [*carried, *shared]
+        info = self.job.of_callee(node.graph, provided, required)
+        saved = [self._value(node.outer(t)) for t in info._saved]
+        loop = ReverseLoop(info, node.count, carried, shared, list(seeded))
+        outputs = self._opaque(loop, [*seeds, *seeded.values(), *saved], required)
+        by_input = dict(zip(required, outputs, strict=True))
         return [by_input.get(x) for x in arguments]
 
     def _opaque(
