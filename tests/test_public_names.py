@@ -94,7 +94,7 @@ def member_text(name, member):
         return parameters(member.__func__, isinstance(member, classmethod))
     if isinstance(member, enum.Enum):
         return f" = {member.value!r}"
-    is_method = inspect.isfunction(member) and not name.startswith("__") or name == "__call__"
+    is_method = (inspect.isfunction(member) and not name.startswith("__")) or name == "__call__"
     return parameters(member, 1) if is_method else ""
 
 

@@ -3,10 +3,11 @@
 import math as _math
 import typing as _typing
 
-from tilegrad.eager import _ops, autograd, linalg, nn, optim
+from tilegrad.eager import _ops, autograd, cuda, linalg, nn, optim
 from tilegrad.eager._core import types as _types
 from tilegrad.eager._core.context import (
     enable_grad,
+    inference_mode,
     is_anomaly_enabled,
     is_grad_enabled,
     no_grad,
@@ -51,6 +52,7 @@ __all__ = [
     "Size",
     "Tensor",
     "autograd",
+    "cuda",
     "device",
     "dtype",
     "enable_grad",
@@ -59,6 +61,7 @@ __all__ = [
     "get_num_threads",
     "get_rng_state",
     "iinfo",
+    "inference_mode",
     "initial_seed",
     "is_anomaly_enabled",
     "is_grad_enabled",

@@ -151,7 +151,17 @@ def test_every_operator_has_a_row_or_a_test_of_its_own():
 
 
 def test_every_name_is_pytorchs():
-    spaces = ["", "nn", "nn.functional", "nn.init", "nn.utils", "linalg", "autograd", "optim"]
+    spaces = [
+        "",
+        "cuda",
+        "nn",
+        "nn.functional",
+        "nn.init",
+        "nn.utils",
+        "linalg",
+        "autograd",
+        "optim",
+    ]
     for path in [*spaces, "optim.lr_scheduler", "autograd.function", "autograd.profiler"]:
         ours, theirs = (eval(f"T.{path}".rstrip("."), {"T": T}) for T in (eager, torch))
         own = ["OnnxModule"] if path == "nn" else []

@@ -89,6 +89,16 @@ class enable_grad(_BareSwitch):
         super().__init__(grad_enabled, True)
 
 
+class inference_mode(Switch):
+    """`no_grad`, unless `mode` is False. Its results may be used anywhere afterwards."""
+
+    def __new__(cls, mode: Any = True) -> Any:
+        return cls()(mode) if callable(mode) else super().__new__(cls)
+
+    def __init__(self, mode: bool = True) -> None:
+        super().__init__(grad_enabled, not mode)
+
+
 class set_grad_enabled(Switch):
     """Acts at once. As a context manager, restores the earlier mode at the end."""
 
@@ -97,6 +107,7 @@ class set_grad_enabled(Switch):
 
 
 def is_grad_enabled() -> bool:
+    """Whether this thread's operators keep what a backward pass needs."""
     return grad_enabled.get()
 
 
@@ -112,9 +123,12 @@ class detect_anomaly(Switch):
 
 
 class set_detect_anomaly(Switch):
+    """Turns `detect_anomaly` on or off at once, or for a `with` block."""
+
     def __init__(self, mode: bool, check_nan: bool = True) -> None:
         super().__init__(anomaly, (bool(mode), check_nan), at_once=True)
 
 
 def is_anomaly_enabled() -> bool:
+    """Whether this thread is inside `detect_anomaly`."""
     return anomaly.get()[0]

@@ -10,10 +10,15 @@ import numpy as np
 
 from tilegrad.eager._core.computing import Body, mode
 from tilegrad.eager._core.context import grad_enabled, timer
-from tilegrad.eager._core.refusals import check_factors, check_operands
+from tilegrad.eager._core.refusals import (
+    check_factors,
+    check_operands,
+    foreign_tensor,
+    unfit_arguments,
+)
 from tilegrad.eager._core.strides import is_expanded
 from tilegrad.eager._core.tensor import Tensor
-from tilegrad.eager._core.types import as_dtype
+from tilegrad.eager._core.types import Defaults, as_dtype
 from tilegrad_compiler.core.dtypes import category
 from tilegrad_compiler.core.values import Inputs, Value
 from tilegrad_compiler.errors import Error
@@ -36,8 +41,13 @@ def call(label: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any)
     operands = [_noted(argument, tensors) for argument in args]
     body = _body(function, operands, kwargs)
     check_operands(label, tensors)
-    with _timed(label):
-        results = mode().compute(label, body, tensors)
+    try:
+        with _timed(label):
+            results = mode().compute(label, body, tensors)
+    except Error:
+        raise
+    except (AttributeError, TypeError, ValueError) as error:
+        raise unfit_arguments(label, operands, error) from error
     check_factors(label, operands, results[0])
     return results
 
@@ -52,13 +62,23 @@ def _timed(label: str) -> Any:
 def _noted(argument: Any, tensors: list[Tensor]) -> Any:
     if isinstance(argument, Tensor):
         tensors.append(argument)
+    elif _holds_floats(argument):  # so it is no size, and must take part in type promotion
+        return _noted(np.array(argument, Defaults.float_type), tensors)
     elif type(argument) is list:
         return [_noted(item, tensors) for item in argument]
     elif isinstance(argument, np.generic):
         return argument.item()
     elif isinstance(argument, np.ndarray):
         return _noted(mode().literal(argument.astype(as_dtype(argument.dtype)._numpy)), tensors)
+    elif hasattr(argument, "__dlpack__"):
+        raise foreign_tensor(argument)
     return argument
+
+
+def _holds_floats(argument: Any) -> bool:
+    return type(argument) in (list, tuple) and any(
+        isinstance(item, float) or _holds_floats(item) for item in argument
+    )
 
 
 def _filled(argument: Any, values: Iterator[Value]) -> Any:

@@ -33,6 +33,7 @@ class RemovableHandle:
             hooks[key] = hooks.pop(key)
 
     def remove(self) -> None:
+        """Takes the hook out, if it is still there."""
         self._hooks.pop(self.id, None)
 
     def __enter__(self) -> Self:
@@ -62,6 +63,7 @@ class Node:
         return f"<{self.name()} object at {id(self):#x}>"
 
     def name(self) -> str:
+        """The call that this differentiates, as in `MulBackward0`."""
         return type(self).__name__
 
     @property

@@ -1,13 +1,15 @@
-"""The element types that PyTorch refuses, and for which the functions would truncate silently."""
+"""Arguments that PyTorch refuses, which the functions would truncate or stumble over."""
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
 from tilegrad.eager._core.tensor import Tensor
+from tilegrad.frontends.errors import InvalidTypeError
 from tilegrad_compiler.core.dtypes import BOOL, FLOATS, INTEGERS
-from tilegrad_compiler.errors import Error
+from tilegrad_compiler.errors import Error, InvalidValueError
 
 _FLOATS_ONLY = """
     frac lerp var.correction std.correction linalg_vector_norm renorm _softmax _log_softmax
@@ -28,11 +30,15 @@ _WITH_FACTORS = frozenset(
 )
 
 
+def _spoken(name: str) -> str:
+    return name.partition(".")[0].strip("_")
+
+
 def check_operands(name: str, tensors: Sequence[Tensor]) -> None:
     if tensors and name in _ALLOWED and tensors[0]._array.dtype not in _ALLOWED[name]:
         is_mask = tensors[0]._array.dtype == BOOL
         raise Error(
-            f"{name.partition('.')[0].strip('_')} is not implemented for {tensors[0].dtype}. "
+            f"{_spoken(name)} is not implemented for {tensors[0].dtype}. "
             f"Convert it with float(){', or use logical operators' if is_mask else ''}."
         )
 
@@ -41,3 +47,22 @@ def check_factors(name: str, args: Sequence[Any], result: Any) -> None:
     is_whole = name in _WITH_FACTORS and not result.is_floating_point()
     if is_whole and any(isinstance(a, float) and a % 1 for a in args):
         raise Error(f"The factors of {name} must be whole numbers for integer tensors.")
+
+
+def foreign_tensor(x: Any) -> Error:
+    return InvalidTypeError(
+        f"A {type(x).__module__}.{type(x).__name__} is not a tensor of tilegrad.eager. Convert it "
+        "with eager.from_dlpack."
+    )
+
+
+def unfit_arguments(name: str, args: Sequence[Any], cause: Exception) -> Error:
+    """For what numpy or Python raised inside a function, in terms that its caller never used."""
+    shown = [
+        f"{x.dtype._numpy}{list(x.shape)}" if isinstance(x, Tensor) else reprlib.repr(x)
+        for x in args
+    ]
+    opening = f"{_spoken(name)} cannot take ({', '.join(shown)}): {str(cause).rstrip('.')}."
+    if isinstance(cause, ValueError):
+        return InvalidValueError(opening)
+    return InvalidTypeError(f"{opening} Pass tensors for operands, and integers for sizes.")

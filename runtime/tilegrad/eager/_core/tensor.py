@@ -17,6 +17,7 @@ from tilegrad.eager._core.nodes import (
     RemovableHandle,
 )
 from tilegrad.eager._core.strides import address, positions_in
+from tilegrad.frontends.errors import InvalidTypeError
 from tilegrad_compiler.core.dtypes import FLOATS, NDArray
 from tilegrad_compiler.core.shapes import axis_of
 from tilegrad_compiler.errors import Error, OutOfRangeError
@@ -34,6 +35,8 @@ class Writes:
 
 
 class Tensor:
+    """An array with a place in the autograd graph. `Tensor(...)` takes data or a size."""
+
     _array: NDArray
     """While a model is traced, this has the layout alone, and `_alias` has the elements."""
     _alias: Alias | None = None
@@ -58,42 +61,54 @@ class Tensor:
 
     @property
     def shape(self) -> types.Size:
+        """The size of each dimension."""
         return types.Size(self._array.shape)
 
     @property
     def dtype(self) -> types.dtype:
+        """The element type."""
         return types.DTYPES[self._array.dtype]
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return self._array.ndim
 
     def dim(self) -> int:
+        """The number of dimensions."""
         return self._array.ndim
 
     def size(self, dim: int | None = None) -> Any:
+        """The size of one dimension, or else the whole shape."""
         return self.shape if dim is None else self._array.shape[self._axis(dim)]
 
     def stride(self, dim: int | None = None) -> Any:
+        """How many elements apart neighbours lie in storage, along one dimension or each."""
         strides = tuple(stride // self._array.itemsize for stride in self._array.strides)
         return strides if dim is None else strides[self._axis(dim)]
 
     def numel(self) -> int:
+        """The number of elements."""
         return self._array.size
 
     def element_size(self) -> int:
+        """The bytes of one element."""
         return self._array.itemsize
 
     def data_ptr(self) -> int:
+        """The address of the first element."""
         return address(self._array)
 
     def is_floating_point(self) -> bool:
+        """Whether the elements are floats."""
         return self._array.dtype in FLOATS
 
     def is_contiguous(self) -> bool:
+        """Whether the elements lie in row-major order, without gaps."""
         return self._array.flags.c_contiguous
 
     def is_set_to(self, tensor: Tensor) -> bool:
+        """Whether the two are the same elements of the same storage."""
         a, b = self._array, tensor._array
         return a is b or (address(a), a.shape, a.strides) == (address(b), b.shape, b.strides)
 
@@ -101,30 +116,34 @@ class Tensor:
 
     def __len__(self) -> int:
         if not self.ndim:
-            raise TypeError("len() of a 0-d tensor")
+            raise InvalidTypeError("len() of a 0-d tensor")
         return len(self._array)
 
     def __iter__(self) -> Iterator[Tensor]:
         if not self.ndim:
-            raise TypeError("iteration over a 0-d tensor")
+            raise InvalidTypeError("iteration over a 0-d tensor")
         return (self[i] for i in range(len(self)))
 
     @property
     def grad_fn(self) -> Node | None:
+        """The node that differentiates the call that made this, or None for a leaf."""
         if self._viewed is not None and not self._is_opaque:
             self._follow_base()
         return self._node
 
     @property
     def output_nr(self) -> int:
+        """Which output of its `grad_fn` this is."""
         return self._output if self.grad_fn else 0
 
     @property
     def is_leaf(self) -> bool:
+        """Whether autograd knows of no call that made this."""
         return self.grad_fn is None
 
     @property
     def requires_grad(self) -> bool:
+        """Whether a backward pass finds a gradient for this, or passes through it."""
         return self._requires_grad or self.grad_fn is not None
 
     @requires_grad.setter
@@ -133,12 +152,13 @@ class Tensor:
 
     @property
     def grad(self) -> Tensor | None:
+        """The sum of the gradients that backward passes have left here, or None."""
         return self._grad
 
     @grad.setter
     def grad(self, new: Tensor | None) -> None:
         if not isinstance(new, Tensor | None):
-            raise TypeError(f"grad must be a Tensor or None, not {type(new).__name__}")
+            raise InvalidTypeError(f"grad must be a Tensor or None, not {type(new).__name__}")
         if new is self:
             raise Error("A tensor cannot be its own grad.")
         if new is not None and (new.shape, new.dtype) != (self.shape, self.dtype):
@@ -150,6 +170,7 @@ class Tensor:
 
     @property
     def retains_grad(self) -> bool:
+        """Whether `retain_grad` is in effect."""
         return bool(self._node and self._output in (self._node._retaining or ()))
 
     def retain_grad(self) -> None:

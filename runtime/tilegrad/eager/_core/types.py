@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tilegrad.frontends.errors import InvalidTypeError
 from tilegrad_compiler.core import dtypes
 from tilegrad_compiler.core.dtypes import DType
 from tilegrad_compiler.errors import Error
@@ -50,7 +51,7 @@ def as_dtype(given: Any) -> dtype:
         return DTYPES[np.dtype(given)]
     except (KeyError, TypeError):
         names = ", ".join(sorted(dtypes.BY_NAME))
-        raise TypeError(f"{given!r} is not a supported dtype. Use one of {names}.") from None
+        raise InvalidTypeError(f"{given!r} is not a supported dtype. Use one of {names}.") from None
 
 
 def numpy_type(given: Any) -> DType | None:
@@ -70,21 +71,24 @@ def set_num_threads(threads: int) -> None:
 
 
 def get_num_threads() -> int:
+    """The most threads that a compiled model uses."""
     return Defaults.threads
 
 
 def set_default_dtype(d: Any) -> None:
     """Sets the type of Python floats, and of new tensors that are given none."""
     if not as_dtype(d).is_floating_point:
-        raise TypeError("only floating-point types are supported as the default type")
+        raise InvalidTypeError("only floating-point types are supported as the default type")
     Defaults.float_type = as_dtype(d)._numpy
 
 
 def get_default_dtype() -> dtype:
+    """The type of Python floats, and of new tensors that are given none."""
     return DTYPES[Defaults.float_type]
 
 
 def promote_types(type1: Any, type2: Any) -> dtype:
+    """The type of a result whose operands have these two."""
     return DTYPES[dtypes.promote(as_dtype(type1)._numpy, as_dtype(type2)._numpy)]
 
 
@@ -107,6 +111,8 @@ class iinfo:
 
 
 class Size(tuple[int, ...]):
+    """A tensor's shape, which is a tuple."""
+
     __slots__ = ()
 
     def __repr__(self) -> str:
@@ -117,6 +123,7 @@ class Size(tuple[int, ...]):
         return Size(found) if isinstance(index, slice) else found
 
     def numel(self) -> int:
+        """The product of the sizes."""
         return math.prod(self)
 
 

@@ -6,9 +6,13 @@ from tilegrad.eager._ops import (  # noqa: F401
     gradients,
     indexing,
     interchange,
+    joins,
     matrices,
     pointwise,
+    printing,
     reductions,
+    resizing,
     sampling,
     shaping,
+    symbols,
 )

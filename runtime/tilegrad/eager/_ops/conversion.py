@@ -25,6 +25,7 @@ def clone(input: Tensor) -> Tensor:
 
 @method()
 def contiguous(self: Tensor) -> Tensor:
+    """This tensor if it lies in row-major order, and a copy that does if not."""
     return self if mode().local(self).is_contiguous() else clone(self)
 
 
@@ -46,17 +47,20 @@ def requested_dtype(*args: Any, dtype: Any = None, device: Any = None) -> types.
 def to(
     self: Tensor, *args: Any, non_blocking: bool = False, copy: bool = False, **keywords: Any
 ) -> Tensor:
+    """Converts to a type, or to that of another tensor. The only device is the CPU."""
     dtype = requested_dtype(*args, **keywords) or self.dtype
     return aten("_to_copy", self, dtype._numpy) if copy or dtype is not self.dtype else self
 
 
 @method()
 def cpu(self: Tensor) -> Tensor:
+    """This tensor, which is there already."""
     return self
 
 
 @method()
 def type_as(self: Tensor, other: Tensor) -> Tensor:
+    """Converts to the type of `other`."""
     return to(self, other.dtype)
 
 
@@ -74,8 +78,15 @@ class _TensorType(type):
 
 def _tensor_type(prefix: str, name: str) -> _TensorType:
     dtype = types.as_dtype(name)
-    setattr(Tensor, prefix.lower(), lambda self: to(self, dtype))
-    return _TensorType(f"{prefix}Tensor", (), {"dtype": dtype})
+
+    def convert(self: Tensor) -> Tensor:
+        return to(self, dtype)
+
+    convert.__doc__ = f"This tensor as {name}. A copy, unless it has that type already."
+    setattr(Tensor, prefix.lower(), convert)
+    doc = f"Makes {name} tensors of data or of a size, and recognises them in `isinstance`."
+    members = {"dtype": dtype, "__doc__": doc, "__module__": "tilegrad.eager"}
+    return _TensorType(f"{prefix}Tensor", (), members)
 
 
 _PREFIXES = {
@@ -107,22 +118,26 @@ Tensor.type = _type  # type: ignore[attr-defined]
 
 @method()
 def copy_(self: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
+    """Overwrites the elements with `src`, which is broadcast and converted."""
     return in_place(lambda old, new: aten("copy", old, new), self, src)
 
 
 @method()
 def fill_(self: Tensor, value: Operand) -> Tensor:
+    """Sets every element to one value."""
     require(not getattr(value, "ndim", 0), "fill_ takes one value. For a whole tensor use copy_.")
     return copy_(self, value)
 
 
 @operator()
 def zero_(input: Tensor) -> Tensor:
+    """Sets every element to zero."""
     return copy_(input, 0)
 
 
 @function()
 def result_type(tensor: Operand, other: Operand) -> types.dtype:
+    """The type that arithmetic on these two gives."""
     operands = [
         Value(x.shape, x._array.dtype) if isinstance(x, Tensor) else x for x in (tensor, other)
     ]
@@ -132,6 +147,7 @@ def result_type(tensor: Operand, other: Operand) -> types.dtype:
 
 @function()
 def is_tensor(obj: Any) -> bool:
+    """Whether this is a tensor of `tilegrad.eager`."""
     return isinstance(obj, Tensor)
 
 

@@ -14,6 +14,8 @@ from tilegrad.eager._core.tensor import Tensor
 from tilegrad.eager._core.types import Defaults, as_dtype, numpy_type
 from tilegrad.eager._ops.registry import Operand, function, integers, method
 from tilegrad_compiler.core.dtypes import FLOAT64, NDArray
+from tilegrad_compiler.errors import InvalidValueError
+from tilegrad_compiler.operators.table import require
 
 
 class Keywords(TypedDict, total=False):
@@ -49,10 +51,17 @@ def _has_doubles(data: Any) -> bool:
 
 def _array(data: Any, dtype: Any) -> NDArray:
     data = _leaves(data)
-    array = np.array(data, order="C")
+    try:
+        array = np.array(data, order="C")
+    except ValueError as error:
+        raise InvalidValueError(f"This data is not a rectangular array: {error}") from None
     inferred = as_dtype(array.dtype if dtype is None or array.dtype.kind in "OSU" else dtype)._numpy
     if dtype is None and inferred == FLOAT64 and not _has_doubles(data):
         inferred = Defaults.float_type
+    if inferred.kind in "iu" and array.dtype.kind in "iu" and isinstance(data, (int, list)):
+        lowest = np.iinfo(f"i{inferred.itemsize}").min  # PyTorch lets -1 stand for 255
+        fits = (array >= lowest) & (array <= np.iinfo(inferred).max)
+        require(fits.all(), f"These integers do not fit {inferred}. Use a wider dtype.")
     with np.errstate(all="ignore"):
         return array.astype(inferred, copy=False)
 
@@ -70,10 +79,11 @@ def tensor(
 
 @method()
 def new_tensor(self: Tensor, data: Any, **keywords: Unpack[Keywords]) -> Tensor:
+    """A copy of `data` with this tensor's type."""
     return tensor(data, **like(self, keywords))
 
 
-def _sized(name: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+def _sized(name: str, elements: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     """Publishes a function of a size, and its `_like` form."""
 
     def of_size(*given: Any, size: Any = None, **keywords: Unpack[Keywords]) -> Tensor:
@@ -86,22 +96,27 @@ def _sized(name: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
         return of_size(*size, **like(self, keywords))
 
     of_size.__name__, of_tensor.__name__, new.__name__ = name, f"{name}_like", f"new_{name}"
+    of_size.__doc__ = f"A tensor of {elements}."
+    of_tensor.__doc__ = f"A tensor with the size and type of `input`, of {elements}."
+    new.__doc__ = f"A tensor with this one's type, of {elements}."
     method()(new)
     return function()(of_size), function()(of_tensor)
 
 
-zeros, zeros_like = _sized("zeros")
-ones, ones_like = _sized("ones")
-empty, empty_like = _sized("empty")
+zeros, zeros_like = _sized("zeros", "zeros")
+ones, ones_like = _sized("ones", "ones")
+empty, empty_like = _sized("empty", "elements that are yet to be written")
 
 
 @function()
 def full(size: Sequence[int], fill_value: Operand, **keywords: Unpack[Keywords]) -> Tensor:
+    """A tensor of one value, whose type it takes by default."""
     return created("full", integers([size]), fill_value, **keywords)
 
 
 @function()
 def full_like(input: Tensor, fill_value: Operand, **keywords: Unpack[Keywords]) -> Tensor:
+    """A tensor with the size and type of `input`, of one value."""
     return full(input.shape, fill_value, **like(input, keywords))
 
 
@@ -109,6 +124,7 @@ def full_like(input: Tensor, fill_value: Operand, **keywords: Unpack[Keywords]) 
 def new_full(
     self: Tensor, size: Sequence[int], fill_value: Operand, **keywords: Unpack[Keywords]
 ) -> Tensor:
+    """A tensor with this one's type, of one value."""
     return full(size, fill_value, **like(self, keywords))
 
 
@@ -116,21 +132,25 @@ def new_full(
 def arange(
     start: Operand = 0, end: Operand | None = None, step: Operand = 1, **keywords: Unpack[Keywords]
 ) -> Tensor:
+    """The numbers from `start` up to but without `end`. One argument alone is the end."""
     return created("arange", *((0, start) if end is None else (start, end)), step, **keywords)
 
 
 @function()
 def linspace(start: Operand, end: Operand, steps: int, **keywords: Unpack[Keywords]) -> Tensor:
+    """`steps` evenly spaced numbers, from `start` to `end` inclusive."""
     return created("linspace.default", start, end, steps, **keywords)
 
 
 @function()
 def eye(n: int, m: int | None = None, **keywords: Unpack[Keywords]) -> Tensor:
+    """A matrix of `n` rows with ones on its diagonal."""
     return created("eye", n, m, **keywords)
 
 
 @method()
 def new(self: Tensor, *data_or_size: Any) -> Tensor:
+    """A tensor with this one's type, of data or of a size."""
     return from_data_or_size(data_or_size, self.dtype)
 
 

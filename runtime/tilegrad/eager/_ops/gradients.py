@@ -21,11 +21,13 @@ def backward(
     create_graph: bool = False,
     inputs: Any = None,
 ) -> None:
+    """Adds this tensor's gradients to the leaves. `gradient` seeds one that is no scalar."""
     _gradients.backward(self, gradient, retain_graph, create_graph, inputs=inputs)
 
 
 @method()
 def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
+    """Starts or stops the gradients of a leaf."""
     if bool(requires_grad) != self.requires_grad:
         require(self.is_leaf, "you can only change requires_grad flags of leaf variables.")
         require(
@@ -45,6 +47,7 @@ def detach(input: Tensor) -> Tensor:
 
 @method()
 def detach_(self: Tensor) -> Tensor:
+    """Drops this tensor's history, which makes it a leaf without a gradient."""
     x = mode().local(self)
     require(x._base is None, "Can't detach views in-place. Use detach() instead.")
     x._node, x._output, x._requires_grad, x._backward_hooks = None, 0, False, None

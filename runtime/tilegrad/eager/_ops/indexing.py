@@ -15,7 +15,7 @@ from tilegrad.eager._ops.creation import tensor
 from tilegrad.eager._ops.registry import Number, Operand, method, operator
 from tilegrad_compiler.core.dtypes import BOOL, UINT8
 from tilegrad_compiler.core.values import Value
-from tilegrad_compiler.errors import OutOfRangeError
+from tilegrad_compiler.errors import InvalidValueError, OutOfRangeError
 from tilegrad_compiler.functions.registry import FUNCTIONS
 
 
@@ -81,7 +81,7 @@ def _split(x: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None]]:
             bounds = (item.start, item.stop, 1 if item.step is None else item.step)
             start, stop, step = (b if b is None else builtin_operator.index(b) for b in bounds)
             if step is not None and step <= 0:
-                raise ValueError("step must be greater than zero")
+                raise InvalidValueError("step must be greater than zero")
             steps.append(("slice", dim, start, stop, step))
         elif item is None or not item.ndim:
             steps.append(("unsqueeze", dim))
@@ -113,11 +113,13 @@ def __setitem__(self: Tensor, index: Any, value: Any) -> None:
 def index_put(
     input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> Tensor:
+    """A copy with `values` written, or added, at `input[indices]`."""
     return aten("index_put", input, list(indices), values, accumulate)
 
 
 @operator()
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The slices along `dim` that a vector of indices names."""
     if index.ndim > 1:
         raise OutOfRangeError("index_select(): Index is supposed to be a vector")
     return aten("index_select", input, dim, index)
@@ -127,21 +129,25 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
 def index_add(
     input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1
 ) -> Tensor:
+    """A copy with `alpha` times slice `i` of `source` added to slice `index[i]`."""
     return aten("index_add", input, dim, index, source, alpha)
 
 
 @operator(inplace=True)
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """A copy with slice `i` of `source` in the place of slice `index[i]`."""
     return aten("index_copy", input, dim, index, source)
 
 
 @operator(inplace=True)
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    """A copy whose slices `index` along `dim` hold `value`."""
     return aten("index_fill", input, dim, index, value)
 
 
 @operator()
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """For each position of `index`, the element that it names along `dim`."""
     return aten("gather", input, dim, index)
 
 
@@ -155,11 +161,13 @@ def scatter(
     value: Number | None = None,
     reduce: str | None = None,
 ) -> Tensor:
+    """A copy with `src` written where `gather` would read. `reduce` is "add" or "multiply"."""
     return aten("scatter", input, dim, index, value if src is None else src, reduce)
 
 
 @operator(inplace=True)
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """A copy with `src` added where `gather` would read."""
     return aten("scatter_add", input, dim, index, src)
 
 
@@ -167,36 +175,43 @@ def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 def scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
+    """A `scatter` that combines by "sum", "prod", "mean", "amax" or "amin"."""
     return aten("scatter_reduce", input, dim, index, src, reduce, include_self)
 
 
 @operator()
 def take(input: Tensor, index: Tensor) -> Tensor:
+    """The elements at these positions of the flattened tensor."""
     return aten("take", input, index)
 
 
 @operator(inplace=True)
 def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    """A copy with `source` written, or added, at these positions of the flattened tensor."""
     return aten("put", input, index, source, accumulate)
 
 
 @operator(inplace=True)
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    """A copy with `value` wherever `mask` holds."""
     return aten("masked_fill", input, mask, value)
 
 
 @operator(inplace=True)
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """A copy in which the places where `mask` holds take the elements of `source` in turn."""
     return aten("masked_scatter", input, mask, source)
 
 
 @operator()
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """A vector of the elements where `mask` holds. It cannot be compiled."""
     return aten("masked_select", input, mask)
 
 
 @operator()
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    """The indices of the nonzero elements: a row for each, or a vector for each dimension."""
     if as_tuple:
         return aten("nonzero", input if input.ndim else input.reshape(1)).unbind(1)
     return aten("nonzero", input)

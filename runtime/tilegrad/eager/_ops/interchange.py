@@ -1,4 +1,4 @@
-"""Elements on their way to and from Python, numpy, DLPack, pickles and text."""
+"""Elements on their way to and from Python, numpy, DLPack and pickles."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from tilegrad.eager._core.context import grad_enabled
 from tilegrad.eager._core.tensor import Tensor
 from tilegrad.eager._ops.creation import tensor
 from tilegrad.eager._ops.registry import function, method
-from tilegrad_compiler.core.dtypes import BOOL, FLOATS, INT64, NDArray
+from tilegrad.frontends.errors import InvalidTypeError
+from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.operators.table import require
 
 _INTERNAL = frozenset(Tensor.__annotations__) | frozenset(vars(Tensor))
@@ -21,6 +22,7 @@ _INTERNAL = frozenset(Tensor.__annotations__) | frozenset(vars(Tensor))
 
 @method()
 def item(self: Tensor) -> Any:
+    """The only element, as a Python number."""
     require(
         self.numel() == 1, f"a Tensor with {self.numel()} elements cannot be converted to Scalar"
     )
@@ -29,6 +31,7 @@ def item(self: Tensor) -> Any:
 
 @method()
 def tolist(self: Tensor) -> Any:
+    """The elements, as nested lists of Python numbers."""
     return mode().elements(self).tolist()
 
 
@@ -45,7 +48,9 @@ def __int__(self: Tensor) -> int:
 @method()
 def __index__(self: Tensor) -> int:
     if self.is_floating_point() or self.numel() != 1:
-        raise TypeError("only integer tensors of a single element can be converted to an index")
+        raise InvalidTypeError(
+            "only integer tensors of a single element can be converted to an index"
+        )
     return int(item(self))
 
 
@@ -68,7 +73,7 @@ def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> NDAr
 def from_numpy(ndarray: NDArray) -> Tensor:
     """Shares the storage."""
     if not isinstance(ndarray, np.ndarray):
-        raise TypeError(f"expected np.ndarray (got {type(ndarray).__name__})")
+        raise InvalidTypeError(f"expected np.ndarray (got {type(ndarray).__name__})")
     types.as_dtype(ndarray.dtype)
     return mode().literal(ndarray.view(np.ndarray))
 
@@ -96,6 +101,7 @@ def __dlpack_device__(self: Tensor) -> Any:
 
 @function()
 def from_dlpack(ext_tensor: Any) -> Tensor:
+    """A tensor on the storage of another library's, such as PyTorch's."""
     return from_numpy(np.from_dlpack(ext_tensor))
 
 
@@ -117,47 +123,16 @@ def __reduce_ex__(self: Tensor, protocol: Any) -> tuple[Any, ...]:
 
 
 @method()
+def __copy__(self: Tensor) -> Tensor:
+    twin = self.detach()._twin(type(self))
+    vars(twin).update(_attributes(self), _requires_grad=self.requires_grad)
+    return twin
+
+
+@method()
 def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Tensor:
     require(self.is_leaf, "Only graph leaves support deepcopy. Use detach() or clone().")
     memo[id(self)] = twin = self.detach().clone()._twin(type(self))
     twin._requires_grad, twin._grad = self.requires_grad, copy.deepcopy(self._grad, memo)
     vars(twin).update(copy.deepcopy(_attributes(self), memo))
     return twin
-
-
-def _text(array: NDArray) -> str:
-    """Floats share one format, which is chosen as PyTorch chooses it."""
-    formatter: Any = None
-    if array.dtype in FLOATS:
-        array = array.astype(np.float64)
-        sizes = np.abs(array[np.isfinite(array) & (array != 0)])
-        pattern = ".4f" if (sizes % 1).any() else "#.0f"
-        if sizes.size and (sizes.max() > min(1e8, 1e3 * sizes.min()) or sizes.min() < 1e-4):
-            pattern = ".4e"
-        finite = array[np.isfinite(array)]
-        extremes = (finite.min(), finite.max()) if finite.size else ()
-        width = max((len(format(x, pattern)) for x in extremes), default=0)
-        formatter = {"float": lambda x: format(x, pattern).rjust(width)}
-    return np.array2string(array, 80, separator=", ", prefix="tensor(", formatter=formatter)
-
-
-@method()
-def __repr__(self: Tensor) -> str:
-    array, notes = self._array, []
-    if self._alias is not None:
-        text = f"..., size={array.shape}"
-    else:
-        text = _text(array)
-        notes += [f"size={array.shape}"] if not array.size and array.ndim > 1 else []
-    if array.dtype not in (BOOL, INT64, types.Defaults.float_type):
-        notes.append(f"dtype={self.dtype}")
-    if self.requires_grad:
-        notes.append(f"grad_fn=<{self.grad_fn.name()}>" if self.grad_fn else "requires_grad=True")
-    return f"tensor({', '.join([text, *notes])})"
-
-
-@method()
-def __format__(self: Tensor, specification: str) -> str:
-    if self.ndim or (self._alias is not None and not specification):
-        return object.__format__(self, specification)
-    return format(item(self), specification)

@@ -1,86 +1,137 @@
-"""Operators that work element by element, and Python's symbols for them."""
+"""Operators that work element by element."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from tilegrad.eager._core.computing import mode
 from tilegrad.eager._core.dispatch import aten
 from tilegrad.eager._core.tensor import Tensor
 from tilegrad.eager._ops.registry import (
+    Body,
     Number,
     Operand,
     function,
-    in_place_form,
-    method,
     operator,
 )
-from tilegrad_compiler.errors import Error
 from tilegrad_compiler.operators.table import require
 
 
-def _unary(name: str, *other_names: str, inplace: bool = True) -> Callable[[Tensor], Tensor]:
+def _publish(body: Body, names: str, meaning: str, inplace: bool) -> Body:
+    """The first name is ATen's."""
+    body.__name__, *other_names = names.split()
+    body.__qualname__, body.__doc__ = body.__name__, f"{meaning}, element by element."
+    return operator(*other_names, inplace=inplace)(body)
+
+
+def _unary(names: str, meaning: str, inplace: bool = True) -> Callable[[Tensor], Tensor]:
     def body(input: Tensor) -> Tensor:
-        return aten(name, input)
+        return aten(body.__name__, input)
 
-    body.__name__ = body.__qualname__ = name
-    return operator(*other_names, inplace=inplace)(body)
+    return _publish(body, names, meaning, inplace)
 
 
-def _binary(name: str, *other_names: str, inplace: bool = True) -> Callable[[Tensor, Any], Tensor]:
+def _binary(names: str, meaning: str, inplace: bool = True) -> Callable[[Tensor, Any], Tensor]:
     def body(input: Tensor, other: Operand) -> Tensor:
-        return aten(name, input, other)
+        return aten(body.__name__, input, other)
 
-    body.__name__ = body.__qualname__ = name
-    return operator(*other_names, inplace=inplace)(body)
+    return _publish(body, names, meaning, inplace)
 
 
-abs, neg, sign = _unary("abs", "absolute"), _unary("neg", "negative"), _unary("sign", "sgn")
-floor, ceil, trunc, frac = map(_unary, ("floor", "ceil", "trunc", "frac"))
-reciprocal, sqrt, rsqrt = map(_unary, ("reciprocal", "sqrt", "rsqrt"))
-exp, exp2, expm1 = map(_unary, ("exp", "exp2", "expm1"))
-log, log2, log10, log1p = map(_unary, ("log", "log2", "log10", "log1p"))
-sin, cos, tan, sinh, cosh, tanh = map(_unary, ("sin", "cos", "tan", "sinh", "cosh", "tanh"))
-asin, acos, atan = _unary("asin", "arcsin"), _unary("acos", "arccos"), _unary("atan", "arctan")
-asinh, acosh, atanh = map(_unary, ("asinh", "acosh", "atanh"))
-erf, erfc, erfinv, lgamma, digamma = map(_unary, ("erf", "erfc", "erfinv", "lgamma", "digamma"))
-sigmoid, relu = map(_unary, ("sigmoid", "relu"))
-logical_not, bitwise_not = map(_unary, ("logical_not", "bitwise_not"))
-isnan, isinf = _unary("isnan", inplace=False), _unary("isinf", inplace=False)
+abs = _unary("abs absolute", "`|input|`")
+neg = _unary("neg negative", "`-input`")
+sign = _unary("sign sgn", "The sign, as -1, 0 or 1")
+floor = _unary("floor", "The largest whole number that is not above `input`")
+ceil = _unary("ceil", "The smallest whole number that is not below `input`")
+trunc = _unary("trunc", "`input` rounded towards zero")
+frac = _unary("frac", "`input - trunc(input)`")
+reciprocal = _unary("reciprocal", "`1 / input`")
+sqrt = _unary("sqrt", "The square root")
+rsqrt = _unary("rsqrt", "`1 / sqrt(input)`")
+exp = _unary("exp", "`e ** input`")
+exp2 = _unary("exp2", "`2 ** input`")
+expm1 = _unary("expm1", "`exp(input) - 1`, precise near zero")
+log = _unary("log", "The natural logarithm")
+log2 = _unary("log2", "The logarithm to base 2")
+log10 = _unary("log10", "The logarithm to base 10")
+log1p = _unary("log1p", "`log(1 + input)`, precise near zero")
+sin = _unary("sin", "The sine of radians")
+cos = _unary("cos", "The cosine of radians")
+tan = _unary("tan", "The tangent of radians")
+asin = _unary("asin arcsin", "The inverse of `sin`")
+acos = _unary("acos arccos", "The inverse of `cos`")
+atan = _unary("atan arctan", "The inverse of `tan`")
+sinh = _unary("sinh", "The hyperbolic sine")
+cosh = _unary("cosh", "The hyperbolic cosine")
+tanh = _unary("tanh", "The hyperbolic tangent")
+asinh = _unary("asinh", "The inverse of `sinh`")
+acosh = _unary("acosh", "The inverse of `cosh`")
+atanh = _unary("atanh", "The inverse of `tanh`")
+erf = _unary("erf", "Gauss's error function")
+erfc = _unary("erfc", "`1 - erf(input)`, precise in the tail")
+erfinv = _unary("erfinv", "The inverse of `erf`")
+lgamma = _unary("lgamma", "The logarithm of the gamma function's magnitude")
+digamma = _unary("digamma", "The derivative of `lgamma`")
+sigmoid = _unary("sigmoid", "`1 / (1 + exp(-input))`")
+relu = _unary("relu", "`max(input, 0)`")
+logical_not = _unary("logical_not", "Whether `input` is zero")
+bitwise_not = _unary("bitwise_not", "`~input`")
+isnan = _unary("isnan", "Whether `input` is NaN", inplace=False)
+isinf = _unary("isinf", "Whether `input` is infinite", inplace=False)
 
-mul, atan2 = _binary("mul", "multiply"), _binary("atan2", "arctan2")
-floor_divide, fmod, remainder = map(_binary, ("floor_divide", "fmod", "remainder"))
-maximum, minimum = _binary("maximum", inplace=False), _binary("minimum", inplace=False)
-eq, ne, lt, le, gt, ge = map(_binary, ("eq", "ne", "lt", "le", "gt", "ge"))
-logical_and, logical_or, logical_xor = map(_binary, ("logical_and", "logical_or", "logical_xor"))
-bitwise_and, bitwise_or, bitwise_xor = map(_binary, ("bitwise_and", "bitwise_or", "bitwise_xor"))
+mul = _binary("mul multiply", "`input * other`")
+floor_divide = _binary("floor_divide", "`input / other` rounded down")
+fmod = _binary("fmod", "What a division leaves, with the sign of `input`")
+remainder = _binary("remainder", "What a division leaves, with the sign of `other`")
+atan2 = _binary("atan2 arctan2", "The angle of the point `(other, input)`")
+hypot = _binary("hypot", "`sqrt(input**2 + other**2)`")
+xlogy = _binary("xlogy", "`input * log(other)`, which is 0 where `input` is")
+logaddexp = _binary("logaddexp", "`log(exp(input) + exp(other))`, without overflow", inplace=False)
+maximum = _binary("maximum", "The larger of the two, or NaN if either is", inplace=False)
+minimum = _binary("minimum", "The smaller of the two, or NaN if either is", inplace=False)
+eq = _binary("eq", "`input == other`")
+ne = _binary("ne not_equal", "`input != other`")
+lt = _binary("lt less", "`input < other`")
+le = _binary("le less_equal", "`input <= other`")
+gt = _binary("gt greater", "`input > other`")
+ge = _binary("ge greater_equal", "`input >= other`")
+logical_and = _binary("logical_and", "Whether both are nonzero")
+logical_or = _binary("logical_or", "Whether either is nonzero")
+logical_xor = _binary("logical_xor", "Whether exactly one is nonzero")
+bitwise_and = _binary("bitwise_and", "`input & other`")
+bitwise_or = _binary("bitwise_or", "`input | other`")
+bitwise_xor = _binary("bitwise_xor", "`input ^ other`")
+bitwise_left_shift = _binary("bitwise_left_shift", "`input << other`")
+bitwise_right_shift = _binary("bitwise_right_shift", "`input >> other`")
 
 
 @operator(inplace=True)
 def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
+    """`input + alpha * other`."""
     return aten("add", input, other, alpha)
 
 
 @operator("subtract", inplace=True)
 def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
+    """`input - alpha * other`."""
     return aten("sub", input, other, alpha)
 
 
 @operator("divide", inplace=True)
 def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    """`input / other`, which `rounding_mode` may round by "floor" or "trunc"."""
     return aten("div", input, other, rounding_mode)
 
 
 @operator(inplace=True)
 def true_divide(input: Operand, other: Operand) -> Tensor:
+    """`input / other`, as floats even for integers."""
     return div(input, other)
 
 
 @operator(inplace=True)
 def pow(input: Operand, exponent: Operand) -> Tensor:
+    """`input ** exponent`."""
     if isinstance(input, Tensor) and isinstance(exponent, int) and exponent < 0:
         require(input.is_floating_point(), "Integers to negative integer powers are not allowed.")
     return aten("pow", input, exponent)
@@ -88,42 +139,50 @@ def pow(input: Operand, exponent: Operand) -> Tensor:
 
 @operator(inplace=True)
 def square(input: Tensor) -> Tensor:
+    """`input ** 2`."""
     return pow(input, 2)
 
 
 @operator(inplace=True)
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    """The nearest number with that many decimals. A tie goes to the even one."""
     return aten("round", input, decimals)
 
 
 @operator("clip", inplace=True)
 def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """Limits each element to the range from `min` to `max`."""
     require(min is not None or max is not None, "clamp needs at least one of min and max.")
     return aten("clamp", input, min, max)
 
 
 @operator(inplace=True)
 def clamp_min(input: Tensor, min: Operand) -> Tensor:
+    """Raises each element to at least `min`."""
     return aten("clamp_min", input, min)
 
 
 @operator(inplace=True)
 def clamp_max(input: Tensor, max: Operand) -> Tensor:
+    """Lowers each element to at most `max`."""
     return aten("clamp_max", input, max)
 
 
 @operator(inplace=True)
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    """`input + weight * (end - input)`."""
     return aten("lerp", input, end, weight)
 
 
 @operator(inplace=True)
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+    """`input + value * tensor1 * tensor2`."""
     return aten("addcmul", input, tensor1, tensor2, value)
 
 
 @operator(inplace=True)
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+    """`input + value * tensor1 / tensor2`."""
     return aten("addcdiv", input, tensor1, tensor2, value)
 
 
@@ -131,11 +190,19 @@ def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 
 def nan_to_num(
     input: Tensor, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
+    """Replaces NaN and the infinities, the latter by default with the type's limits."""
     return aten("nan_to_num", input, nan, posinf, neginf)
+
+
+@operator(inplace=True)
+def logit(input: Tensor, eps: float | None = None) -> Tensor:
+    """The inverse of `sigmoid`. With `eps`, the input is first kept that far from 0 and 1."""
+    return aten("logit", input, eps)
 
 
 @operator()
 def isfinite(input: Tensor) -> Tensor:
+    """Whether each element is neither NaN nor infinite."""
     return ~(isnan(input) | isinf(input))
 
 
@@ -143,6 +210,7 @@ def isfinite(input: Tensor) -> Tensor:
 def isclose(
     input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
+    """Whether `|input - other| <= atol + rtol * |other|`, element by element."""
     require(input.dtype is other.dtype, f"{input.dtype} did not match {other.dtype}")
     gap = abs(input - other)
     close = (input == other) | (isfinite(gap) & (gap <= atol + rtol * abs(other)))
@@ -153,71 +221,27 @@ def isclose(
 def allclose(
     input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> bool:
+    """Whether `isclose` holds everywhere."""
     return bool(isclose(input, other, rtol, atol, equal_nan).all())
 
 
 @operator()
 def equal(input: Tensor, other: Tensor) -> bool:
+    """Whether the two have the same shape and elements."""
     return input.shape == other.shape and bool((input == other).all())
 
 
 @function()
 def where(condition: Tensor, input: Operand | None = None, other: Operand | None = None) -> Any:
+    """`input` where `condition` holds and `other` elsewhere. Alone, the indices where it holds."""
     if input is None and other is None:
         return condition.nonzero(as_tuple=True)
     return aten("where", condition, input, other)
 
 
-Tensor.where = lambda self, condition, other: where(condition, self, other)  # type: ignore
+def _where(self: Tensor, condition: Tensor, other: Operand) -> Any:
+    """This tensor's elements where `condition` holds, and those of `other` elsewhere."""
+    return where(condition, self, other)
 
 
-@method()
-def __contains__(self: Tensor, element: Operand) -> bool:
-    return bool((self == element).any())
-
-
-@method()
-def __bool__(self: Tensor) -> bool:
-    if self.numel() != 1:
-        raise Error(f"Boolean value of Tensor with {self.numel()} values is ambiguous")
-    return mode().truth(self)
-
-
-_OPERANDS = (Tensor, int, float, np.generic, np.ndarray)
-
-
-def _symbol(name: str, body: Callable[..., Tensor], swapped: bool = False) -> None:
-    def apply(self: Tensor, other: Any) -> Any:
-        if not isinstance(other, _OPERANDS):
-            return NotImplemented
-        return body(other, self) if swapped else body(self, other)
-
-    setattr(Tensor, f"__{name}__", apply)
-
-
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    return aten("matmul", a, b)
-
-
-_ARITHMETIC: dict[str, Callable[..., Tensor]] = {
-    "add": add,
-    "sub": sub,
-    "mul": mul,
-    "truediv": div,
-    "floordiv": floor_divide,
-    "mod": remainder,
-    "pow": pow,
-    "and": bitwise_and,
-    "or": bitwise_or,
-    "xor": bitwise_xor,
-}
-for _name, _body in _ARITHMETIC.items():
-    _symbol(_name, _body)
-    _symbol(f"r{_name}", _body, swapped=_body not in (add, mul))
-    _symbol(f"i{_name}", in_place_form(_body))
-for _comparison in (eq, ne, lt, le, gt, ge):
-    _symbol(_comparison.__name__, _comparison)
-_symbol("matmul", _matmul)
-_symbol("rmatmul", _matmul, swapped=True)
-for _name, _body in {"neg": neg, "abs": abs, "invert": bitwise_not, "pos": lambda x: x}.items():
-    setattr(Tensor, f"__{_name}__", _body)
+Tensor.where = _where  # type: ignore[attr-defined]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from tilegrad.eager._core.context import grad_enabled
 from tilegrad.eager._core.dispatch import in_place
 from tilegrad.eager._core.tensor import Tensor
+from tilegrad.frontends.errors import InvalidTypeError
 from tilegrad_compiler.errors import Error
 
 Body = TypeVar("Body", bound=Callable[..., Any])
@@ -32,7 +33,10 @@ class Picked(NamedTuple):
 def integers(given: Sequence[Any]) -> tuple[int, ...]:
     """Takes `f(2, 3)` and `f((2, 3))` alike."""
     items = given[0] if len(given) == 1 and isinstance(given[0], (tuple, list)) else given
-    return tuple(map(builtin_operator.index, items))
+    try:
+        return tuple(map(builtin_operator.index, items))
+    except TypeError:
+        raise InvalidTypeError(f"Sizes and dimensions must be integers, not {items}.") from None
 
 
 def operator(
@@ -67,6 +71,7 @@ def in_place_form(body: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def write(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return in_place(body, self, *args, **kwargs)
 
+    write.__doc__ = f"`{body.__name__}`, written into this tensor."
     return write
 
 

@@ -1,17 +1,15 @@
-"""Views, changes of shape and joins."""
+"""Operators that give views, which share the storage of their operand."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tilegrad.eager._core import dispatch
 from tilegrad.eager._core.computing import mode
-from tilegrad.eager._core.context import grad_enabled, tracing
-from tilegrad.eager._core.dispatch import aten
 from tilegrad.eager._core.strides import address
 from tilegrad.eager._core.tensor import Tensor
 from tilegrad.eager._ops.registry import Dims, function, integers, method, operator
@@ -21,8 +19,10 @@ from tilegrad_compiler.functions.registry import FUNCTIONS
 from tilegrad_compiler.operators.table import require
 
 
-def _checked(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _checked(x: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
     require(min(shape, default=0) >= -1, f"The shape {list(shape)} has a negative size.")
+    if shape.count(-1) == 1 and (known := -math.prod(shape)) and x.numel() % known:
+        raise Error(f"shape {list(shape)} is invalid for input of size {x.numel()}.")
     return shape
 
 
@@ -36,7 +36,8 @@ def _can_view(x: Tensor, shape: tuple[int, ...]) -> bool:
 
 @method()
 def view(self: Tensor, *size: Any) -> Tensor:
-    shape = _checked(integers(size))
+    """The same elements in another shape, on the same storage. One size may be -1."""
+    shape = _checked(self, integers(size))
     if not _can_view(self, shape):
         raise Error("view size is not compatible with the tensor's strides. Use reshape instead.")
     return dispatch.view("view.default", self, shape)
@@ -44,22 +45,26 @@ def view(self: Tensor, *size: Any) -> Tensor:
 
 @operator()
 def reshape(input: Tensor, *size: Any, shape: Sequence[int] | None = None) -> Tensor:
-    shape = _checked(integers(size if shape is None else shape))
+    """`view` where the strides allow it, and a copy where not."""
+    shape = _checked(input, integers(size if shape is None else shape))
     return dispatch.view("view.default", input if _can_view(input, shape) else input.clone(), shape)
 
 
 @method()
 def view_as(self: Tensor, other: Tensor) -> Tensor:
+    """`view` with the shape of `other`."""
     return view(self, other.shape)
 
 
 @method()
 def reshape_as(self: Tensor, other: Tensor) -> Tensor:
+    """`reshape` with the shape of `other`."""
     return reshape(self, other.shape)
 
 
 @operator()
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """Merges the dimensions from `start_dim` to `end_dim` inclusive."""
     start, end = axis_of(start_dim, input.ndim), axis_of(end_dim, input.ndim) + 1
     require(start < end, "flatten's start_dim cannot come after end_dim.")
     shape = input.shape
@@ -68,60 +73,91 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 @operator()
 def ravel(input: Tensor) -> Tensor:
+    """All elements as a contiguous vector."""
     return flatten(input.contiguous())
 
 
 @operator()
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """Splits one dimension into several."""
     axis = input._axis(dim)
     return view(input, *input.shape[:axis], *sizes, *input.shape[axis + 1 :])
 
 
 @method()
 def expand(self: Tensor, *size: Any) -> Tensor:
+    """A view that repeats dimensions of size 1 without a copy. -1 keeps a size."""
     return dispatch.view("expand", self, integers(size))
 
 
 @method()
 def expand_as(self: Tensor, other: Tensor) -> Tensor:
+    """`expand` to the shape of `other`."""
     return expand(self, other.shape)
 
 
 @operator()
 def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:
+    """`expand` to this size."""
     return expand(input, size)
 
 
 @function()
 def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Views of them all with their common shape."""
     shape = fixed_shape(broadcast(*(x.shape for x in tensors)))
     return tuple(expand(x, shape) for x in tensors)
 
 
+@function()
+def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
+    """Spreads each vector over the grid of them all. "xy" swaps the first two dimensions."""
+    require(indexing in (None, "ij", "xy"), f"indexing must be 'ij' or 'xy', not {indexing!r}.")
+    vectors = tensors[0] if len(tensors) == 1 and isinstance(tensors[0], Sequence) else tensors
+    require(all(x.ndim < 2 for x in vectors), "meshgrid takes vectors and scalars.")
+    lines = (reshape(x, x.numel(), *[1] * (len(vectors) - i)) for i, x in enumerate(vectors, 1))
+    grids = broadcast_tensors(*lines)
+    return tuple(transpose(x, 0, 1) for x in grids) if indexing == "xy" and grids[1:] else grids
+
+
 @operator()
 def permute(input: Tensor, *order: Any, dims: Sequence[int] | None = None) -> Tensor:
+    """A view with the dimensions in the given order."""
     return dispatch.view("permute", input, integers(order if dims is None else dims))
 
 
 @operator("swapaxes")
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    """A view with two dimensions swapped."""
     return dispatch.view("transpose", input, dim0, dim1)
 
 
 @operator()
 def t(input: Tensor) -> Tensor:
+    """The transpose of a matrix. A vector or a scalar stays as it is."""
     return dispatch.view("t", input)
 
 
-Tensor.T = property(lambda x: permute(x, *reversed(range(x.ndim))))  # type: ignore[assignment]
-Tensor.mT = property(lambda x: transpose(x, -2, -1))  # type: ignore[assignment]
+def _reversed(x: Tensor) -> Tensor:
+    """A view with the dimensions in reverse order."""
+    return permute(x, *reversed(range(x.ndim)))
+
+
+def _transposed(x: Tensor) -> Tensor:
+    """A view with the last two dimensions swapped."""
+    return transpose(x, -2, -1)
+
+
+Tensor.T, Tensor.mT = property(_reversed), property(_transposed)  # type: ignore[assignment]
 
 
 @operator()
 def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    """A view with some dimensions moved, and the rest in their old order."""
     old, new = (
         [axis_of(d, input.ndim) for d in integers([dims])] for dims in (source, destination)
     )
+    require(len(old) == len(new), "movedim needs one destination for each source.")
     order = [axis for axis in range(input.ndim) if axis not in old]
     for place, axis in sorted(zip(new, old, strict=True)) if input.ndim else ():
         order.insert(place, axis)
@@ -130,21 +166,25 @@ def movedim(input: Tensor, source: int | Sequence[int], destination: int | Seque
 
 @operator()
 def squeeze(input: Tensor, dim: Dims = None) -> Tensor:
+    """A view without the dimensions of size 1, or without those of them among `dim`."""
     return dispatch.view("squeeze", input, dim)
 
 
 @operator()
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    """A view with a new dimension of size 1 at `dim`."""
     return dispatch.view("unsqueeze", input, dim)
 
 
 @operator()
 def select(input: Tensor, dim: int, index: int) -> Tensor:
+    """The view at one index of `dim`, without that dimension."""
     return dispatch.view("select", input, dim, int(index))
 
 
 @operator()
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    """The view of `length` indices of `dim`, from `start` on."""
     size, start = input.size(dim), int(start)
     if not -size <= start <= size:
         raise OutOfRangeError(f"start {start} is out of range for a dimension of size {size}")
@@ -155,16 +195,19 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
 
 @operator()
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """A view whose last dimension is a diagonal over `dim1` and `dim2`."""
     return dispatch.view("diagonal", input, offset, dim1, dim2)
 
 
 @method()
 def unfold(self: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """A view of windows that start `step` apart. Each runs along a new last dimension."""
     return dispatch.view("unfold", self, dimension, size, step)
 
 
 @method()
 def storage_offset(self: Tensor) -> int:
+    """How many elements this view starts after its base."""
     base = self._base
     return (
         0 if base is None else (address(self._array) - address(base._array)) // self._array.itemsize
@@ -175,6 +218,7 @@ def storage_offset(self: Tensor) -> int:
 def as_strided(
     input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
 ) -> Tensor:
+    """A view with any layout on the storage of `input`."""
     x = mode().local(input)
     base = x if x._base is None else x._base
     require(base.is_contiguous(), "as_strided needs a contiguous base. Call contiguous() first.")
@@ -185,6 +229,7 @@ def as_strided(
 
 @operator()
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    """A view for each index of `dim`, without that dimension."""
     return tuple(dispatch.views("unbind", FUNCTIONS["unbind"].body, input, dim))
 
 
@@ -192,7 +237,7 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
 def split(
     tensor: Tensor, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None
 ) -> tuple[Tensor, ...]:
-    """PyTorch's function and its method have different names for the sizes."""
+    """Views along `dim` of one size, or of the listed sizes, which may go by either name."""
     sizes = split_size_or_sections if split_size is None else split_size
     sizes = integers([sizes]) if isinstance(sizes, (tuple, list)) else int(sizes)
     require(sizes != 0 or not tensor.size(dim), "split_size can only be 0 for an empty dimension.")
@@ -201,86 +246,6 @@ def split(
 
 @operator()
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """At most `chunks` views along `dim`, all of one size but the last."""
     require(chunks > 0, f"chunk expects `chunks` to be greater than 0, got: {chunks}")
     return split(input, -(-input.size(dim) // chunks) or [0] * chunks, dim)
-
-
-@function("concat", "concatenate")
-def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return aten("cat", list(tensors), dim)
-
-
-@function()
-def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    require(len({x.shape for x in tensors}) == 1, "stack expects tensors of equal size.")
-    return aten("stack", list(tensors), dim)
-
-
-@method()
-def repeat(self: Tensor, *repeats: Any) -> Tensor:
-    return aten("repeat", self, integers(repeats))
-
-
-@operator()
-def tile(input: Tensor, *dims: Any) -> Tensor:
-    counts = integers(dims)
-    return repeat(input, *[1] * (input.ndim - len(counts)), *counts)
-
-
-@operator()
-def repeat_interleave(input: Tensor, repeats: int | Tensor, dim: int | None = None) -> Tensor:
-    x = flatten(input) if dim is None else input
-    counts = mode().elements(repeats) if isinstance(repeats, Tensor) else repeats
-    return aten("index_select", x, dim or 0, np.arange(x.size(dim or 0)).repeat(counts))
-
-
-@operator()
-def flip(input: Tensor, *order: Any, dims: Sequence[int] | None = None) -> Tensor:
-    return aten("flip", input, integers(order if dims is None else dims))
-
-
-@operator()
-def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] = ()) -> Tensor:
-    return aten("roll", input, integers([shifts]), integers([dims]))
-
-
-def _relaid(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-    """Gives `x` itself the layout of one of its views."""
-    x = mode().local(x)
-    if grad_enabled.get() and x._requires_grad:
-        raise Error("a leaf Variable that requires grad is being used in an in-place operation.")
-    require(grad_enabled.get() or x.is_leaf, "A result cannot change its shape under no_grad.")
-    new = change(x)
-    x._array, x._alias = new._array, new._alias
-    if new._node:
-        x._set_history(new._node)
-    return x
-
-
-def _publish_relaying(change: Callable[..., Tensor]) -> None:
-    def relay(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return _relaid(self, lambda x: change(x, *args, **kwargs))
-
-    setattr(Tensor, f"{change.__name__}_", relay)
-
-
-for _change in (t, transpose, squeeze, unsqueeze):
-    _publish_relaying(_change)
-
-
-@method()
-def resize_(self: Tensor, *size: Any) -> Tensor:
-    """Keeps the leading elements. A tensor that grows gets storage of its own."""
-    shape = integers(size)
-    require(not self.requires_grad, "cannot resize variables that require grad")
-    require(self.is_contiguous(), "resize_ needs a contiguous tensor. Call contiguous() first.")
-    if (extra := math.prod(shape) - self.numel()) <= 0:
-        return _relaid(self, lambda x: view(view(x, x.numel())[: math.prod(shape)], shape))
-    require(not tracing.get(), "A tensor cannot grow in `forward`. Create it with its final size.")
-    mode().replace_data(self, view(cat([flatten(self), self.new_zeros(extra)]), shape))
-    return self
-
-
-@method()
-def resize_as_(self: Tensor, the_template: Tensor) -> Tensor:
-    return resize_(self, the_template.shape)

@@ -8,6 +8,7 @@ from typing import Any
 from tilegrad.eager._core.computing import mode
 from tilegrad.eager._core.context import Switch, grad_enabled
 from tilegrad.eager._core.tensor import Tensor
+from tilegrad.frontends.errors import InvalidTypeError
 from tilegrad_compiler.errors import Error
 
 Tensors = Tensor | Iterable[Tensor]
@@ -15,7 +16,8 @@ Seeds = Tensor | Iterable[Tensor | None] | None
 
 
 def _listed(tensors: Tensor | Iterable[Any]) -> list[Any]:
-    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    many = isinstance(tensors, Iterable) and not isinstance(tensors, Tensor)
+    return list(tensors) if many else [tensors]
 
 
 def _seeds(outputs: Tensors, gradients: Seeds, create_graph: bool) -> list[tuple[Tensor, Tensor]]:
@@ -28,9 +30,11 @@ def _seeds(outputs: Tensors, gradients: Seeds, create_graph: bool) -> list[tuple
         if not y.requires_grad:
             raise Error(f"element {i} of tensors does not require grad and does not have a grad_fn")
         if g is None and y.numel() != 1:
-            raise Error("grad can be implicitly created only for scalar outputs")
+            raise Error(
+                "grad can be implicitly created only for scalar outputs. Reduce it with sum()."
+            )
         if not isinstance(g, Tensor | None):
-            raise TypeError(f"gradients must be tensors or None, not {type(g).__name__}")
+            raise InvalidTypeError(f"gradients must be tensors or None, not {type(g).__name__}")
         if g is not None and g.shape != y.shape:
             raise Error(f"Mismatch in shape: output {i} has {y.shape}, and its gradient {g.shape}.")
         with Switch(grad_enabled, create_graph):

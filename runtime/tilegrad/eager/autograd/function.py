@@ -12,6 +12,7 @@ from tilegrad.eager._core.context import grad_enabled, no_grad
 from tilegrad.eager._core.dispatch import aten, call, check_writable
 from tilegrad.eager._core.nodes import Edge, Gradients, Node, freed, overwritten
 from tilegrad.eager._core.tensor import Tensor
+from tilegrad.frontends.errors import InvalidTypeError, MissingMethodError
 from tilegrad_compiler.autodiff.walk import sum_to
 from tilegrad_compiler.core.values import Value
 from tilegrad_compiler.errors import Error
@@ -48,8 +49,11 @@ class FunctionCtx(Node):
         self._materializes = True
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
+        """Keeps tensors as `saved_tensors`. Writing to one before then is an error."""
         if not all(isinstance(x, Tensor | None) for x in tensors):
-            raise TypeError("save_for_backward takes tensors. Keep the rest as attributes of ctx.")
+            raise InvalidTypeError(
+                "save_for_backward takes tensors. Keep the rest as attributes of ctx."
+            )
         self._to_save = tensors
 
     def mark_dirty(self, *args: Tensor) -> None:
@@ -57,6 +61,7 @@ class FunctionCtx(Node):
         self._dirty = args
 
     def mark_non_differentiable(self, *args: Tensor) -> None:
+        """Names the outputs through which no gradient flows."""
         self._constant = args
 
     def set_materialize_grads(self, value: bool) -> None:
@@ -65,6 +70,7 @@ class FunctionCtx(Node):
 
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
+        """What `save_for_backward` was given."""
         if self._saved is None:
             raise freed()
         return tuple(saved and self._restored(*saved) for saved in self._saved)
@@ -125,7 +131,7 @@ class FunctionCtx(Node):
 
     def _fitted(self, g: Any, x: Value) -> Tensor | None:
         if not isinstance(g, Tensor | None):
-            raise TypeError(f"{self.name()} returned a {type(g).__name__} as a gradient.")
+            raise InvalidTypeError(f"{self.name()} returned a {type(g).__name__} as a gradient.")
         if g is not None and (g.shape, g._array.dtype) != (x.shape, x.dtype):
             sizes = zip(reversed(g.shape), reversed(x.shape), strict=False)
             if g.ndim < x.ndim or any(wanted not in (1, given) for given, wanted in sizes):
@@ -168,7 +174,8 @@ class Function:
 
     @staticmethod
     def forward(*args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError("A Function must define forward.")
+        """Computes the outputs from `ctx` and the inputs, under `no_grad`."""
+        raise MissingMethodError("A Function must define forward.")
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> Any:
@@ -176,10 +183,12 @@ class Function:
 
     @staticmethod
     def backward(*args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError("A Function must define backward to be differentiated.")
+        """Takes `ctx` and each output's gradient, and gives one for each input, or None."""
+        raise MissingMethodError("A Function must define backward to be differentiated.")
 
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        """Runs `forward`, and makes `backward` the gradient of its outputs."""
         here, has_setup = mode(), cls.setup_context is not Function.setup_context
         args = cls._in_order(args, kwargs, has_setup)
         args = tuple(here.local(x) if isinstance(x, Tensor) else x for x in args)
@@ -208,7 +217,7 @@ class Function:
         bound = inspect.signature(cls.forward).bind(*context, *args, **kwargs)
         bound.apply_defaults()
         if bound.kwargs:
-            raise TypeError(f"{cls.__name__}.forward may not have keyword-only parameters.")
+            raise InvalidTypeError(f"{cls.__name__}.forward may not have keyword-only parameters.")
         return bound.args[len(context) :]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from tilegrad.eager._core.tensor import Tensor, over
 from tilegrad.eager.autograd._gradients import grad
 from tilegrad_compiler.core.dtypes import FLOAT64, NDArray
-from tilegrad_compiler.errors import Error
+from tilegrad_compiler.errors import Error, InvalidValueError
 
 __all__ = ["GradcheckError", "gradcheck", "gradgradcheck"]
 
@@ -75,7 +75,7 @@ def gradcheck(
     """Compares the whole Jacobian of `func`, at the inputs that need a gradient."""
     inputs = _tuple(inputs)
     if not (variables := _variables(inputs)):
-        raise ValueError("gradcheck expects at least one input tensor to require gradient")
+        raise InvalidValueError("gradcheck expects at least one input tensor to require gradient")
     if any(x._array.dtype != FLOAT64 for x in variables):
         warnings.warn("gradcheck will likely fail on inputs that are not float64.", stacklevel=2)
     edges = np.cumsum([x.numel() for x in variables])[:-1]

@@ -34,13 +34,18 @@ class FunctionEventAvg:
 
 
 class FunctionEvent(FunctionEventAvg):
+    """One run of an operator, a backward node or a `record_function` block."""
+
     def __init__(self, name: str, start: float) -> None:
         super().__init__(name, count=1)
         self.name, self.time_range = name, _Interval(start, start)
 
 
 class EventList(list[Any]):
+    """Events, or their totals by name."""
+
     def key_averages(self) -> EventList:
+        """One total for each name."""
         totals: dict[str, FunctionEventAvg] = {}
         for event in self:
             total = totals.setdefault(event.key, FunctionEventAvg(event.key))
@@ -50,6 +55,7 @@ class EventList(list[Any]):
         return EventList(totals.values())
 
     def table(self, sort_by: str | None = None, row_limit: int = 100) -> str:
+        """The events as text, in descending order of the attribute `sort_by`."""
         events = sorted(self, key=attrgetter(sort_by), reverse=True) if sort_by else self
         width = max((len(event.key) for event in events), default=4)
         rows = [
@@ -80,9 +86,11 @@ class profile:
         return self.table()
 
     def key_averages(self) -> EventList:
+        """One total for each name."""
         return self.function_events.key_averages()
 
     def table(self, sort_by: str | None = None, row_limit: int = 100) -> str:
+        """The events as text, in descending order of the attribute `sort_by`."""
         return self.function_events.table(sort_by, row_limit)
 
     def _now(self) -> float:

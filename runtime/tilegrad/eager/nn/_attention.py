@@ -26,6 +26,8 @@ def _additive(mask: Tensor, like: Tensor) -> Tensor:
 
 
 class MultiheadAttention(Weighted):
+    """Attention between projected queries, keys and values. True in a mask hides a key."""
+
     _shown = "embed_dim num_heads"
 
     def __init__(
@@ -76,6 +78,7 @@ class MultiheadAttention(Weighted):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
+        """The output and, with `need_weights`, how much each query attends to each key."""
         require(attn_mask is not None or not is_causal, "is_causal only describes an attn_mask.")
         batched = query.ndim == 3
         q, k, v = self._heads(query, key, value)
@@ -115,6 +118,8 @@ class MultiheadAttention(Weighted):
 
 
 class TransformerEncoderLayer(Module):
+    """Self-attention and then two linear layers, each part with a residual and a norm."""
+
     def __init__(
         self,
         d_model: int,

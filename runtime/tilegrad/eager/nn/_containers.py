@@ -51,21 +51,25 @@ class _List(_OfModules):
         self.extend(members)
 
     def insert(self, index: int, module: Any) -> Self:
+        """Adds a member before `index`, and numbers all of them anew."""
         members = list(self)
         members.insert(index, module)
         self._members.clear()
         return self.extend(members)
 
     def pop(self, key: int) -> Any:
+        """Removes a member and returns it, and numbers the rest anew."""
         member = self[key]
         del self[key]
         return member
 
     def append(self, module: Any) -> Self:
+        """Adds a member at the end."""
         self._put(str(len(self)), module)
         return self
 
     def extend(self, modules: Iterable[Any]) -> Self:
+        """Adds members at the end."""
         for member in list(modules):
             self.append(member)
         return self
@@ -87,18 +91,23 @@ class _Dict(_OfModules):
         del self._members[key]
 
     def pop(self, key: str) -> Any:
+        """Removes a member and returns it."""
         return self._members.pop(key)
 
     def keys(self) -> Iterable[str]:
+        """The names, in the order in which they were added."""
         return self._members.keys()
 
     def values(self) -> Iterable[Any]:
+        """The members, in the order in which they were added."""
         return self._members.values()
 
     def items(self) -> Iterable[tuple[str, Any]]:
+        """Each name with its member."""
         return self._members.items()
 
     def update(self, modules: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        """Adds or replaces members by name."""
         for key, member in dict(modules).items():
             self[key] = member
 
@@ -124,24 +133,32 @@ class Sequential(_List):
 
 
 class ModuleList(_List):
+    """A list whose modules are registered."""
+
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         super().__init__()
         self.extend(modules or ())
 
 
 class ParameterList(_List, _OfParameters):
+    """A list whose parameters are registered. A plain tensor becomes one."""
+
     def __init__(self, values: Iterable[Tensor] | None = None) -> None:
         super().__init__()
         self.extend(values or ())
 
 
 class ModuleDict(_Dict):
+    """A dict whose modules are registered."""
+
     def __init__(self, modules: Any = None) -> None:
         super().__init__()
         self.update(modules or {})
 
 
 class ParameterDict(_Dict, _OfParameters):
+    """A dict whose parameters are registered. A plain tensor becomes one."""
+
     def __init__(self, parameters: Any = None) -> None:
         super().__init__()
         self.update(parameters or {})

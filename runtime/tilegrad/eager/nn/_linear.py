@@ -12,7 +12,9 @@ from tilegrad.eager.nn import functional as F
 from tilegrad.eager.nn import init
 from tilegrad.eager.nn._module import Module
 from tilegrad.eager.nn._parameter import Parameter
+from tilegrad.eager.nn.functional._layers import padding_row
 from tilegrad.eager.nn.functional._spatial import margins
+from tilegrad_compiler.errors import InvalidValueError
 from tilegrad_compiler.functions.convolution import Sizes, per_axis
 
 
@@ -30,6 +32,7 @@ class Weighted(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Gives the weights new starting values, by PyTorch's rule for this layer."""
         bound = 1 / math.sqrt(max(math.prod(self.weight.shape[1:]), 1))
         for parameter in (self.weight, self.bias):
             if parameter is not None:
@@ -42,6 +45,8 @@ class Weighted(Module):
 
 
 class Linear(Weighted):
+    """`input @ weight.T + bias`."""
+
     _shown = "in_features out_features"
 
     def __init__(
@@ -82,10 +87,10 @@ class _Convolution(Weighted):
     ) -> None:
         super().__init__()
         if in_channels % groups or out_channels % groups:
-            raise ValueError("in_channels and out_channels must be divisible by groups")
+            raise InvalidValueError("in_channels and out_channels must be divisible by groups")
         others = () if self.transposed else ("reflect", "replicate", "circular")
         if padding_mode not in ("zeros", *others):
-            raise ValueError(f"{type(self).__name__} has no padding_mode {padding_mode!r}")
+            raise InvalidValueError(f"{type(self).__name__} has no padding_mode {padding_mode!r}")
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.kernel_size, self.stride, self.dilation = (
             per_axis(sizes, self._rank) for sizes in (kernel_size, stride, dilation)
@@ -135,30 +140,44 @@ class _TransposedConvolution(_Convolution):
 
 
 class Conv1d(_Convolution):
+    """A convolution over [batch, channels, length]."""
+
     _rank = 1
 
 
 class Conv2d(_Convolution):
+    """A convolution over [batch, channels, height, width]."""
+
     _rank = 2
 
 
 class Conv3d(_Convolution):
+    """A convolution over [batch, channels, depth, height, width]."""
+
     _rank = 3
 
 
 class ConvTranspose1d(_TransposedConvolution):
+    """The transpose of `Conv1d`, whose stride enlarges its input."""
+
     _rank = 1
 
 
 class ConvTranspose2d(_TransposedConvolution):
+    """The transpose of `Conv2d`, whose stride enlarges its input."""
+
     _rank = 2
 
 
 class ConvTranspose3d(_TransposedConvolution):
+    """The transpose of `Conv3d`, whose stride enlarges its input."""
+
     _rank = 3
 
 
 class Embedding(Weighted):
+    """A table with a row for each index. The row `padding_idx` gets no gradient."""
+
     _shown = "num_embeddings embedding_dim padding_idx"
 
     def __init__(
@@ -175,13 +194,14 @@ class Embedding(Weighted):
     ) -> None:
         super().__init__()
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-        self.padding_idx = None if padding_idx is None else range(num_embeddings)[padding_idx]
+        self.padding_idx = None if padding_idx is None else padding_row(padding_idx, num_embeddings)
         self.max_norm, self.norm_type = max_norm, norm_type
         self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
         self._add_weights(device, dtype, weight=(num_embeddings, embedding_dim))
 
     @classmethod
     def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, **options: Any) -> Self:
+        """A layer on the storage of this table, which by default is frozen."""
         layer = cls(embeddings.size(0), embeddings.size(1), **options)
         layer.weight = Parameter(embeddings, requires_grad=not freeze)
         return layer
@@ -197,6 +217,8 @@ class Embedding(Weighted):
 
 
 class PReLU(Weighted):
+    """A leaky ReLU that learns its slope, or one for each channel."""
+
     _shown = "num_parameters"
 
     def __init__(

@@ -11,6 +11,7 @@ from tilegrad.eager._ops.registry import integers
 from tilegrad.eager.nn import functional as F
 from tilegrad.eager.nn import init
 from tilegrad.eager.nn._linear import Weighted
+from tilegrad_compiler.errors import InvalidValueError
 
 
 class _Norm(Weighted):
@@ -51,6 +52,7 @@ class _RunningNorm(_Norm):
         self._add_weights(device, dtype, weight=shape, bias=shape)
 
     def reset_running_stats(self) -> None:
+        """Forgets the batches seen so far."""
         for name, buffer in self.named_buffers(recurse=False):
             buffer.fill_(name == "running_var")
 
@@ -61,7 +63,7 @@ class _RunningNorm(_Norm):
     def _check(self, x: Tensor) -> None:
         if x.ndim not in self._ranks:
             expected = " or ".join(f"{rank}D" for rank in sorted(set(self._ranks)))
-            raise ValueError(f"expected {expected} input (got {x.ndim}D input)")
+            raise InvalidValueError(f"expected {expected} input (got {x.ndim}D input)")
 
 
 class _BatchNorm(_RunningNorm):
@@ -96,30 +98,44 @@ class _InstanceNorm(_RunningNorm):
 
 
 class BatchNorm1d(_BatchNorm):
+    """Normalizes each channel of [batch, channels] or [batch, channels, length] over the batch."""
+
     _ranks = (2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
+    """Normalizes each channel of [batch, channels, height, width] over the batch."""
+
     _ranks = (4, 4)
 
 
 class BatchNorm3d(_BatchNorm):
+    """Normalizes each channel of [batch, channels, depth, height, width] over the batch."""
+
     _ranks = (5, 5)
 
 
 class InstanceNorm1d(_InstanceNorm):
+    """Normalizes each channel of each sample over its length."""
+
     _ranks = (2, 3)
 
 
 class InstanceNorm2d(_InstanceNorm):
+    """Normalizes each channel of each sample over its height and width."""
+
     _ranks = (3, 4)
 
 
 class InstanceNorm3d(_InstanceNorm):
+    """Normalizes each channel of each sample over its depth, height and width."""
+
     _ranks = (4, 5)
 
 
 class LayerNorm(_Norm):
+    """Normalizes over the last dimensions, and then scales and shifts."""
+
     _shown = "normalized_shape eps elementwise_affine"
 
     def __init__(
@@ -142,6 +158,8 @@ class LayerNorm(_Norm):
 
 
 class RMSNorm(_Norm):
+    """Divides by the root mean square of the last dimensions, and then scales."""
+
     _shown = "normalized_shape eps elementwise_affine"
 
     def __init__(
@@ -164,6 +182,8 @@ class RMSNorm(_Norm):
 
 
 class GroupNorm(_Norm):
+    """Normalizes each group of channels of each sample, and then scales and shifts."""
+
     _shown = "num_groups num_channels eps affine"
 
     def __init__(
@@ -177,7 +197,7 @@ class GroupNorm(_Norm):
     ) -> None:
         super().__init__()
         if num_channels % num_groups:
-            raise ValueError("num_channels must be divisible by num_groups")
+            raise InvalidValueError("num_channels must be divisible by num_groups")
         self.num_groups, self.num_channels = num_groups, num_channels
         self.eps, self.affine = eps, affine
         shape = (num_channels,) if affine else None

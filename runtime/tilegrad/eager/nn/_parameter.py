@@ -5,12 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tilegrad.eager._core.tensor import Tensor
+from tilegrad.frontends.errors import InvalidTypeError
 
 
 class Parameter(Tensor):
     """Shares the storage of `data`. Assigned to a module's attribute, it is registered there."""
 
     def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
+        if not isinstance(data, Tensor | None):
+            raise InvalidTypeError(
+                f"A Parameter wraps a tensor. Make one of this {type(data).__name__}."
+            )
         vars(self).update(vars((Tensor() if data is None else data).detach()))
         self.requires_grad_(requires_grad)
 

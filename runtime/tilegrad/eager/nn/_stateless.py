@@ -10,6 +10,7 @@ from tilegrad.eager._core.tensor import Tensor
 from tilegrad.eager._ops import shaping
 from tilegrad.eager.nn import functional as F
 from tilegrad.eager.nn._module import Module
+from tilegrad.frontends.errors import InvalidTypeError
 
 
 class _Stateless(Module):
@@ -26,13 +27,18 @@ class _Stateless(Module):
             return
         parameters = dict(list(inspect.signature(of).parameters.items())[cls._operands :])
         cls._function, cls._follows_mode = staticmethod(of), bool(parameters.pop("training", None))
+        cls.__doc__ = f"`{of.__name__}` as a layer. {of.__doc__}"
         options = [parameters[name] for name in order.split() or parameters]
         options = [p.replace(default=defaults.get(p.name, p.default)) for p in options]
         cls.__signature__ = cls._options = inspect.Signature(options)  # type: ignore[attr-defined]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
-        bound = self._options.bind(*args, **kwargs)
+        try:
+            bound = self._options.bind(*args, **kwargs)
+        except TypeError as error:
+            options = ", ".join(self._options.parameters)
+            raise InvalidTypeError(f"{type(self).__name__}({options}): {error}.") from None
         bound.apply_defaults()
         if bound.arguments.get("stride", 1) is None:
             bound.arguments["stride"] = bound.arguments["kernel_size"]
@@ -66,6 +72,8 @@ class _Loss(_Stateless):
 
 
 class Identity(Module):
+    """Returns its input. The constructor ignores all arguments."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
 
@@ -74,6 +82,8 @@ class Identity(Module):
 
 
 class Unflatten(Module):
+    """Splits one dimension into several."""
+
     def __init__(self, dim: int, unflattened_size: tuple[int, ...]) -> None:
         super().__init__()
         self.dim, self.unflattened_size = dim, unflattened_size

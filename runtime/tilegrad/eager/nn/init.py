@@ -7,6 +7,7 @@ import math
 from tilegrad.eager._core.context import no_grad
 from tilegrad.eager._core.generator import Generator
 from tilegrad.eager._core.tensor import Tensor
+from tilegrad_compiler.errors import InvalidValueError
 
 __all__ = [
     "calculate_gain",
@@ -27,29 +28,34 @@ _GAINS |= {f"conv{kind}{rank}d": 1 for kind in ("", "_transpose") for rank in (1
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
+    """The factor on a weight's spread that makes up for this activation."""
     if nonlinearity == "leaky_relu":
         return math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
     if nonlinearity not in _GAINS:
-        raise ValueError(f"Unsupported nonlinearity {nonlinearity}")
+        raise InvalidValueError(f"Unsupported nonlinearity {nonlinearity}")
     return _GAINS[nonlinearity]
 
 
 def constant_(tensor: Tensor, val: float) -> Tensor:
+    """Fills with one value."""
     with no_grad():
         return tensor.fill_(val)
 
 
 def zeros_(tensor: Tensor) -> Tensor:
+    """Fills with zeros."""
     return constant_(tensor, 0)
 
 
 def ones_(tensor: Tensor) -> Tensor:
+    """Fills with ones."""
     return constant_(tensor, 1)
 
 
 def uniform_(
     tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None
 ) -> Tensor:
+    """Fills with uniform numbers from `a` to `b`."""
     with no_grad():
         return tensor.uniform_(a, b, generator=generator)
 
@@ -57,6 +63,7 @@ def uniform_(
 def normal_(
     tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None
 ) -> Tensor:
+    """Fills with normal numbers."""
     with no_grad():
         return tensor.normal_(mean, std, generator=generator)
 
@@ -80,7 +87,7 @@ def trunc_normal_(
 
 def _fans(weight: Tensor) -> dict[str, int]:
     if weight.ndim < 2:
-        raise ValueError("Fan in and fan out need a tensor with at least 2 dimensions")
+        raise InvalidValueError("Fan in and fan out need a tensor with at least 2 dimensions")
     taps = math.prod(weight.shape[2:])
     return {"fan_in": weight.shape[1] * taps, "fan_out": weight.shape[0] * taps}
 
@@ -91,7 +98,7 @@ def _xavier(weight: Tensor, gain: float) -> float:
 
 def _kaiming(weight: Tensor, a: float, mode: str, nonlinearity: str) -> float:
     if mode not in (fans := _fans(weight)):
-        raise ValueError(f"mode must be 'fan_in' or 'fan_out', not {mode!r}")
+        raise InvalidValueError(f"mode must be 'fan_in' or 'fan_out', not {mode!r}")
     return calculate_gain(nonlinearity, a) / math.sqrt(max(fans[mode], 1))
 
 
@@ -102,10 +109,12 @@ def _uniform_with(tensor: Tensor, std: float, generator: Generator | None) -> Te
 def xavier_uniform_(
     tensor: Tensor, gain: float = 1.0, generator: Generator | None = None
 ) -> Tensor:
+    """Uniform numbers with the variance `2 * gain**2 / (fan_in + fan_out)`."""
     return _uniform_with(tensor, _xavier(tensor, gain), generator)
 
 
 def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
+    """Normal numbers with the variance `2 * gain**2 / (fan_in + fan_out)`."""
     return normal_(tensor, 0, _xavier(tensor, gain), generator)
 
 
@@ -116,6 +125,7 @@ def kaiming_uniform_(
     nonlinearity: str = "leaky_relu",
     generator: Generator | None = None,
 ) -> Tensor:
+    """Uniform numbers with the variance `gain**2 / fan`. `a` is a leaky ReLU's slope."""
     return _uniform_with(tensor, _kaiming(tensor, a, mode, nonlinearity), generator)
 
 
@@ -126,4 +136,5 @@ def kaiming_normal_(
     nonlinearity: str = "leaky_relu",
     generator: Generator | None = None,
 ) -> Tensor:
+    """Normal numbers with the variance `gain**2 / fan`. `a` is a leaky ReLU's slope."""
     return normal_(tensor, 0, _kaiming(tensor, a, mode, nonlinearity), generator)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from tilegrad.eager._core.context import no_grad
 from tilegrad.eager._core.tensor import Tensor
 from tilegrad.eager._ops.creation import zeros
-from tilegrad.eager._ops.shaping import stack
+from tilegrad.eager._ops.joins import stack
 from tilegrad_compiler.errors import Error
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_"]
@@ -39,5 +39,6 @@ def clip_grad_norm_(
 
 @no_grad()
 def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+    """Limits each element of the gradients to `clip_value` either side of zero."""
     for g in _gradients(parameters):
         g.clamp_(-clip_value, clip_value)

@@ -12,6 +12,7 @@ from tilegrad.eager._ops.creation import full, zeros_like
 from tilegrad.eager.optim._optimizer import Optimizer
 from tilegrad_compiler.core.dtypes import FLOAT64
 from tilegrad_compiler.core.values import Value, constant
+from tilegrad_compiler.errors import InvalidValueError
 from tilegrad_compiler.training.optimizers import ALGORITHMS, UpdateRule
 
 
@@ -23,7 +24,7 @@ class _RuleOptimizer(Optimizer):
         for name, value in defaults.items():
             in_range = all(0 <= beta < 1 for beta in value) if name == "betas" else value >= 0
             if not in_range:
-                raise ValueError(f"Invalid {name} value: {value}")
+                raise InvalidValueError(f"Invalid {name} value: {value}")
         super().__init__(params, defaults)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -59,6 +60,8 @@ class _RuleOptimizer(Optimizer):
 
 
 class SGD(_RuleOptimizer):
+    """Gradient descent, with optional momentum."""
+
     _algorithm, _counts_steps = "SGD", False
 
     def __init__(
@@ -73,7 +76,7 @@ class SGD(_RuleOptimizer):
         maximize: bool = False,
     ) -> None:
         if nesterov and (not momentum or dampening):
-            raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+            raise InvalidValueError("Nesterov momentum requires a momentum and zero dampening")
         super().__init__(
             params,
             lr=lr,
@@ -86,6 +89,8 @@ class SGD(_RuleOptimizer):
 
 
 class Adam(_RuleOptimizer):
+    """Steps by the gradient's running mean, over the root of its running mean square."""
+
     _algorithm = "Adam"
 
     def __init__(
@@ -113,6 +118,8 @@ class Adam(_RuleOptimizer):
 
 
 class AdamW(Adam):
+    """`Adam` whose weight decay shrinks the weights, and stays out of the moments."""
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -129,6 +136,8 @@ class AdamW(Adam):
 
 
 class RMSprop(_RuleOptimizer):
+    """Divides the gradient by the root of its running mean square."""
+
     _algorithm = "RMSprop"
 
     def __init__(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tilegrad.eager.optim._optimizer import Optimizer
+from tilegrad.frontends.errors import MissingMethodError
 
 __all__ = [
     "CosineAnnealingLR",
@@ -29,21 +30,26 @@ class LRScheduler:
         self.step()
 
     def get_lr(self) -> list[float]:
-        raise NotImplementedError(f"{type(self).__name__} must define get_lr.")
+        """Computes each group's rate for `last_epoch`."""
+        raise MissingMethodError(f"{type(self).__name__} must define get_lr.")
 
     def get_last_lr(self) -> list[float]:
+        """The rates that the last `step` set."""
         return self._last_lr
 
     def step(self) -> None:
+        """Moves on by one epoch, and sets the optimizer's rates."""
         self.last_epoch += 1
         self._last_lr = self.get_lr()
         for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
             group["lr"] = rate
 
     def state_dict(self) -> dict[str, Any]:
+        """The position and the settings, without the optimizer or any function."""
         return {k: v for k, v in vars(self).items() if k not in ("optimizer", "lr_lambdas")}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Goes back to what `state_dict` gave. Load the optimizer's too."""
         vars(self).update(state_dict)
 
     def _scaled(self, factor: float, towards: float = 0) -> list[float]:
@@ -69,6 +75,8 @@ class LambdaLR(LRScheduler):
 
 
 class StepLR(LRScheduler):
+    """Multiplies the rate by `gamma` every `step_size` epochs."""
+
     def __init__(
         self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1
     ) -> None:
@@ -81,11 +89,15 @@ class StepLR(LRScheduler):
 
 
 class ExponentialLR(StepLR):
+    """Multiplies the rate by `gamma` every epoch."""
+
     def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
         super().__init__(optimizer, 1, gamma, last_epoch)
 
 
 class MultiStepLR(LRScheduler):
+    """Multiplies the rate by `gamma` at each milestone."""
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -101,6 +113,8 @@ class MultiStepLR(LRScheduler):
 
 
 class CosineAnnealingLR(LRScheduler):
+    """Lowers the rate to `eta_min` along half a cosine of `T_max` epochs."""
+
     def __init__(
         self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1
     ) -> None:

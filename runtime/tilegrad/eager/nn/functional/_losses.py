@@ -9,13 +9,17 @@ from tilegrad.eager._core.computing import mode
 from tilegrad.eager._core.dispatch import aten
 from tilegrad.eager._core.tensor import Tensor
 from tilegrad_compiler.capture.active import note_loss
+from tilegrad_compiler.errors import Error, InvalidValueError
+from tilegrad_compiler.operators.table import require
 
 _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 
 
 def _number(reduction: str) -> int:
     if reduction not in _REDUCTIONS:
-        raise ValueError(f"{reduction} is not a valid value for reduction")
+        raise InvalidValueError(
+            f"{reduction} is not a valid value for reduction. Use {list(_REDUCTIONS)}."
+        )
     return _REDUCTIONS[reduction]
 
 
@@ -30,34 +34,41 @@ def _regression(name: str, x: Tensor, target: Tensor, reduction: str, *args: Any
 
 
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """The squared differences."""
     return _regression("mse_loss", input, target, reduction)
 
 
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """The absolute differences."""
     return _regression("smooth_l1_loss", input, target, reduction, 0)
 
 
 def smooth_l1_loss(
     input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0
 ) -> Tensor:
+    """The absolute differences less `beta / 2`, with a parabola within `beta` of zero."""
     return _regression("smooth_l1_loss", input, target, reduction, beta)
 
 
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0
 ) -> Tensor:
+    """Half the squared differences, which go on as straight lines beyond `delta`."""
     return _regression("huber_loss", input, target, reduction, delta)
 
 
 def _binary(name: str, x: Tensor, target: Tensor, *args: Any) -> Tensor:
     if x.shape != target.shape:
-        raise ValueError(f"Target size ({target.shape}) must be the same as input size ({x.shape})")
+        raise InvalidValueError(
+            f"Target size ({target.shape}) must be the same as input size ({x.shape})"
+        )
     return note_loss(aten(name, x, target, *args))
 
 
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
+    """The cross-entropy of probabilities, against targets from 0 to 1."""
     mode().expect(~((input < 0) | (input > 1)), "all elements of input should be between 0 and 1")
     return _binary("binary_cross_entropy", input, target, weight, _number(reduction))
 
@@ -70,8 +81,15 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: Tensor | None = None,
 ) -> Tensor:
+    """`binary_cross_entropy` of `sigmoid(input)`, without overflow."""
     options = weight, pos_weight, _number(reduction)
     return _binary("binary_cross_entropy_with_logits", input, target, *options)
+
+
+def _by_class(name: str, x: Tensor, target: Tensor, weight: Tensor | None, *args: Any) -> Tensor:
+    if weight is not None and weight.shape != (classes := x.size(int(x.ndim > 1)),):
+        raise Error(f"weight has the size {list(weight.shape)}, but there are {classes} classes.")
+    return note_loss(aten(name, x, target, weight, *args))
 
 
 def nll_loss(
@@ -82,9 +100,8 @@ def nll_loss(
     ignore_index: int = -100,
     reduction: str = "mean",
 ) -> Tensor:
-    return note_loss(
-        aten("nll_loss_forward", input, target, weight, _number(reduction), ignore_index)
-    )
+    """The negated log-probability of each target class, with classes in dimension 1."""
+    return _by_class("nll_loss_forward", input, target, weight, _number(reduction), ignore_index)
 
 
 def cross_entropy(
@@ -96,13 +113,16 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
+    """Of logits with classes in dimension 1, against class indices or probabilities."""
+    require(0 <= label_smoothing <= 1, f"label_smoothing {label_smoothing} is not from 0 to 1.")
     options = weight, _number(reduction), ignore_index, label_smoothing
-    return note_loss(aten("cross_entropy_loss", input, target, *options))
+    return _by_class("cross_entropy_loss", input, target, *options)
 
 
 def kl_div(
     input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False
 ) -> Tensor:
+    """The Kullback-Leibler divergence of `target` from the log-probabilities `input`."""
     if log_target:
         terms = target.exp() * (target - input)
     else:

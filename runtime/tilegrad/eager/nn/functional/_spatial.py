@@ -8,7 +8,7 @@ from typing import Any
 
 from tilegrad.eager._core.dispatch import aten, aten_all, call
 from tilegrad.eager._core.tensor import Tensor
-from tilegrad_compiler.errors import UnsupportedError
+from tilegrad_compiler.errors import InvalidValueError, UnsupportedError
 from tilegrad_compiler.functions import pooling
 from tilegrad_compiler.functions.convolution import Sizes, per_axis
 from tilegrad_compiler.operators.table import require
@@ -123,21 +123,32 @@ def _adaptive_pooling(rank: int) -> Callable[..., Tensor]:
     return adaptive_avg_pool
 
 
-def _by_rank(make: Callable[[int], Any]) -> Iterator[Callable[..., Any]]:
+def _by_rank(make: Callable[[int], Any], meaning: str) -> Iterator[Callable[..., Any]]:
     for rank in (1, 2, 3):
         function = make(rank)
         function.__name__ = function.__qualname__ = f"{function.__name__}{rank}d"
+        function.__doc__ = meaning.format(f"{rank}-D")
         yield function
 
 
-conv1d, conv2d, conv3d = _by_rank(_convolution)
-conv_transpose1d, conv_transpose2d, conv_transpose3d = _by_rank(_transposed_convolution)
-max_pool1d, max_pool2d, max_pool3d = _by_rank(_max_pooling)
-avg_pool1d, avg_pool2d, avg_pool3d = _by_rank(_average_pooling)
-adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _by_rank(_adaptive_pooling)
+conv1d, conv2d, conv3d = _by_rank(
+    _convolution, "A {} convolution, with a weight [out, in / groups, *kernel]."
+)
+conv_transpose1d, conv_transpose2d, conv_transpose3d = _by_rank(
+    _transposed_convolution,
+    "The transpose of a {} convolution, with a weight [in, out / groups, *kernel].",
+)
+max_pool1d, max_pool2d, max_pool3d = _by_rank(
+    _max_pooling, "The largest element of each {} window."
+)
+avg_pool1d, avg_pool2d, avg_pool3d = _by_rank(_average_pooling, "The mean of each {} window.")
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _by_rank(
+    _adaptive_pooling, "The means of the {} windows that give `output_size`."
+)
 
 
 def adaptive_max_pool2d(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+    """The largest element of each of the 2-D windows that give `output_size`."""
     results = aten_all("adaptive_max_pool2d", input, _output_size(input, output_size, 2))
     return tuple(results) if return_indices else results[0]
 
@@ -145,6 +156,7 @@ def adaptive_max_pool2d(input: Tensor, output_size: Any, return_indices: bool = 
 def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:
+    """`pad` has the amounts before and after each dimension, starting with the last."""
     return aten("pad", input, tuple(pad), mode, value)
 
 
@@ -158,9 +170,10 @@ def interpolate(
     mode: str = "nearest",
     align_corners: bool | None = None,
 ) -> Tensor:
+    """Resizes the dimensions after the channels, to `size` or by `scale_factor`."""
     rank = input.ndim - 2
     if (size is None) == (scale_factor is None):
-        raise ValueError("exactly one of size and scale_factor must be given")
+        raise InvalidValueError("exactly one of size and scale_factor must be given")
     if rank not in (1, 2, 3) or (mode != "nearest" and _LINEAR_MODES.get(mode) != rank):
         raise UnsupportedError(f"interpolate has no mode {mode!r} for {input.ndim} dimensions.")
     scales: Any = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * rank
