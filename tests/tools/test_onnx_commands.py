@@ -83,6 +83,39 @@ def test_resuming_gives_the_uninterrupted_result(optimizer, result_of, capsys):
     assert_same(arrays(OnnxModule("m.trained.onnx")), arrays(OnnxModule("whole.onnx")))
 
 
+def test_resuming_with_another_split_warns(capsys):
+    line = "train m.onnx data.npz --epochs 1 --checkpoint state --resume --seed"
+    for seed, warns in [(0, False), (0, False), (1, True)]:
+        assert main([*line.split(), str(seed)]) == 0
+        assert ("is from --seed 0" in capsys.readouterr().err) == warns
+
+
+def test_labels_may_be_a_column(result_of):
+    with np.load("data.npz") as data:
+        np.savez("column.npz", x=data["x"], labels=data["labels"][:, None])
+    flat, column = (result_of(f"train m.onnx {name}.npz --epochs 1") for name in ("data", "column"))
+    assert column == flat
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_only_a_terminal_gets_a_progress_bar(is_terminal, monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
+    monkeypatch.setenv("TERM", "xterm")
+    assert main(["train", "m.onnx", "data.npz", "--epochs", "1"]) == 0
+    assert ("100%" in capsys.readouterr().out) == is_terminal
+
+
+@pytest.mark.parametrize("name", ["train", "estimate", "ops"])
+def test_help_explains_and_a_wrong_flag_gets_one_line(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([name, "--help"])
+    assert "the .onnx file" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="2"):
+        main([name, "m.onnx", "data.npz", "--speed"])
+    (message,) = capsys.readouterr().err.splitlines()
+    assert "--speed" in message
+
+
 def test_ops_names_what_has_no_gradient(result_of, capsys):
     text = """g (float[N,2] x) => (float[N,2] y, int64[N,1] best) {
         a = Mul(x, before)  b = com.microsoft.Gelu(a)  y = Mul(b, after)  best = ArgMax(y) }"""
@@ -129,6 +162,13 @@ def test_estimate_fails_when_the_model_does_not_fit(result_of):
         ("train m.onnx bad.npz --input good --target words", "must hold numbers"),
         ("train m.onnx bad.npz --input good --target labels", "label is out of range"),
         ("train m.onnx bad.npz --input good --target nan", "became nan"),
+        ("train m.onnx bad.npz --input held --target zeros", "validation loss became nan"),
+        ("train m.onnx bad.npz --input good --target zeros --epochs 1 --lr 1e39", "overflowed"),
+        ("train m.onnx bad.npz --input huge --target zeros", "do not fit the input"),
+        ("train m.onnx bad.npz --input good --target labels --loss binary-cross-entropy", "0 to 1"),
+        ("train one.onnx data.npz", "Use --loss binary-cross-entropy"),
+        ("train m.onnx data.npz -o ./data.npz", "destroy the data"),
+        ("train m.onnx data.npz -o out --checkpoint out", "different names"),
         ("train m.onnx pickled.npz", "plain arrays"),
         ("train m.onnx data.npz --freeze head.*", "matches no weight"),
         ("train m.onnx data.npz --freeze *", "No weight is left"),
@@ -141,8 +181,11 @@ def test_estimate_fails_when_the_model_does_not_fit(result_of):
 def test_a_mistake_gets_one_line(line, cause, capsys):
     good = normal(6, 4)
     odd = {"words": ["a"] * 6, "nan": good[:, :2] * np.nan, "short": np.arange(5)}
+    odd |= {"zeros": np.zeros(6, int), "huge": np.float64(good) * 1e300, "held": good.copy()}
+    odd["held"][np.random.default_rng(0).permutation(6)[0]] = np.nan
+    onnx.save(model_of("g (float[N,4] x) => (float y) { y = Gemm(x, w) }", w=(4, 1)), "one.onnx")
     np.savez("bad.npz", good=good, wide=normal(6, 5), labels=np.arange(6), **odd)
     np.savez("pickled.npz", x=np.array([None]), y=[0])
     assert main(line.split()) == 2
     (message,) = capsys.readouterr().err.splitlines()
-    assert cause in message and not Path("m.trained.onnx").exists()
+    assert cause in message and ".py" not in message and not Path("m.trained.onnx").exists()

@@ -6,6 +6,8 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
 
 import tilegrad
 from tilegrad_tools import estimate, ops, run, train
@@ -13,8 +15,13 @@ from tilegrad_tools import estimate, ops, run, train
 COMMANDS = {"train": train, "estimate": estimate, "ops": ops, "run": run}
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See --help.\n")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="tilegrad", description=tilegrad.__doc__)
+    parser = _Parser(prog="tilegrad", description=tilegrad.__doc__)
     parser.add_argument("--version", action="version", version=tilegrad.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
@@ -25,8 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         status: int = COMMANDS[options.command].main(options)
     except (tilegrad.Error, MemoryError) as error:
-        cause = f"There is not enough memory. {error}" if isinstance(error, MemoryError) else error
-        print(f"tilegrad {options.command}: {' '.join(str(cause).split())}", file=sys.stderr)
+        print(f"tilegrad {options.command}: {_one_line(error)}", file=sys.stderr)
         return 2
     except BrokenPipeError:  # as from `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -34,3 +40,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return status
+
+
+def _one_line(error: tilegrad.Error | MemoryError) -> str:
+    if isinstance(error, MemoryError):
+        return f"There is not enough memory. {error}".strip()
+    is_our_line = error.location.startswith(str(Path(__file__).parent))  # as of the loss
+    return " ".join((error.message if is_our_line else str(error)).split())

@@ -57,7 +57,10 @@ def main(options: argparse.Namespace) -> int:
     resumes, length = options.resume and options.checkpoint.exists(), trainer.steps_per_epoch
     done = trainer.resume(options.checkpoint) if resumes else 0
     console = Console(quiet=options.json, markup=False, highlight=False)
-    with Progress(console=console, transient=True, disable=options.json) as progress:
+    if resumes:
+        console.print(f"Resuming after epoch {done}.")
+    is_watched = console.is_terminal and not options.json
+    with Progress(console=console, transient=True, disable=not is_watched) as progress:
         bar = progress.add_task("compiling", total=options.epochs * length, completed=done * length)
         for epoch in range(done + 1, options.epochs + 1):
             losses = []
@@ -105,6 +108,8 @@ def _trainer(options: argparse.Namespace) -> Trainer:
     if fixed and size % fixed:
         raise Error(f"The model takes {fixed} samples at a time. Make --batch-size a multiple.")
     loss = options.loss or ("mse" if columns[-1].dtype.kind == "f" else "cross-entropy")
+    if loss == "binary-cross-entropy" and (columns[-1].min() < 0 or columns[-1].max() > 1):
+        raise Error("binary-cross-entropy needs targets from 0 to 1.")
     given = {key: getattr(options, key) for key in ("lr", "weight_decay", "momentum")}
     settings = {key: value for key, value in given.items() if value is not None}
     optimizer = optimizer_for(model, options.optimizer, options.freeze, **settings)

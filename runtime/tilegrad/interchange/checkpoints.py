@@ -1,6 +1,6 @@
 """The state file: safetensors, keyed by the names of the training graph's inputs.
 
-docs/export.md has the format. Files of every earlier version must go on loading.
+docs/files.md has the format. Files of every earlier version must go on loading.
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ from tilegrad_compiler.core.dtypes import BY_NAME, NDArray
 from tilegrad_compiler.core.values import Array, Value
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.files import StrPath, accessing, flush, replacing
+from tilegrad_compiler.graph.builder import RANDOM_STATE
 from tilegrad_compiler.training.gradients import FIRST_ADAPTATION
 
 if TYPE_CHECKING:
     from tilegrad.session.session import Session
 
 FORMAT, VERSION = "tilegrad", 1
-RANDOM_STATE = "random_state"
 _REPLICAS, _LOSS_SCALE = ".replicas", "optimizer.loss_scale_adaptation"
 _STEPS_OF_A_PROCESS = 2**40
 _TYPES = {  # by safetensors' names, such as F32 and U8

@@ -22,12 +22,19 @@ def differentiate(onnx_model: Source, of: str, wrt: str | Sequence[str]) -> onnx
     It is the gradient of the sum of the value `of`. Where that name is taken, as in a second
     derivative, `.grad` is added again.
     """
+    try:
+        return _with_gradients(onnx_model, of, [wrt] if isinstance(wrt, str) else wrt)
+    except MemoryError:
+        raise Error("There is not enough memory to differentiate this model.") from None
+
+
+def _with_gradients(onnx_model: Source, of: str, wrt: Sequence[str]) -> onnx.ModelProto:
     from tilegrad.interchange import standard  # these bring in onnx
     from tilegrad_compiler.capture.onnx_files.file import OnnxFile
     from tilegrad_compiler.graph.builder import GraphBuilder
 
     file, builder = OnnxFile(onnx_model), GraphBuilder()
-    wrt = [wrt] if isinstance(wrt, str) else list(dict.fromkeys(wrt))
+    wrt = list(dict.fromkeys(wrt))
     named = {*wrt, *file.weights()}
     stored = {name: x for name, x in file.tensors.items() if name in named}
     types = {name: file.input_type(name) for name in file.inputs}

@@ -12,6 +12,7 @@ from tilegrad import eager
 from tilegrad_compiler.capture.onnx_files import roles
 from tilegrad_compiler.capture.onnx_files.meanings.quantization import QUANTISED
 from tilegrad_compiler.capture.onnx_files.meanings.table import MEANINGS
+from tilegrad_compiler.capture.onnx_files.nodes import all_nodes
 from tilegrad_compiler.core.dtypes import BY_NAME, FLOAT32, FLOAT64
 
 RANDOM = ("bernoulli", "training_dropout", "random")
@@ -84,7 +85,7 @@ def in_double(model):
     """The same model with float64 wherever it names float32, for finite differences."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
-    for node in roles.all_nodes(copy.graph.node):
+    for node in all_nodes(copy.graph.node):
         if node.op_type == "ConstantOfShape" and not node.attribute:
             zero = numpy_helper.from_array(np.zeros(1))
             node.attribute.append(onnx.helper.make_attribute("value", zero))

@@ -5,12 +5,14 @@ import pickle
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 import torch
 import torch.nn.functional as F
 from onnxruntime import quantization
+from safetensors.numpy import load_file
 from torch import nn
 
 import tilegrad
@@ -18,6 +20,7 @@ from tests.runtime.interchange.onnx_models import (
     SquaredError,
     arrays,
     assert_same,
+    check_standard,
     exported,
     model_of,
     normal,
@@ -196,6 +199,29 @@ def test_single_output_nodes_have_the_gradients_of_their_decomposition():
     assert not np.allclose(trained[0]["first"], arrays(OnnxModule(models[0]))["first"])
 
 
+@pytest.mark.parametrize("opset", [9, 13, 21])
+def test_a_file_of_any_opset_gives_a_standard_training_graph(opset, tmp_path):
+    model, x, target = (
+        SquaredError(model_of(LINEAR, opset, w=(3, 2), b=(2,))),
+        normal(4, 3),
+        normal(4, 2),
+    )
+    step = tilegrad.trainingModel(model, optimizer=eager.optim.SGD(model.parameters(), 0.1))
+    step.exportTrainingGraph(path := tmp_path / "s.onnx", eager.tensor(x), eager.tensor(target))
+    check_standard(path)
+    state = load_file(tmp_path / "s.safetensors")
+    slope = x.T @ (x @ state["net.w"] + state["net.b"] - target) * 2 / target.size
+    new = run(path, x=x, target=target, **state)["net.w.next"]
+    np.testing.assert_allclose(new, state["net.w"] - 0.1 * slope, atol=1e-5)
+
+
+def test_a_scattered_maximum_keeps_a_nan():
+    text = """g (float[2] x, float[2] u) => (float[2] y) {
+        y = ScatterElements <reduction = "max"> (x, at, u) }"""
+    step = tilegrad.inferenceModel(OnnxModule(model_of(text, 18, at=[0, 1])))
+    assert step(eager.tensor([np.nan, 1]), eager.tensor([1, np.nan])).isnan().all()
+
+
 def test_a_dropout_node_drops_only_if_the_file_and_the_module_say_so():
     text = "g (float[N] x) => (float[N] y) { y = Dropout(x, rate, on) }"
     x = eager.ones(1000)
@@ -369,6 +395,17 @@ def test_external_data_is_read_and_written(tmp_path, monkeypatch):
     assert before == {path: path.read_bytes() for path in source.parent.iterdir()}
 
 
+def test_constants_and_packed_tensors_may_be_external_too(tmp_path):
+    text = """g (float[3] x) => (float[3] y) { k = Constant <value = float[3] {0, 0, 0}> ()
+        d = DequantizeLinear(q, scale)  p = Mul(x, d)  y = Add(p, k) }"""
+    model = model_of(text, 21, q=np.array([1, -2, 3], ml_dtypes.int4), scale=np.float32(2))
+    model.graph.node[0].attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(np.float32([1, 2, 3])))
+    external = {"save_as_external_data": True, "size_threshold": 0, "convert_attribute": True}
+    onnx.save(model, tmp_path / "m.onnx", location="data", **external)
+    assert (tmp_path / "data").stat().st_size == 18
+    assert OnnxModule(tmp_path / "m.onnx")(eager.ones(3)).tolist() == [3, -2, 9]
+
+
 @pytest.mark.parametrize("way", ["parent", "absolute", "link"])
 def test_external_data_outside_the_folder_is_refused(way, tmp_path):
     path = with_external_data(tmp_path / "model")
@@ -385,7 +422,9 @@ def test_external_data_outside_the_folder_is_refused(way, tmp_path):
 def test_bad_files_are_refused_by_cause(tmp_path):
     whole = model_of(LINEAR, w=(3, 2), b=(2,)).SerializeToString()
     old = model_of(LINEAR, 8, w=(3, 2), b=(2,)).SerializeToString()
-    for content, cause in [(whole[:-9], "cut short"), (b"", "not an ONNX"), (old, "opset 8")]:
+    new = model_of(LINEAR, 999, w=(3, 2), b=(2,)).SerializeToString()
+    causes = {whole[:-9]: "cut short", b"": "not an ONNX", old: "opset 8", new: "Upgrade onnx"}
+    for content, cause in causes.items():
         (tmp_path / "m.onnx").write_bytes(content)
         with pytest.raises(tilegrad.Error, match=cause):
             OnnxModule(tmp_path / "m.onnx")

@@ -58,7 +58,12 @@ def _check_fit(key: str, x: Value, name: str, like: Value) -> None:
 
 
 def _converted(key: str, x: NDArray, name: str, like: Value) -> NDArray:
-    converted = x.astype(like.dtype, copy=False)
-    if category(like.dtype) < 2 and not np.array_equal(converted, x):
+    with np.errstate(over="ignore"):
+        converted = x.astype(like.dtype, copy=False)
+    if converted is not x and not (
+        np.array_equal(np.isinf(converted), np.isinf(x))
+        if category(like.dtype) == 2
+        else np.array_equal(converted, x)
+    ):
         raise Error(f"The values of '{key}' do not fit the input '{name}', which is {like.dtype}.")
     return converted

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from tilegrad import eager
 from tilegrad.interchange import checkpoints
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_tools.training.objective import Objective
+
+_ADVICE = "Lower --lr, or check the data."
 
 
 class Trainer:
@@ -32,6 +35,7 @@ class Trainer:
         self.batch_size, self.fixed, self.seed = batch_size, fixed, seed
         order = np.random.default_rng(seed).permutation(len(columns[0]))
         self.held_out, self.samples = np.split(order, [math.ceil(validation * len(order))])
+        self._split = f"--seed {seed} and --validation {validation} on {len(order)} samples"
         self.steps_per_epoch = (math.floor if fixed else math.ceil)(len(self.samples) / batch_size)
         if not self.steps_per_epoch:
             raise tilegrad.Error(f"{len(self.samples)} training samples are too few for one batch.")
@@ -41,11 +45,15 @@ class Trainer:
         self._predict = tilegrad.inferenceModel(objective.model)
 
     def save(self, path: Path, epochs: int) -> None:
-        checkpoints.save(self.step._open(), path, {"epochs": str(epochs)})
+        checkpoints.save(self.step._open(), path, {"epochs": str(epochs), "split": self._split})
 
     def resume(self, path: Path) -> int:
         """Gives the count of epochs that are done."""
-        done = checkpoints.load(self.step._open(), path).get("epochs", "")
+        notes = checkpoints.load(self.step._open(), path)
+        done, split = notes.get("epochs", ""), notes.get("split", self._split)
+        if split != self._split and len(self.held_out):
+            warning = f"{path} is from {split}, so it may have trained on what is held out now."
+            print(f"tilegrad train: {warning}", file=sys.stderr)
         self.optimizer.param_groups[0].update(self.optimizer.defaults)  # the flags count
         return int(done) if done.isdecimal() and len(done) < 20 else 0
 
@@ -57,10 +65,10 @@ class Trainer:
             rows = order[i * self.batch_size :][: self.batch_size]
             loss = self.step(*(eager.from_numpy(x[rows]) for x in self.columns)).mean().item()
             if not math.isfinite(loss):
-                raise tilegrad.Error(
-                    f"The loss became {loss} in epoch {number}. Lower --lr, or check the data."
-                )
+                raise tilegrad.Error(f"The loss became {loss} in epoch {number}. {_ADVICE}")
             yield loss
+        if not all(weight.isfinite().all() for weight in self.optimizer.param_groups[0]["params"]):
+            raise tilegrad.Error(f"A weight overflowed at the end of epoch {number}. {_ADVICE}")
 
     def validate(self) -> dict[str, Any]:
         if not len(self.held_out):
@@ -75,7 +83,9 @@ class Trainer:
             target = eager.from_numpy(self.columns[-1][rows])
             losses.append(objective.loss(prediction, target).item() * len(rows))
             if objective.kind == "cross-entropy" and not target.is_floating_point():
-                guesses = objective.classes_second(prediction, target).argmax(1).numpy()
-                hits += (guesses == target.numpy())[target.numpy() != -100].tolist()
-        scores = {"validation_loss": sum(losses) / len(self.held_out)}
-        return scores | ({"validation_accuracy": sum(hits) / len(hits)} if hits else {})
+                scores, labels = objective.for_classes(prediction, target)
+                hits += (scores.argmax(1) == labels)[labels != -100].tolist()
+        if not math.isfinite(loss := sum(losses) / len(self.held_out)):
+            raise tilegrad.Error(f"The validation loss became {loss}. {_ADVICE}")
+        accuracy = {"validation_accuracy": sum(hits) / len(hits)} if hits else {}
+        return {"validation_loss": loss, **accuracy}

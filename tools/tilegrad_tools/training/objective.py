@@ -36,7 +36,7 @@ class Objective(nn.Module):
 
     def loss(self, prediction: Tensor, target: Tensor) -> Tensor:
         if self.kind == "cross-entropy":
-            scores = self.classes_second(prediction, target)
+            scores, target = self.for_classes(prediction, target)
             scores = scores.clamp(min=1e-30).log() if self.gives_probabilities else scores
             if target.is_floating_point():
                 return functional.cross_entropy(scores, target.to(scores.dtype))
@@ -52,7 +52,18 @@ class Objective(nn.Module):
             return functional.binary_cross_entropy(prediction, target)
         return functional.binary_cross_entropy_with_logits(prediction, target)
 
-    def classes_second(self, scores: Tensor, target: Tensor) -> Tensor:
+    def for_classes(self, scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The operands of cross-entropy. Labels may come as a column."""
+        if scores.ndim == 1 or tuple(scores.shape[1:]) == (1,):
+            raise Error(
+                f"The output '{self.output}' has one number for each sample, and cross-entropy "
+                "needs one for each class. Use --loss binary-cross-entropy, or mse."
+            )
+        if not target.is_floating_point() and scores.ndim == 2 and target.shape[1:] == (1,):
+            target = target[:, 0]
+        return self._classes_second(scores, target), target
+
+    def _classes_second(self, scores: Tensor, target: Tensor) -> Tensor:
         """Sequences have their classes last, and images second. The targets' shape tells."""
         if target.is_floating_point():
             if scores.shape == target.shape and scores.ndim == 2:

@@ -22,34 +22,22 @@ from tilegrad_compiler.capture.onnx_files.meanings.table import (
     NoRule,
     covers,
 )
+from tilegrad_compiler.capture.onnx_files.nodes import (
+    Opsets,
+    can_break,
+    defaults_of,
+    describe,
+    domain_of,
+    opsets_of,
+    schema_of,
+)
 from tilegrad_compiler.capture.onnx_files.sizes import SizeFollower
 from tilegrad_compiler.core.values import Value, current_interpreter, interpreting
 from tilegrad_compiler.errors import Error
 
 Scope = MutableMapping[str, Any]
-Opsets = Mapping[str, int]
 
 _signature = cache(inspect.signature)
-
-
-def domain_of(item: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
-    return "" if item.domain == "ai.onnx" else item.domain
-
-
-def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
-    return {domain_of(entry): entry.version for entry in owner.opset_import}
-
-
-def schema_of(node: onnx.NodeProto, opsets: Opsets) -> OpSchema | None:
-    return _schema(node.op_type, opsets.get(domain_of(node), 1), domain_of(node))
-
-
-@cache
-def _schema(name: str, version: int, domain: str) -> OpSchema | None:
-    try:
-        return onnx.defs.get_schema(name, version, domain)
-    except (onnx.defs.SchemaError, TypeError):  # a damaged name is bytes
-        return None
 
 
 def has_rule(node: onnx.NodeProto, opsets: Opsets) -> bool:
@@ -61,14 +49,6 @@ def has_rule(node: onnx.NodeProto, opsets: Opsets) -> bool:
 
 def _function_versions(schema: Any) -> list[int]:
     return [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]
-
-
-def kind_of(node: onnx.NodeProto) -> str:
-    return f"{domain_of(node)}.{node.op_type}".lstrip(".")
-
-
-def describe(node: onnx.NodeProto) -> str:
-    return f"{kind_of(node)} node '{node.name or next(iter(node.output), '')}'"
 
 
 @dataclass(frozen=True)
@@ -94,15 +74,7 @@ class Evaluation:
                     raise Error(
                         "There is not enough memory for this node.", describe(node)
                     ) from None
-                except (
-                    ArithmeticError,
-                    AssertionError,
-                    AttributeError,
-                    LookupError,
-                    RecursionError,
-                    TypeError,
-                    ValueError,
-                ) as error:
+                except Exception as error:  # a meaning may have been given anything
                     raise Error(f"The node is malformed: {error}", describe(node)) from error
 
     def _apply(self, node: onnx.NodeProto, scope: Scope) -> None:
@@ -136,7 +108,7 @@ class Evaluation:
     ) -> dict[str, Any]:
         parameters = _signature(body).parameters
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        defaults = {name: self._decoded(a, scope) for name, a in _defaults(schema).items()}
+        defaults = {name: self._decoded(a, scope) for name, a in defaults_of(schema).items()}
         given = {a.name: self._decoded(a, scope) for a in node.attribute}
         outputs = max((i + 1 for i, name in enumerate(node.output) if name), default=1)
         context = {"opset": self.opsets[""], "training": self.training, "outputs": outputs}
@@ -144,7 +116,7 @@ class Evaluation:
         if "readers" in parameters:
             settings["readers"] = self._readers(node.output[0])
         if "can_break" in parameters:
-            settings["can_break"] = _can_break(helper.get_node_attr_value(node, "body"))
+            settings["can_break"] = can_break(helper.get_node_attr_value(node, "body"))
         for name, value in (defaults | given).items():
             if takes_all or name in parameters:
                 settings[name] = value
@@ -188,7 +160,7 @@ class Evaluation:
             )
         function = onnx.FunctionProto.FromString(text)
         covers(function.node, "this form of the operator")
-        arguments = _defaults(schema) | {a.name: a for a in node.attribute}
+        arguments = defaults_of(schema) | {a.name: a for a in node.attribute}
         inside = Evaluation(
             {**self.opsets, **opsets_of(function)}, self.training, function.node, arguments
         )
@@ -207,23 +179,6 @@ class Evaluation:
                 bound.attribute.append(source)
                 bound.attribute[-1].name = attribute.name
         return bound
-
-
-def _can_break(body: onnx.GraphProto) -> bool:
-    """Whether a loop computes its condition, rather than pass on a constant or the old one."""
-    name = body.output[0].name
-    for node in reversed(body.node):
-        if name in node.output:
-            if node.op_type not in ("Identity", "Cast"):
-                return node.op_type != "Constant"
-            name = node.input[0]
-    return any(x.name == name for x in (body.input[0], *body.input[2:]))
-
-
-@cache
-def _defaults(schema: OpSchema | None) -> dict[str, onnx.AttributeProto]:
-    attributes = schema.attributes.items() if schema else ()
-    return {name: a.default_value for name, a in attributes if a.default_value.type}
 
 
 def _type_of(x: Value | None) -> onnx.TypeProto:

@@ -13,8 +13,9 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx_ir.passes.common import InlinePass
 
 from tilegrad_compiler.capture.onnx_files import limits, roles, structure
-from tilegrad_compiler.capture.onnx_files.evaluation import Evaluation, opsets_of
+from tilegrad_compiler.capture.onnx_files.evaluation import Evaluation
 from tilegrad_compiler.capture.onnx_files.meanings.table import Fixed, element_type
+from tilegrad_compiler.capture.onnx_files.nodes import needed_for, opsets_of
 from tilegrad_compiler.capture.onnx_files.tensors import take_tensors
 from tilegrad_compiler.core.dtypes import FLOATS, NDArray
 from tilegrad_compiler.core.shapes import Dim, Symbol
@@ -40,7 +41,7 @@ class OnnxFile:
         self.inputs = {x.name: x for x in graph.input if x.name not in self.tensors}
         self.outputs = [y.name for y in graph.output]
         structure.check_operands(self.nodes, self.opsets)
-        needed = roles.needed_for(self.nodes, self.outputs)
+        needed = needed_for(self.nodes, self.outputs)
         structure.check_order(needed, self.outputs, ChainMap(dict.fromkeys(self.sources)))
         self.copies = self._untie_equal_tensors()
         """Initializers that the file makes by an `Identity` of another, and that other."""
@@ -87,7 +88,7 @@ class OnnxFile:
     def run(self, given: Mapping[str, Value], wanted: Sequence[str], training: bool) -> list[Value]:
         """`given` has the inputs, and the initializers that are not to be constants."""
         scope: dict[str, Value] = {name: Fixed(x) for name, x in self.tensors.items()} | dict(given)
-        Evaluation(self.opsets, training, roles.needed_for(self.nodes, wanted)).run(scope)
+        Evaluation(self.opsets, training, needed_for(self.nodes, wanted)).run(scope)
         for name in wanted:
             if not isinstance(scope.get(name), Value):
                 raise UnsupportedError(f"{self.name} does not compute a tensor named '{name}'.")
@@ -174,7 +175,6 @@ def _read(
             )
         if model.graph.sparse_initializer:
             raise UnsupportedError(f"{name} has sparse initializers. Store them as dense ones.")
-        limits.at_most(limits.NODES, len(model.graph.node), "nodes")
         tensors = take_tensors(model, folder, name)
         model = onnx.ModelProto.FromString(model.SerializeToString())  # frees the tensors' bytes
     except (DecodeError, RecursionError):

@@ -12,6 +12,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from tilegrad_compiler.capture.onnx_files.meanings.table import TYPES, Fixed
+from tilegrad_compiler.capture.onnx_files.nodes import Opsets
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.shapes import Symbol, fixed_shape
 from tilegrad_compiler.core.values import Value, current_interpreter
@@ -20,7 +21,7 @@ from tilegrad_compiler.operators.host import HostFunction, call_host
 
 
 def run_on_onnxruntime(
-    node: onnx.NodeProto, inputs: Sequence[Any], opsets: Mapping[str, int], name: str, reason: str
+    node: onnx.NodeProto, inputs: Sequence[Any], opsets: Opsets, name: str, reason: str
 ) -> Sequence[Value | None]:
     """A trial run gives the results' shapes, and every later run is held to them."""
     given = {key: x for key, x in zip(node.input, inputs, strict=True) if x is not None}
@@ -54,9 +55,7 @@ def _sample(x: Value) -> NDArray:
     )
 
 
-def _model(
-    node: onnx.NodeProto, given: Mapping[str, Value], opsets: Mapping[str, int]
-) -> onnx.ModelProto:
+def _model(node: onnx.NodeProto, given: Mapping[str, Value], opsets: Opsets) -> onnx.ModelProto:
     graph = helper.make_graph([node], "node", [], [])
     graph.output.extend(onnx.ValueInfoProto(name=key) for key in node.output if key)
     for key, x in given.items():
@@ -73,4 +72,4 @@ def _model(
 def _session(model: bytes) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=0)

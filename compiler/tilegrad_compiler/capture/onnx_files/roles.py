@@ -2,47 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 import onnx
 from onnx.defs import OpSchema
 
-from tilegrad_compiler.capture.onnx_files.evaluation import Opsets, describe, has_rule, schema_of
+from tilegrad_compiler.capture.onnx_files.evaluation import has_rule
 from tilegrad_compiler.capture.onnx_files.meanings.quantization import QUANTISED
+from tilegrad_compiler.capture.onnx_files.nodes import (
+    Nodes,
+    Opsets,
+    all_nodes,
+    describe,
+    reads,
+    schema_of,
+)
 from tilegrad_compiler.core.dtypes import FLOATS, NDArray, float_limits
-
-Nodes = Sequence[onnx.NodeProto]
 
 _OF_TYPES_ALONE = {"Shape": 0, "Size": 0, "CastLike": 1, "EyeLike": 0}
 """The input of which each reads only the shape or the element type."""
-
-
-def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [a.g for a in node.attribute if a.type == a.GRAPH]
-
-
-def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node):
-            yield from all_nodes(graph.node)
-
-
-def reads(node: onnx.NodeProto) -> list[str]:
-    """The node's inputs, and every name that its subgraphs use."""
-    inner = list(all_nodes([node]))
-    returned = [y.name for n in inner for graph in subgraphs(n) for y in graph.output]
-    return [*(name for n in inner for name in n.input), *returned]
-
-
-def needed_for(nodes: Nodes, outputs: Iterable[str]) -> list[onnx.NodeProto]:
-    wanted, kept = set(outputs), []
-    for node in reversed(nodes):
-        if any(name and name in wanted for name in node.output):
-            kept.append(node)
-            wanted.update(reads(node))
-    return kept[::-1]
 
 
 def _elements_read(node: onnx.NodeProto) -> list[str]:

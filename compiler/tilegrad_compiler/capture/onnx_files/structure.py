@@ -8,9 +8,16 @@ from typing import NamedTuple
 
 import onnx
 from google.protobuf.message import Message  # type: ignore[import-untyped]
+from onnx.defs import OpSchema
 
-from tilegrad_compiler.capture.onnx_files import limits, roles
-from tilegrad_compiler.capture.onnx_files.evaluation import Opsets, describe, schema_of
+from tilegrad_compiler.capture.onnx_files import limits
+from tilegrad_compiler.capture.onnx_files.nodes import (
+    Opsets,
+    all_nodes,
+    describe,
+    schema_of,
+    subgraphs,
+)
 from tilegrad_compiler.errors import Error
 
 _NAMES = frozenset({"name", "input", "output", "op_type", "domain", "dim_param", "key", "value"})
@@ -25,7 +32,9 @@ def parts_of(message: Message) -> Iterator[Message]:
         fields = message.ListFields()
     for field, value in fields:
         if field.message_type:
-            for item in [value] if isinstance(value, Message) else value:
+            items = [value] if isinstance(value, Message) else value
+            limits.at_most(limits.NODES, len(items), f"entries in its list '{field.name}'")
+            for item in items:
                 yield from parts_of(item)
         elif field.type == field.TYPE_STRING and field.name in _NAMES:
             for text in [value] if isinstance(value, str | bytes) else value:
@@ -44,7 +53,7 @@ def check_order(
                 "unsorted or incomplete.",
                 describe(node),
             )
-        for graph in roles.subgraphs(node):
+        for graph in subgraphs(node):
             own = dict.fromkeys(x.name for x in (*graph.input, *graph.initializer))
             check_order(graph.node, (y.name for y in graph.output), known.new_child(own))
         for name in filter(None, node.output):
@@ -56,10 +65,20 @@ def check_order(
 
 
 def check_operands(nodes: Iterable[onnx.NodeProto], opsets: Opsets) -> None:
-    for node in roles.all_nodes(nodes):
-        schema = schema_of(node, opsets)
-        if not node.output or (schema and len(node.input) < schema.min_input):
-            raise Error("The node lacks an input or an output.", describe(node))
+    for node in all_nodes(nodes):
+        if not (node.output and _has_its_inputs(node, schema_of(node, opsets))):
+            raise Error("The node has too few or too many inputs, or no output.", describe(node))
+
+
+def _has_its_inputs(node: onnx.NodeProto, schema: OpSchema | None) -> bool:
+    if schema is None:
+        return True
+    pairs = zip(schema.inputs, node.input, strict=False)
+    # Old files leave out the `roi` of Resize, so only the last required input must be there.
+    given = [
+        name for formal, name in pairs if formal.option == OpSchema.FormalParameterOption.Single
+    ]
+    return schema.min_input <= len(node.input) <= schema.max_input and all(given[-1:])
 
 
 class _Size(NamedTuple):

@@ -12,6 +12,7 @@ from tilegrad_compiler.core.dtypes import INT64
 from tilegrad_compiler.core.shapes import axis_of, fixed, replaced
 from tilegrad_compiler.core.values import Value, constant, op
 from tilegrad_compiler.functions import reductions, scattering, shaping
+from tilegrad_compiler.operators.indexing import scattered
 
 meaning("Gather")(lambda x, at, axis: op.Gather(x, at, axis=axis_of(axis, x.ndim)))
 meaning("GatherElements")(lambda x, at, axis: op.GatherElements(x, at, axis=axis_of(axis, x.ndim)))
@@ -23,7 +24,7 @@ def _scatter(x: Value, at: Value, updates: Value, axis: int, reduction: str = "n
     if reduction == "mean":
         at = op.Where(at < 0, at + x.shape[axis], at)
         return scattering.scatter_reduce(x, axis, at, updates, "mean")
-    return op.ScatterElements(x, at, updates, axis=axis_of(axis, x.ndim), reduction=reduction)
+    return scattered(x, at, updates, axis_of(axis, x.ndim), reduction)
 
 
 def _as_rows(x: Value, at: Value, batch_dims: int) -> tuple[Value, Value]:
