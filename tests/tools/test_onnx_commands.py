@@ -134,6 +134,16 @@ def test_a_damaged_operator_name_is_an_error(capsys):
     assert len(capsys.readouterr().err.splitlines()) == 1
 
 
+def test_a_report_names_layers_after_the_nodes(result_of):
+    model = onnx.load("m.onnx")
+    for node, name in zip(
+        model.graph.node, ["/body/body.0/Gemm", "act", "/head/Gemm"], strict=False
+    ):
+        node.name = name
+    onnx.save(model, "m.onnx")
+    assert {"body.0", "act", "head"} <= result_of("estimate m.onnx")["cycles_by_layer"].keys()
+
+
 def test_estimate_fails_when_the_model_does_not_fit(result_of):
     inference = result_of("estimate m.onnx --batch-size 64 --report report.html")
     training = result_of("estimate m.onnx --batch-size 64 --optimizer adam")

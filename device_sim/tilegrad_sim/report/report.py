@@ -96,6 +96,7 @@ class Report:
 
     @property
     def fullest(self) -> IpuMemory:
+        """The IPU whose fullest tile needs the most."""
         return max(self.memory, key=lambda memory: memory.peak_tile_bytes)
 
     def __str__(self) -> str:

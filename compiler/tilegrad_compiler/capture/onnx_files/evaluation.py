@@ -28,6 +28,7 @@ from tilegrad_compiler.capture.onnx_files.nodes import (
     defaults_of,
     describe,
     domain_of,
+    layer_of,
     opsets_of,
     schema_of,
 )
@@ -64,8 +65,11 @@ class Evaluation:
         origin = current_interpreter().origin
         with interpreting(follower := SizeFollower()):
             for node in self.nodes:
+                module = ".".join(filter(None, (origin.module, layer_of(node))))
                 try:
-                    with follower.attributing(origin._replace(source=describe(node))):
+                    with follower.attributing(
+                        origin._replace(module=module, source=describe(node))
+                    ):
                         self._apply(node, scope)
                 except Error as error:
                     error.location = error.location or describe(node)

@@ -40,6 +40,15 @@ def describe(node: onnx.NodeProto) -> str:
     return f"{kind_of(node)} node '{node.name or next(iter(node.output), '')}'"
 
 
+def layer_of(node: onnx.NodeProto) -> str:
+    """The scope of a name such as `/body/body.0/Gemm`, which is `body.0`, or else the name."""
+    *scopes, last = str(node.name or node.output[0]).split("/")
+    path: list[str] = []
+    for parts in (scope.split(".") for scope in scopes if scope):
+        path += parts[path[-1:] == parts[:1] :]  # PyTorch repeats a container's name
+    return ".".join(path) if scopes else last
+
+
 @cache
 def defaults_of(schema: OpSchema | None) -> dict[str, onnx.AttributeProto]:
     attributes = schema.attributes.items() if schema else ()
@@ -79,6 +88,6 @@ def can_break(body: onnx.GraphProto) -> bool:
     for node in reversed(body.node):
         if name in node.output:
             if node.op_type not in ("Identity", "Cast"):
-                return node.op_type != "Constant"
+                return bool(node.op_type != "Constant")
             name = node.input[0]
     return any(x.name == name for x in (body.input[0], *body.input[2:]))
