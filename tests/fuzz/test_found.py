@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tilegrad
-from judges import Model, check_training
+from judges import Model, Twins, check_training
 
 
 def decaying(parameters):
@@ -23,3 +23,19 @@ def test_a_weight_that_a_loop_keeps_from_the_loss_does_not_decay(turns):
 
     weights = dict.fromkeys(("near", "far", "start", "aside"), torch.tensor([0.5, 1.5]))
     check_training(Model(forward, **weights), torch.randn(2), make_optimizer=decaying)
+
+
+def test_the_weights_of_a_way_that_is_not_taken_get_no_update():
+    def forward(m, x):
+        ways = lambda y: y * m.then + m.both, [x * m.before], lambda y: y * m.both, [x + m.other]
+        return (tilegrad.cond(x[0] > 0, *ways)[0] * m.after).square().sum()
+
+    weights = dict.fromkeys(("before", "then", "other", "both", "after"), torch.tensor([0.5, 1.5]))
+    twins = Twins(Model(forward, **weights), lambda p: torch.optim.AdamW(p, lr=0.1))
+    for sign in (1, -1, -1, 1):
+        twins.check(torch.tensor([sign, 0.5]))
+
+
+def test_equal_bounds_of_a_clamp_get_no_gradient_from_below():
+    model = Model(lambda m, x: x.clamp(m.bound, m.bound).sum(), bound=torch.zeros(3))
+    check_training(model, torch.tensor([-1.0, 0.0, 1.0]))

@@ -21,6 +21,7 @@ from tilegrad_compiler.passes.pipeline import Observer
 from tilegrad_compiler.training.loss import choose_loss
 from tilegrad_compiler.training.names import GRADIENT, UPDATED, named_values
 from tilegrad_compiler.training.optimizers import Training
+from tilegrad_compiler.training.reach import both, conditions_of_reach
 from tilegrad_compiler.training.recomputation import with_recomputation
 from tilegrad_compiler.training.tidying import Tidying
 
@@ -114,7 +115,7 @@ class _Tracing:
                 forward, inputs, [s.initial for s in arguments], recorder.names_have_modules
             )
             if loss is not None:
-                self._backward(loss, names, anchors)
+                self._backward(forward, loss, names, anchors)
                 self.show("backward")
             self._anchor(names, anchors)
             if recorder.checks:
@@ -179,7 +180,13 @@ class _Tracing:
             if source.alias.version:
                 step.written_arguments[i] = self._output(f"{source.name}.new", source.alias.read())
 
-    def _backward(self, loss: Value, names: dict[str, Value], anchors: Mapping[str, str]) -> None:
+    def _backward(
+        self,
+        forward: Sequence[Step],
+        loss: Value,
+        names: dict[str, Value],
+        anchors: Mapping[str, str],
+    ) -> None:
         step, weights = self.step, {source.name: source.initial for source in self._trainable()}
         watched = {k: names[k] for k in names if GRADIENT + k in anchors.values()}
         seed = full(loss.shape, 1, loss.dtype)
@@ -188,10 +195,20 @@ class _Tracing:
             seed = step.loss_scale.cast(loss.dtype).expand(*loss.shape)
         found = self.recorder.gradients([(loss, seed)], [*weights.values(), *watched.values()])
         step.gradients = {name: found[x] for name, x in weights.items() if x in found}
+        self._find_conditions(forward, loss, {name: weights[name] for name in step.gradients})
         reached = self.builder.reached & downstream(steps_of(self.builder.graph), weights.values())
         step.tensor_names += [GRADIENT + k for k, x in names.items() if x in reached]
         step.tensor_names += [UPDATED + name for name in step.gradients]
         names.update({GRADIENT + name: found[x] for name, x in watched.items() if x in found})
+
+    def _find_conditions(
+        self, forward: Sequence[Step], loss: Value, weights: Mapping[str, Value]
+    ) -> None:
+        with self.builder.attributing(Origin(phase="backward")):
+            reach, noted = conditions_of_reach(forward, loss), self.recorder.update_conditions
+            for name, x in weights.items():
+                if condition := both(reach.get(x), noted.get(x)):
+                    self.step.conditions[name] = condition
 
     def _anchor(self, names: dict[str, Value], anchors: Mapping[str, str]) -> None:
         step = self.step
@@ -211,8 +228,6 @@ class _Tracing:
             step.state[source.name] = State(source.host, source.initial)
             if source.alias.version:
                 step.changed[source.name] = source.alias.value
-            if source.name in step.gradients and source.initial in recorder.update_conditions:
-                step.conditions[source.name] = recorder.update_conditions[source.initial]
         step.reads, step.reads_strides = recorder.reads, recorder.reads_strides
         step.random_state, step.streams = self.builder.random_state, self.builder.streams
         steps, tidying = steps_of(self.builder.graph), Tidying()
