@@ -260,6 +260,8 @@ def minimum(a: Value, b: Value) -> Value:
 @promoting(3)
 def clamp(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     """Unlike `maximum`, gives the whole gradient to `x` where it equals a bound."""
+    if low is not None and high is not None:  # PyTorch gives none to a low bound that equals high
+        low = op.Where(op.Equal(low, high), op.StopGradient(low), low)
     if low is not None:
         x = op.Where((x < low) | ~op.Equal(low, low), low, x)
     if high is not None:
