@@ -124,10 +124,13 @@ def test_a_failed_step_leaves_no_trace():
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_of_a_wrapped_model_has_its_weights_and_shares_none(duplicate):
+def test_a_copy_of_an_executor_goes_on_from_the_same_state_and_shares_none(duplicate):
     step = trainer()
+    step.model.layers[2].eval()
     step(*batch())
-    twin, halfway = duplicate(step.model), copy.deepcopy(step.model.state_dict())
+    twin, halfway = duplicate(step), copy.deepcopy(step.model.state_dict())
     step(*batch())
-    same(twin.state_dict(), halfway, 0, 0)
-    assert not twin.layers[0].weight.equal(step.model.layers[0].weight)
+    same(twin.model.state_dict(), halfway, 0, 0)
+    twin(*batch())
+    same(twin.model.state_dict(), step.model.state_dict(), 0, 0)
+    assert not twin.model.layers[0].weight.equal(halfway["layers.0.weight"])

@@ -100,7 +100,7 @@ class inference_mode(Switch):
 
 
 class set_grad_enabled(Switch):
-    """Acts at once. As a context manager, restores the earlier mode at the end."""
+    """Turns gradients on or off at once. As a context manager, it undoes that at the end."""
 
     def __init__(self, mode: bool) -> None:
         super().__init__(grad_enabled, bool(mode), at_once=True)

@@ -19,7 +19,7 @@ from tilegrad_compiler.operators.table import require
 
 @operator()
 def clone(input: Tensor) -> Tensor:
-    """Always contiguous."""
+    """A contiguous copy, through which gradients flow."""
     return aten("clone", input)
 
 

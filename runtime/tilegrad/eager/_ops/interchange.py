@@ -56,7 +56,7 @@ def __index__(self: Tensor) -> int:
 
 @method()
 def numpy(self: Tensor, *, force: bool = False) -> NDArray:
-    """Shares the storage."""
+    """An array on this tensor's storage."""
     require(
         force or not (self.requires_grad and grad_enabled.get()),
         "Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead.",
@@ -71,7 +71,7 @@ def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> NDAr
 
 @function()
 def from_numpy(ndarray: NDArray) -> Tensor:
-    """Shares the storage."""
+    """A tensor on the storage of this array."""
     if not isinstance(ndarray, np.ndarray):
         raise InvalidTypeError(f"expected np.ndarray (got {type(ndarray).__name__})")
     types.as_dtype(ndarray.dtype)
@@ -80,7 +80,7 @@ def from_numpy(ndarray: NDArray) -> Tensor:
 
 @function()
 def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
-    """Copies only where it must."""
+    """`data` as a tensor, which is a copy only where it must be."""
     data = from_numpy(data) if isinstance(data, np.ndarray) else data
     if isinstance(data, Tensor):
         return data.to(dtype=dtype, device=device)

@@ -111,7 +111,7 @@ def einsum(equation: str, *operands: Any) -> Tensor:
 
 @operator()
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
-    """Without `dim`, along the first dimension of size 3."""
+    """The cross product along `dim`, or else along the first dimension of size 3."""
     require(dim is not None or 3 in input.shape, "cross needs a dimension of size 3.")
     return aten("linalg_cross", input, other, input.shape.index(3) if dim is None else dim)
 

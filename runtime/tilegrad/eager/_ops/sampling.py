@@ -70,7 +70,7 @@ def randint(
     generator: Source = None,
     **keywords: Unpack[Keywords],
 ) -> Tensor:
-    """`randint(high, size)` starts at zero."""
+    """Integers from `low` up to but without `high`. `randint(high, size)` starts at zero."""
     if size is None:
         low, high, size = 0, low, high
     elif high is None:
@@ -95,7 +95,7 @@ def normal(
     generator: Source = None,
     **keywords: Unpack[Keywords],
 ) -> Tensor:
-    """As in PyTorch, the gradient of a sample is zero."""
+    """Normal numbers. As in PyTorch, the gradient of a sample is zero."""
     require(isinstance(std, Tensor) or std >= 0, f"normal expects std >= 0.0, but found {std}")
     with _using(generator):
         if size is None:

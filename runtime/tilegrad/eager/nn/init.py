@@ -76,7 +76,7 @@ def trunc_normal_(
     b: float = 2.0,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Inverts the distribution function, on uniform numbers between its values at the bounds."""
+    """Fills with normal numbers between `a` and `b`, by inverting the distribution function."""
     scale = std * math.sqrt(2)
     low, high = (math.erf((bound - mean) / scale) for bound in (a, b))
     with no_grad():

@@ -66,7 +66,7 @@ class GraphWithNamedArgs:
         return self._grad_graph_info
 
     def bind(self, named_tensors: NamedTensors | None = None) -> BoundGraph:
-        """Matches names with `args`, and ignores the rest."""
+        """This graph with these tensors for its `args` of the same names. Others are ignored."""
         return BoundGraph(self.graph, self.args.to_mapping(named_tensors or NamedTensors()))
 
     def call(self, *tensors: Argument, args: InputsDict | None = None) -> tuple[Tensor, ...]:

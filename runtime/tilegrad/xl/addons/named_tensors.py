@@ -16,5 +16,5 @@ class NamedTensors(Tree[Tensor]):
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        """Sorted by the tensors' own names."""
+        """All of them, sorted by the tensors' own names."""
         return tuple(sorted(self.to_dict().values(), key=lambda t: t.name))

@@ -22,7 +22,7 @@ def autodiff(
     grads_required: Tensors = None,
     called_graphs_grad_info: Pairs = None,
 ) -> GraphWithNamedArgs:
-    """Ignores the `build_grad` of the graph's own module, but not those of called modules."""
+    """The automatic gradient graph, which uses the `build_grad` of called modules only."""
     check_type(graph, GraphWithNamedArgs, "For a plain graph, use `xl.transforms.autodiff`.")
     return graph._automatic(grads_provided, grads_required, called_graphs_grad_info)
 

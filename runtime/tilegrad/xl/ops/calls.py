@@ -43,7 +43,7 @@ class CallSiteInfo:
 def call(
     graph: Graph, *inputs: Argument, inputs_dict: InputsDict | None = None
 ) -> tuple[Tensor, ...]:
-    """Gives the outputs that the graph has at this moment."""
+    """Calls a graph, and gives the outputs that the graph has at this moment."""
     return call_with_info(graph, *inputs, inputs_dict=inputs_dict).outputs
 
 

@@ -32,7 +32,7 @@ def conv(
     dilation: Sequence[int] | None = None,
     groups: int = 1,
 ) -> Tensor:
-    """Channels first. `padding` has the amount before each spatial axis, then the amount after."""
+    """Convolves, channels first. `padding` lists the amounts before each axis, then after."""
     require_current(t, weight)
     rank = weight.rank - 2
     strides, dilations = tuple(stride or [1] * rank), tuple(dilation or [1] * rank)

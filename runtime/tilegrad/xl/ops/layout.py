@@ -48,7 +48,7 @@ def concat(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
 
 
 def split(t: Tensor, splits: int | Sequence[int], axis: int = 0) -> list[Tensor]:
-    """`splits` is the number of equal parts, or the size of each part."""
+    """Cuts `t` along `axis`. `splits` is the number of equal parts, or the size of each."""
     require_current(t)
     if not isinstance(splits, Iterable):
         size = t.shape[axis_of(axis, t.rank)]

@@ -70,7 +70,7 @@ class GradGraphInfo:
     def fwd_parent_ins_to_grad_parent_outs(
         self, fwd_call_info: CallSiteInfo, grad_call_info: CallSiteInfo
     ) -> dict[Tensor, Tensor]:
-        """The same by the caller's inputs. One that was passed twice gets the sum."""
+        """The gradient of each of the caller's inputs. One that was passed twice gets the sum."""
         _require_call_of(self.forward_graph, fwd_call_info, "graph that was differentiated")
         gradients: dict[Tensor, Tensor] = {}
         for x, g in self.fwd_graph_ins_to_grad_parent_outs(grad_call_info).items():

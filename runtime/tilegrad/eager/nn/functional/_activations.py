@@ -41,7 +41,7 @@ def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 
 
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
-    """With the constants of Klambauer and others, "Self-Normalizing Neural Networks"."""
+    """A scaled `elu`, as in Klambauer and others, "Self-Normalizing Neural Networks"."""
     return _apply("elu", input, inplace, 1.6732632423543772, 1.0507009873554805)
 
 

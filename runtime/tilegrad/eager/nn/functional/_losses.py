@@ -34,12 +34,12 @@ def _regression(name: str, x: Tensor, target: Tensor, reduction: str, *args: Any
 
 
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    """The squared differences."""
+    """The mean, or other `reduction`, of the squared differences."""
     return _regression("mse_loss", input, target, reduction)
 
 
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    """The absolute differences."""
+    """The mean, or other `reduction`, of the absolute differences."""
     return _regression("smooth_l1_loss", input, target, reduction, 0)
 
 
@@ -113,7 +113,7 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """Of logits with classes in dimension 1, against class indices or probabilities."""
+    """The cross-entropy of logits in dimension 1, against class indices or probabilities."""
     require(0 <= label_smoothing <= 1, f"label_smoothing {label_smoothing} is not from 0 to 1.")
     options = weight, _number(reduction), ignore_index, label_smoothing
     return _by_class("cross_entropy_loss", input, target, *options)

@@ -156,7 +156,7 @@ def adaptive_max_pool2d(input: Tensor, output_size: Any, return_indices: bool = 
 def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:
-    """`pad` has the amounts before and after each dimension, starting with the last."""
+    """Pads by the amounts before and after each dimension, which start with the last."""
     return aten("pad", input, tuple(pad), mode, value)
 
 
