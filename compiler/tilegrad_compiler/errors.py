@@ -42,6 +42,20 @@ class UnsupportedError(Error):
     """An operator, or a use of one, that tilegrad cannot compile."""
 
 
+_COUNTERPARTS: dict[type, type[Error]] = {
+    RuntimeError: Error,
+    AssertionError: UsageError,
+    ValueError: InvalidValueError,
+    IndexError: OutOfRangeError,
+}
+
+
+def as_our_error(error: Exception) -> Exception:
+    """Whatever caught the built-in error catches this one too. Other types stay as they are."""
+    kind = _COUNTERPARTS.get(type(error))
+    return kind(str(error)).with_traceback(error.__traceback__) if kind else error
+
+
 def unsupported_operators(places: Mapping[str, str]) -> UnsupportedError:
     """One error for all that a model needs and we lack, each with the place of its first use."""
     rows = "".join(f"\n  {what}\n    at {where}" for what, where in places.items())

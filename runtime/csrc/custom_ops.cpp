@@ -49,6 +49,14 @@ class NodeAttributes final : public Attributes {
     return value;
   }
 
+  std::string text(const char* name) const override {
+    size_t size = 0;  // with the final zero
+    check(ort::string_attribute(api, info_, name, nullptr, &size));
+    std::vector<char> letters(size);
+    check(ort::string_attribute(api, info_, name, letters.data(), &size));
+    return letters.data();
+  }
+
  private:
   const ort::KernelInfo* info_;
 };

@@ -6,6 +6,7 @@
 #include <functional>
 #include <numeric>
 #include <stdexcept>
+#include <string>
 #include <vector>
 
 namespace tilegrad {
@@ -70,6 +71,7 @@ class Attributes {
   virtual Index integer(const char* name) const = 0;
   virtual Shape integers(const char* name) const = 0;
   virtual float real(const char* name) const = 0;
+  virtual std::string text(const char* name) const = 0;
 };
 
 class Call {
@@ -88,6 +90,7 @@ class Call {
   template <typename Task>
   void in_ranges(Index count, Index cost, const Task& task) const {
     constexpr Index kElementsPerTask = 16384;
+    if (count > 0 && count * std::max<Index>(cost, 1) <= kElementsPerTask) return task(0, count);
     const Index length = ceil_div(kElementsPerTask, std::max<Index>(cost, 1));
     parallel(ceil_div(count, length),
              [&](Index i) { task(i * length, std::min(count, (i + 1) * length)); });

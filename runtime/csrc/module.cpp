@@ -1,10 +1,10 @@
-// What the runtime's Python needs from C++: which builds of the kernel library this processor can
-// run, and a check that every call of a model makes.
+// What the runtime's Python needs from C++. backends/_native.pyi describes each name.
 
 #include <pybind11/pybind11.h>
 
-#include <utility>
-#include <vector>
+#include "python/arguments.h"
+#include "python/host.h"
+#include "python/watch.h"
 
 namespace {
 
@@ -21,45 +21,21 @@ pybind11::list instruction_sets() {
   return names;
 }
 
-// Whether lists and dicts still hold the very same objects. Holding those keeps their addresses.
-class ContentWatch {
- public:
-  explicit ContentWatch(const pybind11::list& containers) {
-    for (const pybind11::handle container : containers) {
-      const bool is_dict = PyDict_Check(container.ptr());
-      if (!is_dict && !PyList_Check(container.ptr()))
-        throw pybind11::type_error("not a list or dict");
-      PyObject* items = is_dict ? PyDict_Values(container.ptr()) : PySequence_List(container.ptr());
-      if (!items) throw pybind11::error_already_set();
-      watched_.emplace_back(pybind11::reinterpret_borrow<pybind11::object>(container),
-                            pybind11::reinterpret_steal<pybind11::list>(items));
-    }
-  }
-
-  bool holds() const {
-    for (const auto& [container, items] : watched_) {
-      const bool is_dict = PyDict_Check(container.ptr());
-      const Py_ssize_t count = PyList_GET_SIZE(items.ptr());
-      if (count != (is_dict ? PyDict_Size(container.ptr()) : PyList_GET_SIZE(container.ptr())))
-        return false;
-      for (Py_ssize_t i = 0, position = 0; i < count; ++i) {
-        PyObject* item = is_dict ? nullptr : PyList_GET_ITEM(container.ptr(), i);
-        if (is_dict) PyDict_Next(container.ptr(), &position, nullptr, &item);
-        if (item != PyList_GET_ITEM(items.ptr(), i)) return false;
-      }
-    }
-    return true;
-  }
-
- private:
-  std::vector<std::pair<pybind11::object, pybind11::list>> watched_;
-};
-
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
-  module.def("instruction_sets", instruction_sets, "The usable instruction sets, fastest first.");
-  pybind11::class_<ContentWatch>(module, "ContentWatch")
-      .def(pybind11::init<pybind11::list>())
-      .def("holds", &ContentWatch::holds);
+  using namespace tilegrad;
+  using pybind11::arg, pybind11::list;
+  module.def("instruction_sets", instruction_sets);
+  module.def("host_callback", host_callback);
+  module.def("take_host_failure", take_host_failure);
+  module.def("traits_key", traits_key);
+  pybind11::class_<Buffers>(module, "Buffers")
+      .def(pybind11::init<list>())
+      .def("fill", &Buffers::fill);
+  pybind11::class_<Watch>(module, "Watch")
+      .def(pybind11::init<list, list, list>(), arg("containers"), arg("tensors") = list(),
+           arg("fields") = list())
+      .def("sees_tensors", &Watch::sees_tensors)
+      .def("holds", &Watch::holds);
 }

@@ -72,6 +72,7 @@ constexpr Entry<62, Status*(const TypeAndShape*, int64_t*, size_t)> dimensions;
 constexpr Entry<65, Status*(const Value*, TypeAndShape**)> type_and_shape;
 constexpr Entry<85, Status*(const KernelInfo*, const char*, float*)> float_attribute;
 constexpr Entry<86, Status*(const KernelInfo*, const char*, int64_t*)> integer_attribute;
+constexpr Entry<87, Status*(const KernelInfo*, const char*, char*, size_t*)> string_attribute;
 constexpr Entry<88, Status*(const Context*, size_t*)> input_count;
 constexpr Entry<90, Status*(const Context*, size_t, const Value**)> input;
 constexpr Entry<91, Status*(Context*, size_t, const int64_t*, size_t, Value**)> output;

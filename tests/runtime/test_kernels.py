@@ -93,10 +93,20 @@ def convolution(transposed):
 
 def reduce_sum(random):
     axes = [(0,), (0, 2), (2,), (0, 1)][random.integers(4)]
-    return [floats(random, *ints(random, 17, 70, 3))], {
+    is_small = random.integers(2)
+    axes = (0, 1, 2) if axes == (2,) and random.integers(2) else axes
+    return [floats(random, *ints(random, *((2, 16) if is_small else (17, 70)), 3))], {
         "axes": axes,
         "keepdims": bool(random.integers(2)),
     }
+
+
+def gemm(random):
+    (rows, depth, columns), flips = ints(random, 1, 49, 3), ints(random, 0, 2, 2)
+    columns = int(random.choice([columns, 32]))
+    shapes = [(rows, depth)[:: 1 - 2 * flips[0]], (depth, columns)[:: 1 - 2 * flips[1]], (columns,)]
+    arrays = [floats(random, *shape) for shape in shapes[: random.integers(2, 4)]]
+    return arrays, {"transA": bool(flips[0]), "transB": bool(flips[1])}
 
 
 def cross_entropy(with_gradient):
@@ -158,6 +168,7 @@ MAKERS = {
     "ConvGradWeight": conv_grad_weight,
     "Gather": gather,
     "GatherGrad": gather_grad,
+    "Gemm": gemm,
     "MaxPooling": max_pooling,
     "MaxPoolingGrad": max_pooling_grad,
     "Conv": convolution(transposed=False),
@@ -236,7 +247,7 @@ def test_each_fused_instruction_over_the_whole_range(instruction, instruction_se
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_random_chains_with_broadcasts_and_branches(seed, instruction_set):
     random = np.random.default_rng(seed)
-    a, b, c = shape = ints(random, 2, 40, 3)
+    a, b, c = shape = ints(random, 2, 40 if seed % 2 else 16, 3)
     arrays = [floats(random, *s) for s in (shape, shape, (c,), (b, 1), (a, 1, c), (1,))]
     picks = random.integers(1000, size=(40, 3))
 
@@ -257,11 +268,25 @@ def test_random_chains_with_broadcasts_and_branches(seed, instruction_set):
                 op.Where(is_inside, x, y),
                 is_inside.cast(x.dtype),
                 op.Where(inputs[3] > 0, y, 2),
+                y.expand(*shape),
+                x.reshape(x.size).reshape(*x.shape),
             ]
             values.append(ways[kind % len(ways)])
         return [*values[len(inputs) :: 5], (inputs[0] + inputs[2] < 0).cast(np.dtype(int))]
 
     assert "Fused" in check(function, arrays, instruction_set)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_a_norm_takes_over_the_addition_and_the_relu_after_it(seed, instruction_set):
+    arrays, attributes = MAKERS["Normalization"](random := np.random.default_rng(seed))
+
+    def function(x, scale, bias, skipped):
+        y = op.Normalization(x, scale, bias, **attributes)
+        return [[op.Relu(y + skipped), skipped + y, op.Relu(y)][seed % 3]]
+
+    used = check(function, [*arrays, floats(random, *arrays[0].shape)], instruction_set)
+    assert used == ["Normalization"]
 
 
 UPDATE_FORMS = {

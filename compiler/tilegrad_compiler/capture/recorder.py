@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import warnings
 from abc import ABC, abstractmethod
@@ -22,7 +23,7 @@ from tilegrad_compiler.capture.origins import current_origin
 from tilegrad_compiler.capture.validation import harmless_answer
 from tilegrad_compiler.core.dtypes import BOOL, NDArray
 from tilegrad_compiler.core.values import Placement, Value, current_interpreter, interpreting, op
-from tilegrad_compiler.errors import Error, unsupported_operators
+from tilegrad_compiler.errors import Error, as_our_error, unsupported_operators
 from tilegrad_compiler.graph.builder import GraphBuilder
 from tilegrad_compiler.graph.nodes import Traced, origin_of
 from tilegrad_compiler.operators.assertions import confirmed
@@ -36,7 +37,12 @@ VALUE_UNKNOWN = (
     "while the model is traced. Keep it a tensor (torch.where instead of `if`), or return it and "
     "read it outside the model."
 )
-_one_at_a_time = threading.RLock()  # recording patches classes that all threads share
+tracing_lock = threading.RLock()  # recording patches classes that all threads share
+os.register_at_fork(
+    before=tracing_lock.acquire,
+    after_in_parent=tracing_lock.release,
+    after_in_child=tracing_lock.release,
+)
 
 
 @dataclass
@@ -110,7 +116,7 @@ class Recorder(ABC):
         modules = self.modules.values()
         token = active_recorder.set(self)
         try:
-            with _one_at_a_time, restored(modules), interpreting(self.builder), self.intercepting():
+            with tracing_lock, restored(modules), interpreting(self.builder), self.intercepting():
                 members = list(self._members())
                 for name, table, key in members:
                     table[key] = self.state_of(table[key], name).stand_in
@@ -126,6 +132,8 @@ class Recorder(ABC):
             self.raise_unsupported()  # the likelier cause
             error.location = error.location or str(self.builder.origin)
             raise
+        except Exception as error:  # such as PyTorch's complaint about a shape
+            raise as_our_error(error) from error.__cause__
         finally:
             active_recorder.reset(token)
         self.raise_unsupported()

@@ -47,14 +47,15 @@ void cross_entropy_grad(Call& call, Index ignored) {
     [[maybe_unused]] const FlushDenormals flush;
     for (Index i = begin; i < end; ++i) {
       float* to = result + i * rows.classes;
-      if (rows.labels[i] == ignored) {
+      const float* x = rows.logits + i * rows.classes;
+      const bool counts = rows.labels[i] != ignored;
+      if (!counts && std::isfinite(row_sum(x, rows.classes))) {  // else a NaN may have to pass
         std::fill_n(to, rows.classes, 0.0f);
         continue;
       }
-      const float factor =
-          g[i] / exponentiate(rows.logits + i * rows.classes, rows.classes, to).sum;
+      const float factor = (counts ? g[i] : 0) / exponentiate(x, rows.classes, to).sum;
       for (Index k = 0; k < rows.classes; ++k) to[k] *= factor;
-      to[rows.labels[i]] -= g[i];
+      if (counts) to[rows.labels[i]] -= g[i];
     }
   });
 }

@@ -1,8 +1,11 @@
 // Calls back into Python from inside a step.
 
+#include <chrono>
+
 #include "kernel.h"
 
 // Gets a function's number and the addresses of its inputs, then outputs. True means success.
+// Function 0 only lets Python handle its signals.
 using HostCallback = bool (*)(int64_t function, void** addresses);
 
 namespace tilegrad {
@@ -26,7 +29,21 @@ Kernel host_call(const Attributes& attributes) {
   };
 }
 
-const Operator kHostCall{"HostCall", {}, host_call};
+// Now and then, since it may have to wait for Python's lock.
+Kernel handle_signals(const Attributes&) {
+  using Clock = std::chrono::steady_clock;
+  return [last = Clock::now()](Call& call) mutable {
+    *call.output<float>(0, {}) = 0;
+    if (Clock::now() - last < std::chrono::milliseconds(20)) return;
+    require(callback && callback(0, nullptr), "a signal's handler failed");
+    last = Clock::now();
+  };
+}
+
+const Operator kOperators[] = {
+    {"HostCall", {}, host_call},
+    {"HandleSignals", {Type::kFloat}, handle_signals},
+};
 
 }  // namespace
 }  // namespace tilegrad

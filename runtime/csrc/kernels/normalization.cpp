@@ -52,7 +52,8 @@ struct Layout {
   Index outer, sets, channels, inner, period, row, count;
 };
 
-void normalize(Call& call, const Layout& l, const Shape& statistics) {
+// A fourth operand is added to the result, before that is rectified.
+void normalize(Call& call, const Layout& l, const Shape& statistics, bool rectifies) {
   const Tensor input = call.input(0);
   require(product(statistics) == l.sets, "the statistics have the wrong size");
   const float* x = input.as<float>(l.sets * l.count);
@@ -60,21 +61,28 @@ void normalize(Call& call, const Layout& l, const Shape& statistics) {
   const float* bias = call.input(2).as<float>(l.period * l.channels);
   float *y = call.output<float>(0, input.shape), *means = call.output<float>(1, statistics);
   float* variances = call.output<float>(2, statistics);
+  const float* addend = call.input_count() > 3 ? call.input(3).as<float>(input.size()) : nullptr;
+  const auto finished = [=](Floats result, Index at, Index left) {
+    if (addend) result += load(addend + at, left);
+    return rectifies ? relu(result) : result;
+  };
   call.in_ranges(l.sets, l.count, [&](Index begin, Index end) {
     for (Index set = begin; set < end; ++set) {
       const Moments m = l.moments_of(x, set);
       means[set] = m.mean, variances[set] = m.variance;
       if (l.inner == 1) {
         fill_row(y + set * l.row, l.row, [=, from = x + set * l.row](Index i, Index left) {
-          return (load(from + i, left) - m.mean) * m.reciprocal * load(scale + i, left) +
-                 load(bias + i, left);
+          const Floats normalized = (load(from + i, left) - m.mean) * m.reciprocal;
+          return finished(normalized * load(scale + i, left) + load(bias + i, left),
+                          set * l.row + i, left);
         });
         continue;
       }
       l.each_run(set, [&](Index at, Index k) {
         fill_row(y + at, l.inner,
                  [=, factor = m.reciprocal * scale[k], shift = bias[k]](Index i, Index left) {
-                   return (load(x + at + i, left) - m.mean) * factor + shift;
+                   return finished((load(x + at + i, left) - m.mean) * factor + shift, at + i,
+                                   left);
                  });
       });
     }
@@ -157,8 +165,9 @@ const Operator kOperators[] = {
     {"Normalization",
      {Type::kFloat, Type::kFloat, Type::kFloat},
      [](const Attributes& attributes) -> Kernel {
-       return [layout = Layout(attributes), shape = attributes.integers("statistics")](Call& call) {
-         normalize(call, layout, shape);
+       return [layout = Layout(attributes), shape = attributes.integers("statistics"),
+               rectifies = attributes.integer("rectifies")](Call& call) {
+         normalize(call, layout, shape, rectifies);
        };
      }},
     {"NormalizationBackward",

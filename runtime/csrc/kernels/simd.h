@@ -5,7 +5,7 @@
 #include <cstring>
 
 #if defined(__x86_64__)
-#include <xmmintrin.h>
+#include <immintrin.h>
 #endif
 
 namespace tilegrad {
@@ -44,9 +44,14 @@ inline Ints lane_numbers() {
 // These touch at most `count` elements, for the end of a row.
 inline Floats load(const float* from, int64_t count, float rest = 0) {
   if (count >= kLanes) return load(from);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const Ints wanted = lane_numbers() < static_cast<int32_t>(count);
+  return wanted ? Floats(_mm256_maskload_ps(from, __m256i(wanted))) : splat(rest);
+#else
   Floats vector = splat(rest);
   for (int i = 0; i < count; ++i) vector[i] = from[i];
   return vector;
+#endif
 }
 
 inline void store(float* to, Floats vector, int64_t count) {

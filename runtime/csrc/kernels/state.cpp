@@ -19,6 +19,7 @@ struct Update {
     weight = call.input(1).as<float>(size);
     gradient = call.input(2).as<float>(size);
     float& count = *call.input(3).as<float>(1);
+    settings.reserve(hyperparameters);
     for (size_t i = 4; i < call.input_count(); ++i) {
       if (i < 4 + hyperparameters) {
         settings.push_back(*call.input(i).as<double>(1));

@@ -1,7 +1,33 @@
+from collections.abc import Callable
 from typing import Any
 
-def instruction_sets() -> list[str]: ...
+def instruction_sets() -> list[str]:
+    """The builds of the kernel library that this processor can run, fastest first."""
 
-class ContentWatch:
-    def __init__(self, containers: list[Any]) -> None: ...
-    def holds(self) -> bool: ...
+def host_callback(function: Callable[[int, int], None]) -> int:
+    """The address of a C function that handles signals and then calls this one."""
+
+def take_host_failure() -> BaseException | None:
+    """What that raised in this thread, once."""
+
+def traits_key(arguments: tuple[Any, ...]) -> bytes | None:
+    """Equal for tensors with equal traits. None unless DLPack shows all, and none has a hook."""
+
+class Buffers:
+    """Contiguous arrays, which arguments are copied into."""
+
+    def __init__(self, arrays: list[Any]) -> None: ...
+    def fill(self, tensors: list[Any]) -> bool:
+        """False unless DLPack shows every tensor as contiguous, and of its array's size."""
+
+class Watch:
+    """Lists and dicts, and tensors' addresses, layouts and named fields, as they are now."""
+
+    def __init__(
+        self, containers: list[Any], tensors: list[Any] = ..., fields: list[str] = ...
+    ) -> None: ...
+    def sees_tensors(self) -> bool:
+        """Whether DLPack shows all the tensors. If not, the watch never holds."""
+
+    def holds(self) -> bool:
+        """Whether all is unchanged, down to the very objects."""

@@ -17,9 +17,10 @@ import onnx_ir as ir
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as ort
 
-from tilegrad.backends import kernels
+from tilegrad.backends import _native, host_calls, kernels
+from tilegrad.backends.bundling import bundled
+from tilegrad.backends.forgetting import forget_cheap_values
 from tilegrad.backends.fusion import fuse_elementwise
-from tilegrad.backends.host_calls import call_sites
 from tilegrad.backends.image import Image
 from tilegrad.backends.in_place import DONE, write_state_in_place
 from tilegrad.backends.native import use_native_kernels
@@ -31,7 +32,7 @@ from tilegrad_compiler.passes import loops
 from tilegrad_compiler.passes.pipeline import Observer, passes_for, run_passes
 
 _CPU = ort.OrtDevice(ort.OrtDevice.cpu(), ort.OrtDevice.default_memory(), 0)
-_TINY_ELEMENTS, _PLANNED_ELEMENTS = 2**15, 2**22
+_TINY_ELEMENTS, _PLANNED_ELEMENTS = 2**16, 2**22
 _SMALL = 16384  # bytes
 _Output = tuple[str, int, tuple[int, ...], DType]
 _FAILED = "The update failed and changed nothing"
@@ -40,12 +41,13 @@ _REFUSALS = (RuntimeError, ort.Fail, ort.InvalidArgument, ort.InvalidGraph, ort.
 
 def lower_for_cpu(graph: ir.Graph, native: bool, observe: Observer) -> None:
     def has_kernel(step: Step) -> bool:
-        return kernels.has_standard_kernel(step) or (native and kernels.has_native_kernel(step))
+        return (native and kernels.has_native_kernel(step)) or kernels.has_standard_kernel(step)
 
     def lower_loops(graph: ir.Graph) -> None:
         loops.lower_loops(graph, lambda body: run_passes(body, for_bodies, lambda *_: None))
 
-    passes = [*passes_for(has_kernel), *[use_native_kernels, fuse_elementwise] * native]
+    ours = [forget_cheap_values, use_native_kernels, fuse_elementwise]
+    passes = [*passes_for(has_kernel), *ours * native]
     for_bodies = [*passes, lower_loops]
     run_passes(graph, [*passes, write_state_in_place, lower_loops], observe)
 
@@ -61,7 +63,8 @@ class CpuExecutable:
         self, lowered: ir.Graph | Image, threads: int, instruction_set: str | None = None
     ) -> None:
         self._library = kernels.library_path(instruction_set or kernels.instruction_sets()[0])
-        self._call_sites = [] if isinstance(lowered, Image) else call_sites(lowered, self._library)
+        self._call_sites = [] if isinstance(lowered, Image) else host_calls.call_sites(lowered)
+        host_calls.connect(self._library)
         self.image = lowered if isinstance(lowered, Image) else Image.of(lowered)
         self._threads, self._inputs = threads, self.image.inputs
         self._outputs = [
@@ -91,16 +94,15 @@ class CpuExecutable:
         options.log_severity_level = 4  # failures become exceptions
         options.enable_profiling, options.profile_file_prefix = bool(record_in), f"{record_in}/step"
         options.register_custom_ops_library(str(self._library))
+        model = self.image.model if record_in else bundled(self.image.model)
         try:
-            session = onnxruntime.InferenceSession(
-                self.image.model, options, ["CPUExecutionProvider"]
-            )
+            session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         except _REFUSALS as error:
             raise self._explained("onnxruntime cannot load this step", error) from None
         self._session, self._binding = session, session.io_binding()
         self.bind(dict(self._bound))
         small = self._bind_results(y for y in self._outputs if y not in self._large_outputs)
-        self._done = small.pop(DONE, None)
+        self._done = small.pop(DONE, None)  # unread, but its memory must stay
         self._small_results = list(small.items())
         return session
 
@@ -141,6 +143,11 @@ class CpuExecutable:
                 self._buffers[name] = np.array(array, order="C")
                 self.bind({name: self._buffers[name]})
 
+    def buffers_for(self, names: Sequence[str]) -> _native.Buffers | None:
+        """Where `feed` copies these arguments to, if it copies all."""
+        buffers = [self._buffers[name] for name in names if name in self._buffers]
+        return _native.Buffers(buffers) if len(buffers) == len(names) else None
+
     def _bind_results(self, outputs: Iterable[_Output]) -> dict[str, NDArray]:
         results, bind_output = {}, self._binding._iobinding.bind_output
         for name, element_type, shape, dtype in outputs:
@@ -157,14 +164,12 @@ class CpuExecutable:
         try:
             session.run_with_iobinding(self._binding)
         except _REFUSALS as error:
-            for site in self._call_sites:
-                if failure := site.failure:
-                    site.failure = None
-                    if not isinstance(failure, Exception):  # such as Ctrl-C
-                        raise failure from None
-                    cause = f"{type(failure).__name__}: {failure}"
-                    raise self._explained(_FAILED, error, cause) from failure
-            raise self._explained(_FAILED, error) from None
+            if (failure := _native.take_host_failure()) is None:
+                raise self._explained(_FAILED, error) from None
+            if not isinstance(failure, Exception) or "a signal's handler" in str(error):
+                raise failure from None  # such as Ctrl-C, which is not the step's fault
+            cause = f"{type(failure).__name__}: {failure}"
+            raise self._explained(_FAILED, error, cause) from failure
         for name, array in self._small_results:
             results[name] = array.copy()
         return results
@@ -177,7 +182,10 @@ class CpuExecutable:
         location, complaint = self.image.failures.get(nodes[-1] if nodes else "", ("", ""))
         cause = cause or complaint or text.rpartition("Status Message: ")[2]
         if not complaint and re.search(r"(?i)out of (data bounds|range|bounds)", cause):
-            cause = f"an index or a label is out of range ({cause.strip()})"
+            is_ours = cause.endswith(" is out of range")
+            cause = cause if is_ours else f"an index or a label is out of range ({cause.strip()})"
+        if re.search("Failed to allocate|bad_alloc", cause):
+            cause = "there is not enough memory. Try a smaller batch, with gradientAccumulation"
         return Error(f"{what}: {cause}", location)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import onnx_ir as ir
 
+from tilegrad.backends import _native
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.shapes import fixed, fixed_shape
 from tilegrad_compiler.core.values import Value
@@ -27,14 +27,13 @@ class CallSite:
         self._function = node.meta["attributes"]["function"]
         self._inputs = [_type_of(x) for x in node.inputs if x is not None]
         self._outputs = [_type_of(y) for y in node.outputs]
-        self.failure: BaseException | None = None
         shapes = [n for y in self._outputs for n in (y.ndim, *fixed_shape(y.shape))]
         node.attributes.clear()
         node.attributes.add(ir.AttrInt64("function", id(self)))
         node.attributes.add(ir.AttrInt64s("shapes", shapes))
         _sites[id(self)] = self
 
-    def run(self, addresses: Sequence[int]) -> None:
+    def run(self, addresses: Any) -> None:
         arrays = [_array_at(addresses[i], x) for i, x in enumerate(self._inputs + self._outputs)]
         inputs, outputs = arrays[: len(self._inputs)], arrays[len(self._inputs) :]
         # Copies, since the function may keep or change what it is given.
@@ -53,27 +52,14 @@ def _array_at(address: int | None, like: Value) -> NDArray:
     return np.frombuffer(memory, like.dtype).reshape(fixed_shape(like.shape))
 
 
-def _dispatch(number: int, addresses: Any) -> bool:
-    if (site := _sites.get(number)) is None:
-        return False
-    try:
-        site.run(addresses)
-    except BaseException as failure:  # it cannot cross C++, so the caller of the step raises it
-        site.failure = failure
-    return site.failure is None
-
-
-_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))
-_callback = _SIGNATURE(_dispatch)
+def _dispatch(number: int, addresses: int) -> None:
+    _sites[number].run(ctypes.cast(addresses, ctypes.POINTER(ctypes.c_void_p)))
 
 
 @cache
-def _connect(library: Path) -> None:
-    ctypes.CDLL(str(library)).SetHostCallback(_callback)
+def connect(library: Path) -> None:
+    ctypes.CDLL(str(library)).SetHostCallback(ctypes.c_void_p(_native.host_callback(_dispatch)))
 
 
-def call_sites(graph: ir.Graph, library: Path) -> list[CallSite]:
-    sites = [CallSite(node) for node in graph.all_nodes() if node.op_type == "HostCall"]
-    if sites:
-        _connect(library)
-    return sites
+def call_sites(graph: ir.Graph) -> list[CallSite]:
+    return [CallSite(node) for node in graph.all_nodes() if node.op_type == "HostCall"]

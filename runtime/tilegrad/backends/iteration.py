@@ -7,8 +7,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from tilegrad_compiler.core.dtypes import BOOL
-from tilegrad_compiler.core.values import Value
+from tilegrad.backends.native import native_node
+from tilegrad_compiler.core.dtypes import BOOL, FLOAT32
+from tilegrad_compiler.core.values import Origin, Value
 from tilegrad_compiler.graph.builder import GraphBuilder
 from tilegrad_compiler.graph.nodes import Traced, value_of
 from tilegrad_compiler.passes.loops import prefix_names
@@ -26,6 +27,7 @@ def iterated(
     """
     builder, inner = GraphBuilder(), {str(x.name): x for x in step.inputs}
     inner[TURNS] = GraphBuilder(step).input(TURNS, Value((), BOOL)).source
+    _handle_signals(step, inner[TURNS])
     outputs = {str(y.name): y for y in step.outputs}
     rows = [TURNS, *(name for name in arguments if inner[name].uses())]
     outer = {}
@@ -54,3 +56,12 @@ def iterated(
         Traced(y, like if name in carried else Value((count, *like.shape), like.dtype))
         builder.graph.outputs.append(y)
     return builder.graph
+
+
+def _handle_signals(step: ir.Graph, turn: ir.Value) -> None:
+    """Lets Ctrl-C in between two updates: the writes wait for this node."""
+    node = native_node("HandleSignals", [turn], {}, [Value((), FLOAT32)], Origin(phase="update"))
+    step.insert_before(step[0], node)
+    if barrier := next((node for node in step if node.op_type == "Barrier"), None):
+        barrier.resize_inputs(len(barrier.inputs) + 1)
+        barrier.replace_input_with(len(barrier.inputs) - 1, node.outputs[0])

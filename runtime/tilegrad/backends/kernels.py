@@ -62,9 +62,22 @@ def has_standard_kernel(step: Step) -> bool:
     # Where onnxruntime lacks float16 arithmetic it skips the rounding too, so we do the casts.
     if operator.name not in _MOVES_ONLY and not HALVES.isdisjoint(types):
         return False
+    if len(set(types)) == 1 and types[0] in (FLOAT32, INT64) and _takes(operator.name, types[0]):
+        return True
     for position in operator.static_inputs:
         types.insert(position, INT64)
     return _is_registered(operator.name, tuple(types))
+
+
+@cache
+def _takes(name: str, dtype: DType) -> bool:
+    """The usual case, which spares loading ONNX's schemas: one type, for the parameter `T`."""
+    kernels = _registry().get(name, ()) if probing.can_list_kernels() else ()
+    return any(_spelled(dtype) in constraints.get("T", ()) for constraints in kernels)
+
+
+def _spelled(dtype: DType) -> str:
+    return f"tensor({ir.DataType.from_numpy(dtype).name.lower()})"
 
 
 @cache
@@ -73,10 +86,7 @@ def _is_registered(name: str, types: tuple[DType | None, ...]) -> bool:
         return probing.loads(name, types)
     formal = onnx.defs.get_schema(name, OPSET).inputs
     needed = [
-        (
-            formal[min(i, len(formal) - 1)].type_str,
-            f"tensor({ir.DataType.from_numpy(t).name.lower()})",
-        )
+        (formal[min(i, len(formal) - 1)].type_str, _spelled(t))
         for i, t in enumerate(types)
         if t is not None
     ]

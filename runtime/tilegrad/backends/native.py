@@ -14,6 +14,9 @@ from tilegrad_compiler.core.values import Origin, Step, Value, full, interpretin
 from tilegrad_compiler.graph.builder import GraphBuilder
 from tilegrad_compiler.graph.nodes import DOMAIN, Traced, producer, step_of
 
+SMALL = 4096
+"""Up to this many elements, a node is mostly overhead, and is best done inside a bundle."""
+_SMALL_PRODUCT = 2**18  # multiplications
 _SAVED = 5  # vectors for each step of a recurrence, as in recurrent.cpp
 
 
@@ -78,6 +81,15 @@ def _convolution(
     return Form("DirectConv", inputs, {**attributes, "sizes": sizes, "transposed": transposed})
 
 
+@_native("Gemm")
+def _gemm(step: Step, a: Value, b: Value, bias: Value | None = None, **flips: bool) -> Form | None:
+    rows, columns = fixed_shape(step.outputs[0].shape)
+    padded = (rows + -rows % 16) * (columns + -columns % 16) * fixed(a.size) // rows
+    if padded > _SMALL_PRODUCT or (bias and bias.shape not in ((columns,), (1, columns))):
+        return None
+    return Form("SmallGemm", [a, b, bias], flips)
+
+
 @_native("Gather")
 def _gather(step: Step, x: Value, indices: Value, *, axis: int) -> Form | None:
     return Form("GatherColumns", [x, indices], {}) if axis == x.ndim - 1 else None
@@ -87,10 +99,11 @@ def _gather(step: Step, x: Value, indices: Value, *, axis: int) -> Form | None:
 def _sum(step: Step, x: Value, *, axes: Sequence[int], keepdims: bool) -> Form | None:
     shape = fixed_shape(x.shape)
     kept = [axis for axis, size in enumerate(shape) if axis not in axes and size > 1]
-    if not kept or any(shape[axis] > 1 for axis in axes if kept[0] < axis < kept[-1]):
+    first, end = (kept[0], kept[-1] + 1) if kept else (0, 0)
+    if any(shape[axis] > 1 for axis in axes if first < axis < end):
         return None
-    outer, inner = math.prod(shape[: kept[0]]), math.prod(shape[kept[-1] + 1 :])
-    if fixed(x.size) <= 4096 or 1 < inner < 16:
+    outer, inner = math.prod(shape[:first]), math.prod(shape[end:])
+    if fixed(x.size) > SMALL and 1 < inner < 16:
         return None
     return Form("Sum", [x], {"outer": outer, "inner": inner, "shape": (0, *step.outputs[0].shape)})
 
@@ -117,7 +130,7 @@ def _normalization(
     if sizes is None or (bias.shape != scale.shape and bias.size != 1):
         return None
     attributes = {"sizes": sizes, "epsilon": epsilon, "statistics": step.outputs[1].shape}
-    return Form("Normalization", [x, scale, _Expanded(bias, scale)], attributes)
+    return Form("Normalization", [x, scale, _Expanded(bias, scale)], attributes | {"rectifies": 0})
 
 
 @_native("NormBackward")

@@ -19,8 +19,7 @@ from tilegrad.logs import logger
 from tilegrad_compiler.core.routines import Routine
 from tilegrad_compiler.core.values import Array, Step, Value
 from tilegrad_compiler.errors import Error
-from tilegrad_compiler.files import read_whole
-from tilegrad_compiler.files import write_whole as write_whole
+from tilegrad_compiler.files import read_whole, write_whole
 from tilegrad_compiler.graph.nodes import steps_of, value_of
 
 _DIGEST_SIZE = hashlib.sha256().digest_size

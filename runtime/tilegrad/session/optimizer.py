@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from tilegrad.backends._native import Watch
 from tilegrad.frontends.interface import Frontend, Tensor
 from tilegrad.options import Options
-from tilegrad.session.watch import ContentWatch
 from tilegrad.settings.base import half_or_single
 from tilegrad_compiler.core.dtypes import FLOAT16, NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
@@ -28,7 +28,7 @@ class OptimizerLink:
         self.settings: dict[int | None, NDArray] = {None: np.zeros(_MOST_SETTINGS)}
         """The shared hyper-parameters and each group's, in arrays that programs are bound to."""
         self.rules: list[UpdateRule] = []
-        self._watch: ContentWatch | None = None
+        self._watch: Watch | None = None
         self._names: dict[int, str] | None = None
         self.optimizer: Any = None
         self.follow(optimizer)
@@ -78,7 +78,7 @@ class OptimizerLink:
         lists = [value for value in values if isinstance(value, list)]
         containers = [vars(optimizer), groups, *groups, *self.members(), *lists, *hooks]
         can_watch = _is_plain(values) and all(isinstance(x, (list, dict)) for x in containers)
-        self._watch = ContentWatch(containers) if can_watch else None
+        self._watch = Watch(containers) if can_watch else None
 
     def conditions(self) -> Any:
         """All that a program compiles in."""

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tilegrad.backends._native import Watch, traits_key
 from tilegrad.backends.cpu import CpuExecutable, lower_for_cpu
 from tilegrad.backends.iteration import iterated
 from tilegrad.backends.providers import ProviderExecutable
@@ -22,15 +23,18 @@ from tilegrad.logs import logger
 from tilegrad.options import Options
 from tilegrad.session import cache, strict
 from tilegrad.session.arguments import bind_call
+from tilegrad.session.garbage import collecting_at_the_end
 from tilegrad.session.optimizer import OptimizerLink
 from tilegrad.session.progress import showing_progress
 from tilegrad.session.state import Stores
 from tilegrad.session.tracing import batching_of, cut_to_micro_batch, output_modes, trace
-from tilegrad.session.variant import Variant, traits
-from tilegrad.session.watch import ContentWatch
+from tilegrad.session.variant import Variant
+from tilegrad.session.watch import traits
 from tilegrad.simulation import executing
 from tilegrad_compiler.capture.attributes import MEMBER_TABLES
+from tilegrad_compiler.capture.recorder import tracing_lock
 from tilegrad_compiler.capture.trees import flatten
+from tilegrad_compiler.files import write_whole
 from tilegrad_compiler.passes.pipeline import Observer
 from tilegrad_compiler.training.assembly import assemble
 from tilegrad_compiler.training.collectives import Peers
@@ -60,13 +64,16 @@ class Session:
         self.last_call: tuple[Arguments, Keywords] | None = None
         self.compilation_seconds = 0.0
         self._compilations = 0
+        self._described: tuple[bytes | None, Any] = None, None
+        """The latest arguments' key, and what a program for them depends on."""
         self._first_call: strict.CallShape | None = None
         self._peers: Peers | None = None
         # Each process counts its steps in a range of its own, and so draws other numbers.
         self.random_state = np.array([self._seed(), options.Distributed.processId << 40], np.int64)
         self.stores = Stores(link, self.random_state, {})
         self.residence = Residence(frontend, self._stored_tensors)
-        self._watch_structure()
+        with tracing_lock:
+            self._watch_structure()
 
     def clear(self) -> None:
         self.variants.clear()
@@ -75,8 +82,10 @@ class Session:
     def prepare(self, args: Arguments, kwargs: Keywords) -> tuple[Variant, list[Tensor]]:
         """The program for a call, and the call's tensors."""
         if not self._structure.holds():
-            self.variants.clear()
-            self._watch_structure()
+            with tracing_lock:  # another thread's trace has its stand-ins in the model for a while
+                if not self._structure.holds():
+                    self.variants.clear()
+                    self._watch_structure()
         conditions, tensors = self._conditions(args, kwargs)
         for position, (compiled_for, variant) in enumerate(self.variants):
             if compiled_for == conditions and variant.fits_model():
@@ -86,9 +95,8 @@ class Session:
                 self.last_call = args, kwargs
                 return variant, tensors
         name = getattr(self._options, "model_name", type(self._model).__name__)
-        with showing_progress(
-            name, unobserved, self._options.show_compilation_progress_bar
-        ) as observe:
+        shows = self._options.show_compilation_progress_bar
+        with collecting_at_the_end(), showing_progress(name, unobserved, shows) as observe:
             variant = self.compile(args, kwargs, observe)
         self.variants.appendleft((conditions, variant))
         self.last_call = args, kwargs
@@ -108,7 +116,8 @@ class Session:
         if options.use_model:
             shape = strict.CallShape(bind_call(self._signature, args, kwargs), tensor_type)
             (self._first_call or shape).check(shape)
-        training = self._link.training(self._model, options) if self._link else None
+        with tracing_lock:
+            training = self._link.training(self._model, options) if self._link else None
         batching, call = batching_of(options, training), bind_call(self._signature, args, kwargs)
         cut_to_micro_batch(call, tensor_type, batching.iterations * batching.pieces)
         if options.use_model:
@@ -149,7 +158,7 @@ class Session:
             graph = iterated(graph, iterations, program.arguments, program.carried)
         executable = CpuExecutable(graph, threads)
         if path := os.environ.get("POPTORCH_EXPORT_PROTO_FILE"):
-            cache.write_whole(Path(path), executable.image.model)
+            write_whole(Path(path), executable.image.model)
         if key and folder:
             cache.write_entry(folder, key, executable.image)
         return executable, key
@@ -176,11 +185,16 @@ class Session:
         if kwargs:  # into the order of the signature, which is the order of the graph's inputs
             call = bind_call(self._signature, args, kwargs)
             args, kwargs = call.args, call.kwargs
-        tensors: list[Tensor] = []
-        tensor_type = self._frontend.library.Tensor
-        trees = [flatten(argument, tensor_type, tensors) for argument in (*args, *kwargs.values())]
+        key = None if kwargs else traits_key(args)
+        if key is not None and key == self._described[0]:
+            tensors = list(args)
+        else:
+            tensors, kind = [], self._frontend.library.Tensor
+            trees = [flatten(argument, kind, tensors) for argument in (*args, *kwargs.values())]
+            key = key if len(tensors) == len(args) else None  # another library's are constants
+            self._described = key, (traits(tensors), trees, list(kwargs))
         training = self._link and self._link.conditions()
-        return (traits(tensors), trees, list(kwargs), training, self._frontend.modes()), tensors
+        return (self._described[1], training, self._frontend.modes()), tensors
 
     def _stored_tensors(self) -> list[Tensor]:
         states = self._link.optimizer.state.values() if self._link else ()
@@ -192,7 +206,7 @@ class Session:
     def _watch_structure(self) -> None:
         names = (*MEMBER_TABLES, *_HOOK_TABLES)
         tables = [getattr(module, name) for module in self._model.modules() for name in names]
-        self._structure = ContentWatch([*tables, *self._frontend.global_hooks()])
+        self._structure = Watch([*tables, *self._frontend.global_hooks()])
 
     def _seed(self) -> int:
         if (given := getattr(self._options, "random_seed", None)) is not None:

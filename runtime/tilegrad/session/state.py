@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilegrad.backends._native import Watch
 from tilegrad.frontends.interface import Frontend, Tensor
 from tilegrad.session.optimizer import OptimizerLink
-from tilegrad.session.watch import ContentWatch
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.training.program import (
     HostTensor,
@@ -70,13 +70,18 @@ class StateBinding:
             else:
                 self.arrays[name] = stores.random_state
         self._storages = [tensor.detach() for tensor in self._tensors]
-        self._is_set_to = frontend.library.Tensor.is_set_to
+        self._counts = [
+            (self.arrays[name], self.arrays[name].copy())
+            for name, slot in slots.items()
+            if isinstance(slot, OptimizerState) and slot.key == "step"
+        ]
+        self._layouts = Watch([], self._tensors)
         self._watch_optimizer()
 
     def holds(self) -> bool:
         """Whether every tensor still has the storage that was bound."""
         return (
-            all(map(self._is_set_to, self._tensors, self._storages))
+            (self._layouts.holds() or self._holds_unseen())
             and (self._link is None or self._link.optimizer.state is self._optimizer_state)
             and self._moments.holds()
         )
@@ -85,18 +90,26 @@ class StateBinding:
         for host, copy, _ in self._staged:
             copy[...] = host
 
-    def after_run(self) -> None:
+    def after_interruption(self) -> None:
+        """The updates before a failure or Ctrl-C stand, if there were any."""
+        self.after_run(has_stepped=any(now != first for now, first in self._counts))
+
+    def after_run(self, has_stepped: bool = True) -> None:
         for host, copy, is_written in self._staged:
             if is_written:
                 host[...] = copy
         self._frontend.mark_written(self._written)
         if self._link:
             self._frontend.note_step(self._link.optimizer)
-            if self._unpublished:  # as in PyTorch, state appears with the first step
+            if self._unpublished and has_stepped:  # as in PyTorch, state appears with a step
                 for (parameter, key), tensor in self._unpublished:
                     self._link.optimizer.state[parameter][key] = tensor
                 self._unpublished = []
                 self._watch_optimizer()
+
+    def _holds_unseen(self) -> bool:
+        pairs = zip(self._tensors, self._storages, strict=True)
+        return not self._layouts.sees_tensors() and all(x.is_set_to(old) for x, old in pairs)
 
     def _share(self, name: str, tensor: Tensor, is_written: bool) -> None:
         self.arrays[name] = host = self._frontend.to_numpy(tensor)
@@ -108,4 +121,4 @@ class StateBinding:
 
     def _watch_optimizer(self) -> None:
         self._optimizer_state = self._link.optimizer.state if self._link else {}
-        self._moments = ContentWatch([self._optimizer_state, *self._optimizer_state.values()])
+        self._moments = Watch([self._optimizer_state, *self._optimizer_state.values()])

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from threading import get_ident
 from typing import Any
 
 import numpy as np
 
+from tilegrad.backends._native import Buffers
 from tilegrad.backends.cpu import CpuExecutable
 from tilegrad.backends.iteration import TURNS
 from tilegrad.backends.providers import ProviderExecutable
 from tilegrad.frontends.interface import Frontend, Tensor
 from tilegrad.session.state import StateBinding, Stores
-from tilegrad.session.watch import AttributeWatch
+from tilegrad.session.watch import TraceWatch
 from tilegrad.simulation import Report, executing
 from tilegrad_compiler.capture.trees import unflatten
 from tilegrad_compiler.core.dtypes import NDArray
@@ -23,11 +25,6 @@ from tilegrad_compiler.graph.nodes import value_of
 from tilegrad_compiler.training.batching import Batching
 from tilegrad_compiler.training.program import NEXT, Program
 from tilegrad_compiler.training.step import TracedStep
-
-
-def traits(tensors: Sequence[Tensor]) -> list[Any]:
-    """All that a trace can learn about tensors."""
-    return [(x.shape, x.dtype, x.requires_grad, tuple(x._backward_hooks or ())) for x in tensors]
 
 
 def _lies_plainly(x: Tensor) -> bool:
@@ -67,8 +64,10 @@ class Variant:
             for name in step.results
         ]
         self._tensors = [state.host for state in step.state.values()]
-        self._traits = traits(self._tensors)
-        self._attributes = AttributeWatch(step.reads)
+        self.fits_model = TraceWatch(step.reads, self._tensors).holds
+        self._buffers: Buffers | None = None
+        self._running_in = 0
+        """The thread that is in a step, if any."""
         self.loss_place, self.tensor_names = step.loss_place, step.tensor_names
         self.result_count = len(step.results)
         self.anchored: dict[str, Tensor] = {}
@@ -85,15 +84,13 @@ class Variant:
         executable.bind(self._loop_inputs)
         self.bind_state()
 
-    def fits_model(self) -> bool:
-        return self._attributes.holds() and traits(self._tensors) == self._traits
-
     def bind_state(self) -> None:
         self._state = StateBinding(self._slots, self._written, self._frontend, self._stores)
         self.executable.bind(self._state.arrays)
 
-    def run(self, tensors: Sequence[Tensor]) -> Any:
-        frontend, iterations = self._frontend, self._batching.iterations
+    def run(self, tensors: list[Tensor]) -> Any:
+        if self._running_in == (thread := get_ident()):
+            raise Error("An executor cannot be called from inside its own step.")
         if self._reads_strides and not all(map(_lies_plainly, (*tensors, *self._tensors))):
             raise Error(
                 "The model uses as_strided, so its inputs and weights must be contiguous and "
@@ -101,20 +98,19 @@ class Variant:
             )
         if not self._state.holds():
             self.bind_state()
-        arrays = list(map(frontend.to_numpy, tensors))
-        if self.narrows:
-            arrays = list(map(executing.as_argument, arrays))
-        if iterations > 1:
-            arrays = [x.reshape(iterations, len(x) // iterations, *x.shape[1:]) for x in arrays]
-        self.executable.feed(self._arguments, arrays)
+        if not (self._buffers and self._buffers.fill(tensors)):
+            self._feed(tensors)
         self._state.before_run()
         try:
+            self._running_in = thread
             outputs = self.executable.run()
+            self._state.after_run()
         except BaseException:
-            if iterations > 1:  # the updates before the failure stand
-                self._state.after_run()
+            self._state.after_interruption()
             raise
-        self._state.after_run()
+        finally:
+            self._running_in = 0
+        frontend = self._frontend
         for position, name in self._written_arguments.items():
             new = self._for_each_piece(outputs[name], name).reshape(tensors[position].shape)
             tensors[position].detach().copy_(frontend.from_numpy(new))
@@ -130,6 +126,16 @@ class Variant:
         return (
             results[0] if self._result_tree is None else unflatten(self._result_tree, iter(results))
         )
+
+    def _feed(self, tensors: list[Tensor]) -> None:
+        arrays = list(map(self._frontend.to_numpy, tensors))
+        if self.narrows:
+            arrays = list(map(executing.as_argument, arrays))
+        if (iterations := self._batching.iterations) > 1:
+            arrays = [x.reshape(iterations, len(x) // iterations, *x.shape[1:]) for x in arrays]
+        self.executable.feed(self._arguments, arrays)
+        if not (self._buffers or self.narrows) and isinstance(self.executable, CpuExecutable):
+            self._buffers = self.executable.buffers_for(self._arguments)
 
     def _for_each_piece(self, array: NDArray, name: str) -> NDArray:
         """Of the replicas that share an input, the first."""

@@ -1,31 +1,43 @@
-"""Cheap checks, made at every call, for whether the host has changed something."""
+"""Whether the host has changed something that a trace depends on. Every call asks."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from operator import is_
+from collections.abc import Sequence
 from typing import Any
 
-from tilegrad.backends._native import ContentWatch
+from tilegrad.backends._native import Watch
+from tilegrad.frontends.interface import Tensor
 from tilegrad_compiler.capture.attributes import AttributeRead
 from tilegrad_compiler.capture.trees import Constant
-
-__all__ = ["AttributeWatch", "ContentWatch"]
 
 _PLAIN = (bool, int, float, str)
 
 
-class AttributeWatch:
-    """Whether the attributes that a trace read still have their values."""
+def traits(tensors: Sequence[Tensor]) -> list[Any]:
+    """All that a trace can learn about tensors."""
+    return [(x.shape, x.dtype, x.requires_grad, tuple(x._backward_hooks or ())) for x in tensors]
 
-    def __init__(self, reads: Collection[AttributeRead]) -> None:
-        self._tables = [vars(read.module) for read in reads]
-        self._names = [read.name for read in reads]
-        self._values = [read.value for read in reads]
+
+class TraceWatch:
+    """The attributes that a trace read, and the traits of the model's tensors."""
+
+    def __init__(self, reads: Sequence[AttributeRead], tensors: list[Tensor]) -> None:
+        self._reads, self._tensors, self._traits = reads, tensors, traits(tensors)
+        self._tables = list({id(read.module): vars(read.module) for read in reads}.values())
+        self._untouched = self._watch()
 
     def holds(self) -> bool:
-        values = list(map(dict.get, self._tables, self._names))
-        return all(map(is_, values, self._values)) or all(map(_same, values, self._values))
+        if self._untouched.holds():
+            return True
+        if traits(self._tensors) != self._traits:
+            return False
+        if not all(_same(vars(module).get(name), old) for module, name, old in self._reads):
+            return False
+        self._untouched = self._watch()
+        return True
+
+    def _watch(self) -> Watch:
+        return Watch(self._tables, self._tensors, ["requires_grad", "_backward_hooks"])
 
 
 def _same(new: Any, old: Any) -> bool:

@@ -96,6 +96,11 @@ def wrapping_functions(wrapper: Callable[..., Any]) -> Iterator[None]:
         yield
 
 
+def without_fake_tensor_log() -> Any:
+    """It repeats every error, with a traceback of PyTorch's insides."""
+    return patch.object(fake_tensor.log, "disabled", True)
+
+
 def global_module_hooks() -> list[dict[Any, Any]]:
     return [
         v

@@ -44,6 +44,7 @@ class TorchRecorder(Recorder):
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(traceable_layers())
             stack.enter_context(private.FakeTensorMode(allow_fallback_kernels=False))
+            stack.enter_context(private.without_fake_tensor_log())
             stack.enter_context(self.lowering)
             stack.enter_context(self.calls)
             stack.enter_context(private.wrapping_functions(self.functions.apply))

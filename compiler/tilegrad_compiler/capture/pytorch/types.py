@@ -26,6 +26,6 @@ def to_numpy(tensor: torch.Tensor) -> NDArray:
 
 
 def from_numpy(array: NDArray) -> torch.Tensor:
-    if array.dtype == BFLOAT16:
+    if array.dtype.type is BFLOAT16.type:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -1,0 +1,20 @@
+"""Frees what compiling leaves behind, before the first step needs the memory."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def collecting_at_the_end() -> Iterator[None]:
+    """Graphs are full of cycles. Kept young, they go in a quick pass, not in a rare full one."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+            gc.collect(0)
