@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import threading
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from time import perf_counter
@@ -14,7 +13,8 @@ from tilegrad import saving
 from tilegrad.enums import ConnectionType
 from tilegrad.frontends import frontend_of
 from tilegrad.in_forward.blocks import repr_with_blocks
-from tilegrad.options import Options
+from tilegrad.options import Options, given_options
+from tilegrad.session.locking import Locked
 from tilegrad.session.optimizer import OptimizerLink
 from tilegrad.timing import Timed
 from tilegrad_compiler.errors import Error, UsageError
@@ -43,22 +43,21 @@ def inferenceModel(model: Any, options: Options | None = None) -> PoplarExecutor
     return PoplarExecutor(model, options, training=False)
 
 
-class PoplarExecutor(Timed):
+class PoplarExecutor(Locked, Timed):
     """A compiled model. Attributes that it lacks are read from the model."""
 
     def __init__(
         self, model: Any, options: Options | None, training: bool, optimizer: Any = None
     ) -> None:
-        if not isinstance(options, Options | None):
-            raise Error(f"Invalid type {type(options).__name__} for options: expected Options.")
-        options = options or Options()
+        options = given_options(options)
         if not training and options.Training.gradient_accumulation != 1:
             raise Error("There are no gradients in inference: set gradientAccumulation to 1.")
+        super().__init__()
         self._model = model.model if isinstance(model, PoplarExecutor) else model
         self._frontend = frontend_of(self._model)
         self._link: OptimizerLink | None = None
         self._session: Session | None = None
-        self._lock, self._is_attached = threading.RLock(), False
+        self._is_attached = False
         if training:
             if optimizer is None:
                 if not (parameters := list(self._model.parameters())):
@@ -83,7 +82,6 @@ class PoplarExecutor(Timed):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the steps of one batch, and returns what `forward` returns before each update."""
-        self._require_runnable()
         with self._lock:
             if self._residence:
                 with self._residence.in_use():
@@ -91,7 +89,11 @@ class PoplarExecutor(Timed):
             return self._run(args, kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        variant, tensors = self._prepare(args, kwargs)
+        if (session := self._session) and session.variants and self._may_run:
+            variant, tensors = session.prepare(args, kwargs)
+        else:
+            self._require_runnable()
+            variant, tensors = self._prepare(args, kwargs)
         self._is_attached, start = True, perf_counter()
         results = variant.run(tensors)
         self._latest = start, perf_counter(), self._rounds, len(tensors), variant.result_count
@@ -106,9 +108,17 @@ class PoplarExecutor(Timed):
         return repr_with_blocks(self._model)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has the model, the options and the optimizer, and compiles for itself."""
+        """A copy goes on as this one would, random numbers too, and compiles for itself."""
         optimizer = self._link.optimizer if self._link else None
-        return PoplarExecutor, (self._model, self._options, self._link is not None, optimizer)
+        arguments = self._model, self._options, self._link is not None, optimizer
+        self.copyWeightsToHostIfNeeded()
+        stores = self._session and self._session.stores
+        return PoplarExecutor, arguments, stores and (stores.random_state, stores.own)
+
+    def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
+        stores = self._open().stores
+        stores.random_state[:] = state[0]
+        stores.own.update({name: array.copy() for name, array in state[1].items()})
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compiles for these arguments without running a step."""
@@ -298,13 +308,13 @@ class PoplarExecutor(Timed):
             self._release()
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Variant, list[Any]]:
-        if self._session and self._session.variants:
-            return self._session.prepare(args, kwargs)
+        was_compiled = bool(self._session and self._session.variants)
         self._claim()
         try:
             return self._open().prepare(args, kwargs)
         except BaseException:
-            self._release()
+            if not was_compiled:
+                self._release()
             raise
 
     def _open(self) -> Session:
