@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find runtime device_sim -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo bench test-sanitized test test-models test-portable lint format
+.PHONY: demo bench test-sanitized test test-models test-portable test-browser lint format
 
 demo: .venv/installed
 	$(BIN)/python -m models.digits
@@ -17,6 +17,9 @@ test-models: .venv/installed
 
 test-portable: .venv/installed
 	tests/portable/run.sh
+
+test-browser: .venv/installed
+	$(BIN)/pytest -q tests/browser/report_page.py
 
 # Runs the kernels' tests on a build with the address and undefined-behaviour sanitizers.
 test-sanitized: .venv/installed

@@ -10,6 +10,7 @@ import multiprocessing
 import statistics
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from itertools import cycle
 from multiprocessing.connection import Connection
@@ -24,10 +25,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilegrad
-from workloads import WORKLOADS, Workload, adamw
+from workloads import WORKLOADS, Classifier, Residual, Workload, adamw
 
 Step = Callable[[Any, Any], Any]
 ROUNDS = 5
+MATRIX_KERNELS = ("Conv", "Gemm", "MatMul", "Attention", "Recurrence")  # parts of their names
 
 
 class LoraClassifier(nn.Module):
@@ -120,14 +122,15 @@ def peak_megabytes() -> float:
 
 
 def serve(name: str, peer: str, pipe: Connection) -> None:
-    """Sends the time to the first step, and then for each request a step's time and the memory."""
+    """Sends the first step's time, for each request a step's time and the memory, and a profile."""
     workload = ALL[name]
     model, batches = workload.model(), [workload.batch() for _ in range(8)]
     fed: list[Any] = (
         [(x.numpy(), y.int().numpy()) for x, y in batches] if peer == "JAX" else batches
     )
-    step = PEERS[peer](workload, model)
+    workload.optimizer(model.parameters())  # for what PyTorch imports with the first optimizer
     before, start = peak_megabytes(), time.perf_counter()
+    step: Any = PEERS[peer](workload, model)
     step(*fed[0]).item()
     pipe.send(time.perf_counter() - start)
     while pipe.recv():
@@ -139,6 +142,7 @@ def serve(name: str, peer: str, pipe: Connection) -> None:
             if len(times) >= 3 and sum(times) > 0.25:
                 break
         pipe.send((statistics.median(times), peak_megabytes() - before))
+    pipe.send(step.profile().kernels if peer == "tilegrad" else None)
 
 
 def matmul_rate() -> float:
@@ -162,6 +166,22 @@ def matrix_flops(workload: Workload) -> int:
     return int(counter.get_total_flops())
 
 
+def above_the_floor(kernels: dict[str, float], floor: float) -> str:
+    """The five largest, in milliseconds."""
+    others = Counter({k: s for k, s in kernels.items() if not any(m in k for m in MATRIX_KERNELS)})
+    others.update({"matrix kernels": sum(kernels.values()) - sum(others.values()) - floor})
+    return ", ".join(f"{name} {seconds * 1e3:.2g}" for name, seconds in others.most_common(5))
+
+
+def compile_seconds(depth: int) -> float:
+    layers = (Residual(16, 16) for _ in range(depth))
+    model = Classifier(nn.Sequential(*layers, nn.Flatten()))
+    step = tilegrad.trainingModel(model, optimizer=adamw(model.parameters()))
+    start = time.perf_counter()
+    step.compile(torch.randn(2, 16, 8, 8), torch.zeros(2).long())
+    return time.perf_counter() - start
+
+
 def rows_of(name: str, peers: list[str], rate: float) -> list[list[str]]:
     context, pipes, first = multiprocessing.get_context("spawn"), {}, {}
     floor = matrix_flops(ALL[name]) / rate
@@ -178,6 +198,8 @@ def rows_of(name: str, peers: list[str], rate: float) -> list[list[str]]:
     rows = []
     for peer, results in rounds.items():
         pipes[peer].send(False)
+        if kernels := pipes[peer].recv():
+            print(f"{name}, ms above the floor: {above_the_floor(kernels, floor)}")
         seconds = statistics.median(s for s, _ in results)
         ratio = statistics.median(
             a[0] / b[0] for a, b in zip(results, rounds[peers[0]], strict=True)
@@ -210,6 +232,8 @@ def main() -> None:
                 result.add_row(*row)
     print(f"{torch.get_num_threads()} threads; a large matmul reaches {rate / 1e9:.0f} GFLOP/s")
     console.Console(width=140).print(result)
+    _, shallow, deep = map(compile_seconds, (1, 10, 100))  # the first loads the libraries
+    print(f"10 residual blocks compile in {shallow:.1f} s, and 100 in {deep:.1f} s")
 
 
 if __name__ == "__main__":

@@ -16,4 +16,5 @@ for name in $(.venv/bin/python -c 'from tilegrad.backends._native import *; prin
         runtime/csrc/custom_ops.cpp runtime/csrc/kernels/*.cpp -o "$TILEGRAD_KERNELS/kernels_$name.so"
 done
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
-    ASAN_OPTIONS=detect_leaks=0 .venv/bin/pytest -q -s tests/runtime/test_kernels.py
+    ASAN_OPTIONS=detect_leaks=0 .venv/bin/pytest -q -s tests/runtime/test_kernels.py \
+    tests/runtime/test_memory_plan.py

@@ -26,6 +26,22 @@ class InvalidValueError(Error, ValueError):
     """An argument of the right type, whose value is not allowed."""
 
 
+class InvalidTypeError(Error, TypeError):
+    """An argument of the wrong type."""
+
+
+class UnknownKeyError(Error, KeyError):
+    """A name that a container lacks, or cannot take."""
+
+
+class MissingAttributeError(Error, AttributeError):
+    """A member that an object does not have, or not yet."""
+
+
+class MissingMethodError(Error, NotImplementedError):
+    """A method that a subclass must define, and has not."""
+
+
 class FrozenError(Error, AttributeError):
     """An edit of options that are already in use."""
 
@@ -47,6 +63,7 @@ _COUNTERPARTS: dict[type, type[Error]] = {
     AssertionError: UsageError,
     ValueError: InvalidValueError,
     IndexError: OutOfRangeError,
+    TypeError: InvalidTypeError,
 }
 
 

@@ -209,8 +209,8 @@ def test_other_types_are_refused(options):
         (lambda m, x: x if x[0] else -x, "aten::item is only supported in eager mode"),
         (lambda m, x: torch.linalg.svdvals(x[None]), "Unsupported ops found in compiled model"),
         (lambda m, x: delattr(m, "total"), "Buffer total is removed from the model"),
-        (lambda m, x: delattr(m, "w"), "w is removed from the model"),
-        (lambda m, x: setattr(m, "total", x), "Buffer total is reassigned"),
+        (lambda m, x: delattr(m, "w"), "Parameter w is removed from the model"),
+        (lambda m, x: setattr(m, "total", x), "Buffer total is reassigned within the model"),
     ],
 )
 def test_a_failed_trace_says_why_and_leaves_the_module_whole(forward, phrase):

@@ -123,10 +123,11 @@ class Recorder(ABC):
                 before = [table[key] for _, table, key in members]
                 with noting_reads(self.module_type, modules) as self.reads:
                     yield
-                self._follow_assignments(
-                    (name, old, table.get(key))
-                    for (name, table, key), old in zip(members, before, strict=True)
-                )
+                pairs = zip(members, before, strict=True)
+                changes = [(name, old, table.get(key)) for (name, table, key), old in pairs]
+                of_parameters = {id(module._parameters) for module in modules}
+                names = {name for name, table, _ in members if id(table) in of_parameters}
+                self._follow_assignments(changes, names)
                 self._check_attributes()
         except Error as error:
             self.raise_unsupported()  # the likelier cause
@@ -255,13 +256,16 @@ class Recorder(ABC):
                     if tensor is not None:
                         yield f"{path}.{key}".lstrip("."), table, key
 
-    def _follow_assignments(self, members: Iterable[tuple[str, Tensor, Tensor | None]]) -> None:
+    def _follow_assignments(
+        self, members: Iterable[tuple[str, Tensor, Tensor | None]], parameters: set[str]
+    ) -> None:
         """A buffer that `forward` assigns anew carries its value to the next step."""
         writes = []
         for name, old, new in members:
             if new is None or repr(self.type_of(new)) != repr(self.type_of(old)):
-                how = "removed from" if new is None else "reassigned with another shape or type in"
-                raise Error(f"Buffer {name} is {how} the model. State keeps its shape and type.")
+                kind = "Parameter" if name in parameters else "Buffer"
+                how = "removed from" if new is None else "reassigned within"
+                raise Error(f"{kind} {name} is {how} the model. It must keep its shape and type.")
             if new is not old:
                 writes.append((self.alias_of(old), self.read(new)))
         for alias, value in writes:  # after all reads, for buffers that trade places

@@ -148,6 +148,10 @@ class Operator:
     widens: bool = True
     """Whether 16-bit floats may be computed as float32."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles name the table's row."""
+        return _operator_named, (self.name,)
+
     def expand(self, inputs: Inputs, attributes: Attributes) -> Sequence[Value]:
         assert self.expansion
         return _sequence(self.expansion(*inputs, **attributes))
@@ -161,6 +165,10 @@ class Operator:
         except Error as error:
             operands = [*map(repr, inputs), *(f"{k}={v}" for k, v in attributes.items())]
             raise type(error)(f"{self.name}({', '.join(operands)}): {error.message}") from None
+
+
+def _operator_named(name: str) -> Operator:
+    return OPERATORS[name]
 
 
 class Placement(NamedTuple):

@@ -98,8 +98,12 @@ class ProviderExecutable:
             zip(self.image.outputs, binding.get_outputs(), strict=True)
         )
         results |= {k: OrtValue.ortvalue_from_numpy(early[k]) for k in early.keys() & self._results}
-        for output in self._updated.keys() & results:
-            residence.store(arrays[self._updated[output]], results.pop(output))
+        new = [(arrays[self._updated[y]], results.pop(y)) for y in self._updated.keys() & results]
+        try:
+            residence.store(new)
+        except KeyboardInterrupt:  # which must not leave half an update
+            residence.store(new)
+            raise
         return {name: np.array(value.numpy()) for name, value in results.items()}
 
 

@@ -74,11 +74,12 @@ class Residence:
             resident.checksum = _checksum(array)
         return resident.value
 
-    def store(self, array: NDArray, new: OrtValue) -> None:
-        if (resident := self._by_place.get(_place(array))) is None:
-            array[...] = new.numpy()
-        else:
-            resident.value, resident.is_newer = new, True
+    def store(self, changes: Iterable[tuple[NDArray, OrtValue]]) -> None:
+        for array, new in changes:
+            if (resident := self._by_place.get(_place(array))) is None:
+                array[...] = new.numpy()
+            else:
+                resident.value, resident.is_newer = new, True
 
     def fetch_all(self) -> bool:
         """Whether the device had anything newer than the host."""

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad.frontends.errors import InvalidTypeError
 from tilegrad_compiler.core.dtypes import FLOATS, DType, NDArray
-from tilegrad_compiler.errors import InvalidValueError
+from tilegrad_compiler.errors import InvalidTypeError, InvalidValueError
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from tilegrad.frontends.errors import InvalidTypeError
-from tilegrad_compiler.errors import InvalidValueError
+from tilegrad_compiler.errors import InvalidTypeError, InvalidValueError
 
 
 def check(condition: object, message: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,9 +15,7 @@ from tilegrad.xl.tensor import Constant, Tensor, TensorSpec, require_current, sp
 from tilegrad_compiler.capture.origins import current_origin
 from tilegrad_compiler.core.routines import Routine, Tracer
 from tilegrad_compiler.core.values import (
-    OPERATORS,
     Interpreter,
-    Operator,
     Origin,
     Value,
     interpreting,
@@ -66,13 +63,6 @@ class Compute(Node):
 
 def _replay(routine: Routine, *inputs: Value) -> Sequence[Value]:
     return routine(*inputs, *routine.captured)
-
-
-def _operator_named(name: str) -> Operator:
-    return OPERATORS[name]
-
-
-copyreg.pickle(Operator, lambda operator: (_operator_named, (operator.name,)))
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad.frontends.errors import InvalidTypeError
+from tilegrad.session.locking import Locked
 from tilegrad.xl import devices, dtypes
 from tilegrad.xl.errors import check, check_type
 from tilegrad.xl.ir import Ir
@@ -15,15 +15,16 @@ from tilegrad.xl.lowering import lower
 from tilegrad.xl.streams import DeviceToHostStream, HostToDeviceStream
 from tilegrad.xl.tensor import Constant, Tensor, Variable
 from tilegrad_compiler.core.dtypes import NDArray
-from tilegrad_compiler.errors import InvalidValueError
+from tilegrad_compiler.errors import InvalidTypeError, InvalidValueError
 
 
-class Session:
+class Session(Locked):
     """The host has one value of each variable, and the device one for each replica."""
 
     def __init__(
         self, ir: Ir, device_desc: str = "cpu", weights_to_host_on_exit: bool = True
     ) -> None:
+        super().__init__()
         check_type(ir, Ir)
         self.ir = ir
         self._download_on_exit = weights_to_host_on_exit
@@ -46,9 +47,11 @@ class Session:
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts detached, with the values that `get_tensor_data` gives now."""
         host, image = self.get_tensors_data(self._host), self._executable.image
-        return {**vars(self), "_depth": 0, "_host": host, "_device": {}, "_executable": image}
+        kept = {name: x for name, x in vars(self).items() if name not in ("_lock", "_device")}
+        return {**kept, "_depth": 0, "_host": host, "_executable": image}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__init__()
         vars(self).update(state, _executable=devices.reload(state["_executable"]))
         self._allocate()
 
@@ -84,10 +87,10 @@ class Session:
                 f"\n  Unexpected: {[stream for stream in inputs if stream not in self._loads]}"
                 f"\n  Missing: {[stream for stream in self._loads if stream not in inputs]}"
             )
-        self._executable.bind(
-            {name: self._fed(s, inputs[s], downcast_inputs) for s, name in self._loads.items()}
-        )
-        results = self._executable.run()
+        fed = {name: self._fed(s, inputs[s], downcast_inputs) for s, name in self._loads.items()}
+        with self._lock:
+            self._executable.bind(fed)
+            results = self._executable.run()
         return {
             stream: results[name].reshape(self._full_input_shape(stream.shape))
             for stream, name in self._stores.items()
@@ -161,11 +164,13 @@ class Session:
         return t
 
     def _download(self, t: Variable) -> None:
-        self._host[t] = self._device[t][0].copy()
+        with self._lock:
+            self._host[t] = self._device[t][0].copy()
 
     def _upload(self, t: Variable) -> None:
-        for replica in self._device[t]:
-            replica[...] = self._host[t]
+        with self._lock:
+            for replica in self._device[t]:
+                replica[...] = self._host[t]
 
     def _require_attached(self, action: str) -> None:
         if not self.is_attached:

@@ -6,9 +6,8 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from tilegrad.frontends.errors import InvalidTypeError
 from tilegrad.xl.tensor import Tensor, TensorSpec, graph_input
-from tilegrad_compiler.errors import InvalidValueError
+from tilegrad_compiler.errors import InvalidTypeError, InvalidValueError
 
 Replace = Callable[[Any, str, inspect.Parameter], Any]
 

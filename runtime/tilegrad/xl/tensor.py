@@ -10,14 +10,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilegrad import xl
-from tilegrad.frontends.errors import InvalidTypeError
 from tilegrad.xl import dtypes
 from tilegrad.xl.errors import check, check_type
 from tilegrad.xl.graph import Graph, gcg
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
 from tilegrad_compiler.core.values import Array, Value
-from tilegrad_compiler.errors import InvalidValueError
+from tilegrad_compiler.errors import InvalidTypeError, InvalidValueError
 
 
 def whole_numbers(given: Iterable[int]) -> tuple[int, ...]:

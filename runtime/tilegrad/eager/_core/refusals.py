@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilegrad.eager._core.tensor import Tensor
-from tilegrad.frontends.errors import InvalidTypeError
 from tilegrad_compiler.core.dtypes import BOOL, FLOATS, INTEGERS
-from tilegrad_compiler.errors import Error, InvalidValueError
+from tilegrad_compiler.errors import Error, InvalidTypeError, InvalidValueError
 
 _FLOATS_ONLY = """
     frac lerp var.correction std.correction linalg_vector_norm renorm _softmax _log_softmax

@@ -17,10 +17,9 @@ from tilegrad.eager._core.nodes import (
     RemovableHandle,
 )
 from tilegrad.eager._core.strides import address, positions_in
-from tilegrad.frontends.errors import InvalidTypeError
 from tilegrad_compiler.core.dtypes import FLOATS, NDArray
 from tilegrad_compiler.core.shapes import axis_of
-from tilegrad_compiler.errors import Error, OutOfRangeError
+from tilegrad_compiler.errors import Error, InvalidTypeError, OutOfRangeError
 
 if TYPE_CHECKING:
     from tilegrad_compiler.capture.aliases import Alias

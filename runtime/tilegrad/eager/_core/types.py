@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad.frontends.errors import InvalidTypeError
 from tilegrad_compiler.core import dtypes
 from tilegrad_compiler.core.dtypes import DType
-from tilegrad_compiler.errors import Error
+from tilegrad_compiler.errors import Error, InvalidTypeError
 
 
 class dtype:

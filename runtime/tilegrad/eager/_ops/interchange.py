@@ -13,8 +13,8 @@ from tilegrad.eager._core.context import grad_enabled
 from tilegrad.eager._core.tensor import Tensor
 from tilegrad.eager._ops.creation import tensor
 from tilegrad.eager._ops.registry import function, method
-from tilegrad.frontends.errors import InvalidTypeError
 from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.errors import InvalidTypeError
 from tilegrad_compiler.operators.table import require
 
 _INTERNAL = frozenset(Tensor.__annotations__) | frozenset(vars(Tensor))

@@ -12,7 +12,7 @@ from tilegrad.eager._core.dispatch import aten
 from tilegrad.eager._core.tensor import Tensor
 from tilegrad.eager._ops.registry import function, integers, method, operator
 from tilegrad.eager._ops.shaping import flatten
-from tilegrad.frontends.errors import InvalidTypeError
+from tilegrad_compiler.errors import InvalidTypeError
 from tilegrad_compiler.operators.table import require
 
 

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from tilegrad.eager._core.context import grad_enabled
 from tilegrad.eager._core.dispatch import in_place
 from tilegrad.eager._core.tensor import Tensor
-from tilegrad.frontends.errors import InvalidTypeError
-from tilegrad_compiler.errors import Error
+from tilegrad_compiler.errors import Error, InvalidTypeError
 
 Body = TypeVar("Body", bound=Callable[..., Any])
 Number = bool | int | float

@@ -8,8 +8,7 @@ from typing import Any
 from tilegrad.eager._core.computing import mode
 from tilegrad.eager._core.context import Switch, grad_enabled
 from tilegrad.eager._core.tensor import Tensor
-from tilegrad.frontends.errors import InvalidTypeError
-from tilegrad_compiler.errors import Error
+from tilegrad_compiler.errors import Error, InvalidTypeError
 
 Tensors = Tensor | Iterable[Tensor]
 Seeds = Tensor | Iterable[Tensor | None] | None

@@ -12,10 +12,9 @@ from tilegrad.eager._core.context import grad_enabled, no_grad
 from tilegrad.eager._core.dispatch import aten, call, check_writable
 from tilegrad.eager._core.nodes import Edge, Gradients, Node, freed, overwritten
 from tilegrad.eager._core.tensor import Tensor
-from tilegrad.frontends.errors import InvalidTypeError, MissingMethodError
 from tilegrad_compiler.autodiff.walk import sum_to
 from tilegrad_compiler.core.values import Value
-from tilegrad_compiler.errors import Error
+from tilegrad_compiler.errors import Error, InvalidTypeError, MissingMethodError
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]
 

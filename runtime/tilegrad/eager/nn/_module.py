@@ -16,14 +16,14 @@ from tilegrad.eager._ops.conversion import requested_dtype
 from tilegrad.eager._ops.interchange import as_tensor
 from tilegrad.eager.nn._backward_hooks import call_with_backward_hooks
 from tilegrad.eager.nn._parameter import Parameter, clear_gradients
-from tilegrad.frontends.errors import (
+from tilegrad_compiler.capture.attributes import MEMBER_TABLES
+from tilegrad_compiler.errors import (
+    Error,
     InvalidTypeError,
     MissingAttributeError,
     MissingMethodError,
     UnknownKeyError,
 )
-from tilegrad_compiler.capture.attributes import MEMBER_TABLES
-from tilegrad_compiler.errors import Error
 
 Hook = Callable[..., Any]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tilegrad.eager._core.tensor import Tensor
-from tilegrad.frontends.errors import InvalidTypeError
+from tilegrad_compiler.errors import InvalidTypeError
 
 
 class Parameter(Tensor):

@@ -10,7 +10,7 @@ from tilegrad.eager._core.tensor import Tensor
 from tilegrad.eager._ops import shaping
 from tilegrad.eager.nn import functional as F
 from tilegrad.eager.nn._module import Module
-from tilegrad.frontends.errors import InvalidTypeError
+from tilegrad_compiler.errors import InvalidTypeError
 
 
 class _Stateless(Module):

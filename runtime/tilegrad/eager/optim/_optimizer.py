@@ -9,8 +9,7 @@ from typing import Any
 
 from tilegrad.eager._core.tensor import Tensor
 from tilegrad.eager.nn._parameter import clear_gradients
-from tilegrad.frontends.errors import InvalidTypeError, MissingMethodError
-from tilegrad_compiler.errors import InvalidValueError
+from tilegrad_compiler.errors import InvalidTypeError, InvalidValueError, MissingMethodError
 
 
 class Optimizer:

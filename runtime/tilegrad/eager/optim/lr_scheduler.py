@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tilegrad.eager.optim._optimizer import Optimizer
-from tilegrad.frontends.errors import MissingMethodError
+from tilegrad_compiler.errors import MissingMethodError
 
 __all__ = [
     "CosineAnnealingLR",

@@ -6,13 +6,12 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tilegrad.frontends.errors import InvalidTypeError, UnknownKeyError
 from tilegrad.xl import signatures
 from tilegrad.xl.errors import check
 from tilegrad.xl.graph import gcg
 from tilegrad.xl.tensor import Tensor, graph_input, graph_output, require_current
 from tilegrad.xl.transforms.connections import GradGraphInfo, Tensors, chosen_gradients
-from tilegrad_compiler.errors import Error
+from tilegrad_compiler.errors import Error, InvalidTypeError, UnknownKeyError
 
 if TYPE_CHECKING:
     from tilegrad.xl.addons.graph import GraphWithNamedArgs

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from tilegrad.frontends.errors import MissingAttributeError
 from tilegrad.xl import ops
 from tilegrad.xl.addons.custom_gradients import build_gradient_graph, has_build_grad
 from tilegrad.xl.addons.named_tensors import NamedTensors
@@ -15,7 +14,7 @@ from tilegrad.xl.ops.calls import Argument, CallSiteInfo, InputsDict
 from tilegrad.xl.tensor import Tensor
 from tilegrad.xl.transforms.autodiff import GradGraphInfo, autodiff
 from tilegrad.xl.transforms.connections import Pairs, Tensors
-from tilegrad_compiler.errors import Error
+from tilegrad_compiler.errors import Error, MissingAttributeError
 
 if TYPE_CHECKING:
     from tilegrad.xl.addons.module import Module

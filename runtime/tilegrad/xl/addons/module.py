@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any
 
-from tilegrad.frontends.errors import MissingMethodError
 from tilegrad.xl import dtypes, signatures
 from tilegrad.xl.addons.custom_gradients import Aux, VarGrad, has_build_grad
 from tilegrad.xl.addons.graph import METHODS, GraphWithNamedArgs
@@ -20,7 +19,7 @@ from tilegrad.xl.errors import check
 from tilegrad.xl.graph import Graph, gcg, gir, name_scope
 from tilegrad.xl.tensor import Tensor
 from tilegrad.xl.transforms.connections import GradGraphInfo
-from tilegrad_compiler.errors import Error
+from tilegrad_compiler.errors import Error, MissingMethodError
 
 Choice = Callable[[Graph], Iterable[Tensor]]
 _INLINING = ("error", "warning", "none")

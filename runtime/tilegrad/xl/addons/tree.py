@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, Self, TypeVar
 
-from tilegrad.frontends.errors import MissingAttributeError, UnknownKeyError
 from tilegrad.xl.errors import check
+from tilegrad_compiler.errors import MissingAttributeError, UnknownKeyError
 
 Leaf = TypeVar("Leaf")
 Other = TypeVar("Other")

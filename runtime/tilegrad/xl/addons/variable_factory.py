@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad.frontends.errors import InvalidTypeError
 from tilegrad.xl import dtypes
 from tilegrad.xl.addons.named_tensors import NamedTensors
 from tilegrad.xl.addons.tree import Tree
 from tilegrad.xl.errors import check
 from tilegrad.xl.tensor import Tensor, graph_input, variable
-from tilegrad_compiler.errors import InvalidValueError
+from tilegrad_compiler.errors import InvalidTypeError, InvalidValueError
 
 Samples = Callable[[], Any] | Iterable[Any]
 

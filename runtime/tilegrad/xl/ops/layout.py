@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad.frontends.errors import InvalidTypeError
 from tilegrad.xl.errors import check
 from tilegrad.xl.nodes import compute, compute_all
 from tilegrad.xl.tensor import Tensor, of_one_dtype, require_current, whole_numbers
 from tilegrad_compiler.core.dtypes import INT64
 from tilegrad_compiler.core.shapes import axis_of, fixed
 from tilegrad_compiler.core.values import Value, op
-from tilegrad_compiler.errors import InvalidValueError, OutOfRangeError
+from tilegrad_compiler.errors import InvalidTypeError, InvalidValueError, OutOfRangeError
 from tilegrad_compiler.functions import shaping
 from tilegrad_compiler.operators.indexing import without_wraparound
 

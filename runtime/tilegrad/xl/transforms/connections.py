@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from tilegrad.frontends.errors import InvalidTypeError
 from tilegrad.xl.errors import check, check_type
 from tilegrad.xl.graph import Graph
 from tilegrad.xl.ops.calls import CallSiteInfo
 from tilegrad.xl.tensor import Tensor
+from tilegrad_compiler.errors import InvalidTypeError
 
 
 class ExpectedConnectionType(Enum):
