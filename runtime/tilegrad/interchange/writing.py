@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tilegrad_compiler.core.dtypes import NDArray
-from tilegrad_compiler.files import StrPath, flush, replacing, write_whole
+from tilegrad_compiler.files import StrPath, flush, replacing
 
 if TYPE_CHECKING:
     import onnx
 
-__all__ = ["StrPath", "embed", "replacing", "write_model", "write_whole"]
+__all__ = ["StrPath", "embed", "replacing", "write_model"]
 
 EMBEDDED_LIMIT = 2**31 - 2**20
 """The bytes that an ONNX file may have. Protobuf stops at 2 GB."""
