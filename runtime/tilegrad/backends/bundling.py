@@ -25,7 +25,7 @@ def bundled(model: bytes) -> bytes:
         for run in _runs(graph):
             if len(run) > 1:
                 _bundle(graph, run)
-    return ir.serde.serialize_model(loaded).SerializeToString()
+    return bytes(ir.serde.serialize_model(loaded).SerializeToString())
 
 
 def _runs(graph: ir.Graph) -> list[list[ir.Node]]:

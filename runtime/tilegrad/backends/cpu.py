@@ -36,7 +36,14 @@ _TINY_ELEMENTS, _PLANNED_ELEMENTS = 2**16, 2**22
 _SMALL = 16384  # bytes
 _Output = tuple[str, int, tuple[int, ...], DType]
 _FAILED = "The update failed and changed nothing"
-_REFUSALS = (RuntimeError, ort.Fail, ort.InvalidArgument, ort.InvalidGraph, ort.NotImplemented)
+_REFUSALS = (
+    RuntimeError,
+    ort.RuntimeException,
+    ort.Fail,
+    ort.InvalidArgument,
+    ort.InvalidGraph,
+    ort.NotImplemented,
+)
 
 
 def lower_for_cpu(graph: ir.Graph, native: bool, observe: Observer) -> None:
