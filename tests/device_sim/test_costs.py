@@ -201,3 +201,10 @@ def test_a_multi_conv_sets_the_scratch_and_the_partials():
     )
     assert held(lean, "scratch") < held(plain, "scratch") / 2
     assert fast.cycles < plain.cycles < lean.cycles
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(0, 3, 3), (3, 0, 3), (3, 3, 0)])
+def test_an_empty_product_has_an_estimate(rows, depth, columns):
+    shapes = (rows, depth), (columns, depth), (columns,)
+    empty = inferred(torch.nn.functional.linear, *shapes)
+    assert empty.fits and empty.cycles < inferred(torch.mm, (300, 300), (300, 300)).cycles

@@ -227,18 +227,19 @@ class _Mapper:
         proportion = hints.get("available_memory", proportion)
         plan = plan_of(self._target, product, width, partials, proportion)
         kernel = kernel_of(plan).repeated(pieces.number)
+        used = max(plan.tiles, 1)  # an empty product has none
         for side, (x, view, turn) in enumerate(zip(operands(step), views, turns, strict=False)):
             tensor, turned = view.tensor, turn != view.turned
             if tensor.layout is None:  # it is stored as its first product likes it
                 tensor.layout, tensor.turned = (product, side), turned
-                tensor.tiles = min(tensor.tiles, plan.tiles)
+                tensor.tiles = min(tensor.tiles, used)
             elif turned != tensor.turned or tensor.layout == LINEAR or _is_strided(view):
                 copy = tiles.rearrange(self._target, self._costs.size(x), turned != tensor.turned)
                 kernel = copy.feeding(kernel)
         if max(step.attributes.get("strides", [1])) > 1:  # sorted by position within the stride
             size = self._costs.size(step.outputs[0] if product.transposed else operands(step)[0])
             kernel = kernel.then(tiles.rearrange(self._target, size, turned=True))
-        y.layout, y.tiles = product, min(y.tiles, plan.tiles)
+        y.layout, y.tiles = product, min(y.tiles, used)
         if pieces.are_terms and pieces.number > 1:
             kernel = kernel.then(
                 self._addition(y, pieces.keep_precision).repeated(pieces.number - 1)
