@@ -39,3 +39,17 @@ def test_the_weights_of_a_way_that_is_not_taken_get_no_update():
 def test_equal_bounds_of_a_clamp_get_no_gradient_from_below():
     model = Model(lambda m, x: x.clamp(m.bound, m.bound).sum(), bound=torch.zeros(3))
     check_training(model, torch.tensor([-1.0, 0.0, 1.0]))
+
+
+@pytest.mark.parametrize("hooks_first", [True, False])
+def test_a_recomputation_checkpoint_leaves_a_tensor_its_hooks_and_earlier_uses(hooks_first):
+    def forward(m, x):
+        y = x * m.w
+        early = y.sin()
+        actions = [lambda: y.register_hook(torch.tanh), lambda: tilegrad.recomputationCheckpoint(y)]
+        for act in actions if hooks_first else actions[::-1]:
+            act()
+        (slope,) = torch.autograd.grad((early + y * y).sum(), y, create_graph=True)
+        return slope, (slope + early).sum()
+
+    check_training(Model(forward, w=torch.tensor([0.5, 1.5])), torch.randn(2))

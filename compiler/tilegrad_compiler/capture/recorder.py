@@ -25,7 +25,7 @@ from tilegrad_compiler.core.dtypes import BOOL, NDArray
 from tilegrad_compiler.core.values import Placement, Value, current_interpreter, interpreting, op
 from tilegrad_compiler.errors import Error, as_our_error, unsupported_operators
 from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.graph.nodes import Traced, origin_of
+from tilegrad_compiler.graph.nodes import Traced, origin_of, producer
 from tilegrad_compiler.operators.assertions import confirmed
 from tilegrad_compiler.training.loss import LossMark
 
@@ -54,6 +54,12 @@ class Source:
     stand_in: Tensor
     initial: Value
     alias: Alias
+
+
+def _unmarked(x: Value) -> Value:
+    """A checkpoint gives a tensor a new value, but its gradient is still that of all its uses."""
+    marker = producer(x, "Checkpoint")
+    return _unmarked(marker.inputs[0]) if marker and marker.inputs[0] else x
 
 
 class Recorder(ABC):
@@ -233,16 +239,18 @@ class Recorder(ABC):
         differentiable: bool = False,
     ) -> dict[Value, Value]:
         """Appends a backward pass, and records hooks and custom backward functions on the way."""
-        origin = self.builder.origin
-        hooks = {value: partial(self._run_hooks, value) for value in self.hooks}
+        origin, hooked = self.builder.origin, dict[Value, list[Value]]()
+        for value in self.hooks:
+            hooked.setdefault(_unmarked(value), []).append(value)
+        hooks = {x: partial(self._run_hooks, values) for x, values in hooked.items()}
         with self.gradient_mode(differentiable):
-            gradients = self.builder.backward(seeds, wrt, hooks)
+            found = self.builder.backward(seeds, list(map(_unmarked, wrt)), hooks)
         self.builder.origin = origin
-        return gradients
+        return {x: g for x in wrt if (g := found.get(_unmarked(x)))}
 
-    def _run_hooks(self, value: Value, gradient: Value) -> Value:
+    def _run_hooks(self, values: Sequence[Value], gradient: Value) -> Value:
         tensor = self.stand_in(gradient)
-        for hook in list(self.hooks[value].values()):
+        for hook in [hook for value in values for hook in self.hooks[value].values()]:
             if (result := hook(tensor)) is not None:
                 tensor = result
         if repr(changed := self.read(tensor)) != repr(gradient):
