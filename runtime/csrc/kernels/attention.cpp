@@ -102,14 +102,7 @@ struct Attention : Settings {
     return rate > 0 ? generator.dropout(query * keys + j, rate) : splat(1);
   }
 
-  void copy_out(const float* from, Index rows, Index columns, float* to) const {
-    for (Index i = 0; i < rows; ++i) {
-      fill_row(to + i * columns, columns,
-               [=](Index j, Index) { return load(from + i * narrow + j); });
-    }
-  }
-
-  Index room() const { return 5 * narrow * step + 2 * kQueries * step + 3 * kQueries * narrow; }
+  Index room() const { return 3 * narrow * step + 2 * kQueries * step + kQueries * narrow; }
 
   Index heads, queries, keys, width, value_width, step, narrow;
   const float *q, *k, *v, *bias = nullptr;
@@ -130,7 +123,7 @@ void attend(Call& call, const Settings& settings) {
           space.pack({a.k + head * a.keys * a.width, 1, a.width}, a.width, a.keys);
       const Packed values = space.pack({a.v + head * a.keys * a.value_width, a.value_width, 1},
                                        a.keys, a.value_width);
-      float *weights = space.take(kQueries * a.step), *mixed = space.take(kQueries * a.narrow);
+      float* weights = space.take(kQueries * a.step);
       for (Index row = 0; row < a.queries; row += kQueries) {
         const Index count = std::min(kQueries, a.queries - row), seen = a.visible(row + count),
                     first = head * a.queries + row;
@@ -140,8 +133,8 @@ void attend(Call& call, const Settings& settings) {
           for (Index j = 0; j < seen; j += kLanes)
             store(own + j, load(own + j) * a.kept(first + i, j));
         }
-        multiply({weights, a.step, 1}, values, count, a.value_width, seen, mixed, a.narrow);
-        a.copy_out(mixed, count, a.value_width, y + first * a.value_width);
+        multiply({weights, a.step, 1}, values, count, a.value_width, seen,
+                 y + first * a.value_width, a.value_width);
       }
     }
   });
@@ -180,9 +173,11 @@ void attention_gradients(Call& call, const Settings& settings) {
       const Packed value_columns = space.pack(
           {a.v + head * a.keys * a.value_width, 1, a.value_width}, a.value_width, a.keys);
       float *weights = space.take(kQueries * a.step), *slopes = space.take(kQueries * a.step);
-      float *of_keys = space.take(a.keys * a.narrow), *of_values = space.take(a.keys * a.narrow);
-      float *of_queries = space.take(kQueries * a.narrow), *block = space.take(kQueries * a.narrow);
-      std::fill_n(of_keys, 2 * a.keys * a.narrow, 0.0f);
+      float* block = space.take(kQueries * a.narrow);
+      float *of_keys = results[1] + head * a.keys * a.width,
+            *of_values = results[2] + head * a.keys * a.value_width;
+      std::fill_n(of_keys, a.keys * a.width, 0.0f);
+      std::fill_n(of_values, a.keys * a.value_width, 0.0f);
       for (Index row = 0; row < a.queries; row += kQueries) {
         const Index count = std::min(kQueries, a.queries - row), seen = a.visible(row + count),
                     first = head * a.queries + row;
@@ -193,14 +188,12 @@ void attention_gradients(Call& call, const Settings& settings) {
         for (Index i = 0; i < count; ++i)
           through_softmax(a, first + i, seen, weights + i * a.step, slopes + i * a.step);
         multiply({weights, 1, a.step}, Packed(block, of_y, count, a.value_width), seen,
-                 a.value_width, count, of_values, a.narrow, true);
+                 a.value_width, count, of_values, a.value_width, {of_values, a.value_width, 1});
         multiply({slopes, 1, a.step}, Packed(block, q, count, a.width), seen, a.width, count,
-                 of_keys, a.narrow, true);
-        multiply({slopes, a.step, 1}, key_rows, count, a.width, seen, of_queries, a.narrow);
-        a.copy_out(of_queries, count, a.width, results[0] + first * a.width);
+                 of_keys, a.width, {of_keys, a.width, 1});
+        multiply({slopes, a.step, 1}, key_rows, count, a.width, seen, results[0] + first * a.width,
+                 a.width);
       }
-      a.copy_out(of_keys, a.keys, a.width, results[1] + head * a.keys * a.width);
-      a.copy_out(of_values, a.keys, a.value_width, results[2] + head * a.keys * a.value_width);
     }
   });
 }

@@ -5,6 +5,7 @@
 // from where it lies. With few, as in a depthwise convolution, it is dot products along the rows.
 
 #include "functions.h"
+#include "transposing.h"
 #include "windows.h"
 
 namespace tilegrad {
@@ -33,29 +34,6 @@ void accumulate(const float* x, const Index* taps, const Index* places, Index co
   for (int t = 0; t < kTaps; ++t) {
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v, sums += kLanes) store(sums, load(sums) + tile[t][v]);
-  }
-}
-
-using Four = float __attribute__((vector_size(16)));
-
-// From [filter][place], with `step` between filters, to [place][`width` filters].
-void transpose(const float* from, Index step, Index filters, Index places, Index width, float* to) {
-  if (filters < width) std::fill_n(to, places * width, 0.0f);
-  const Index whole_filters = filters / 4 * 4, whole_places = places / 4 * 4;
-  for (Index f = 0; f < whole_filters; f += 4) {
-    for (Index p = 0; p < whole_places; p += 4) {
-      Four rows[4];
-      for (int i = 0; i < 4; ++i) std::memcpy(&rows[i], from + (f + i) * step + p, sizeof(Four));
-#pragma GCC unroll 4
-      for (int i = 0; i < 4; ++i) {
-        const Four column{rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
-        std::memcpy(to + (p + i) * width + f, &column, sizeof column);
-      }
-    }
-  }
-  for (Index f = 0; f < filters; ++f) {
-    for (Index p = f < whole_filters ? whole_places : 0; p < places; ++p)
-      to[p * width + f] = from[f * step + p];
   }
 }
 
@@ -134,7 +112,7 @@ void by_outer_products(Call& call, const Problem& p) {
         const Index count = std::min(kPlacesPerBlock, p.outputs - start);
         for (Index panel = begin; panel < end; ++panel) {
           transpose(p.gradient_of(n, group, panel * width) + start, p.outputs,
-                    std::min(width, p.filters - panel * width), count, width, block);
+                    std::min(width, p.filters - panel * width), count, block, width, width);
           for (Index tap = 0; tap < taps; tap += kTaps) {
             add_tile(image, &p.taps[tap], &p.places[start], count, block,
                      sums + (panel * taps + tap) * width);
@@ -150,8 +128,9 @@ void by_outer_products(Call& call, const Problem& p) {
         for (Index i = 0; i < taps * width; ++i) sums[i] += sums[part * per_part + i];
       }
       const Index first = panel % panels * width;
-      transpose(sums, width, p.tap_count, std::min(width, p.filters - first), p.tap_count,
-                p.result + (panel / panels * p.filters + first) * p.tap_count);
+      transpose(sums, width, p.tap_count, std::min(width, p.filters - first),
+                p.result + (panel / panels * p.filters + first) * p.tap_count, p.tap_count,
+                p.tap_count);
     }
   });
 }

@@ -17,7 +17,7 @@ inline Floats relu(Floats x) { return x <= 0 ? splat(0) : x; }
 // Results below the normal range are zero.
 inline Floats exponential(Floats x) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves a whole number in the low bits
-  const Floats bounded = x > 89 ? splat(89) : x < -88 ? splat(-88) : x;
+  const Floats bounded = x > 89 ? splat(89) : x < -87.3f ? splat(0) : x;  // denormals are slow
   const Floats shifted = bounded * 1.44269504f + kRounder, n = shifted - kRounder;
   const Floats r = bounded - n * 0.693359375f + n * 2.12194440e-4f;
   Floats series = r * (1.f / 5040) + 1.f / 720;
@@ -88,13 +88,11 @@ struct Exponentials {
 
 // Stores exp(x - the row's maximum), which may be in place.
 inline Exponentials exponentiate(const float* x, Index count, float* to) {
+  const auto larger = [](Floats a, Floats b) { return b > a ? b : a; };
   Floats peaks = splat(-kInfinity);
-  for (Index i = 0; i < count; i += kLanes) {
-    const Floats next = load(x + i, count - i, -kInfinity);
-    peaks = next > peaks ? next : peaks;
-  }
-  float peak = peaks[0];
-  for (int i = 1; i < kLanes; ++i) peak = std::max(peak, peaks[i]);
+  for (Index i = 0; i < count; i += kLanes)
+    peaks = larger(peaks, load(x + i, count - i, -kInfinity));
+  const float peak = joined(peaks, larger);
   const float sum = sum_over(count, [=](Index i, Index left) {
     const Floats power = exponential(load(x + i, left, -kInfinity) - peak);
     store(to + i, power, left);

@@ -1,36 +1,42 @@
 // Matrix products on one thread, for kernels whose matrices fit in its cache.
 #pragma once
 
-#include "kernel.h"
-#include "simd.h"
+#include <array>
+
+#include "transposing.h"
 
 namespace tilegrad {
 
-constexpr Index kPanel = 2 * kLanes;
+constexpr Index kPanel = 2 * kLanes, kTileRows = 6;
 
+// One of the two steps is 1.
 struct Strided {
   const float* data;
   Index row_step, column_step;
 
   Strided transposed() const { return {data, column_step, row_step}; }
+  Strided from(Index row, Index column) const {
+    return {data ? data + row * row_step + column * column_step : data, row_step, column_step};
+  }
 };
 
-// The right operand of products, as panels of `kPanel` columns that are padded with zeros.
+// The right operand of products, as panels of `kPanel` columns, with zeros to fill the last vector.
 class Packed {
  public:
   static Index size(Index rows, Index columns) { return rows * round_up(columns, kPanel); }
 
-  Packed(float* memory, Strided from, Index rows, Index columns) : data_(memory), rows_(rows) {
-    for (Index first = 0; first < columns; first += kPanel) {
+  Packed(float* memory, Strided matrix, Index rows, Index columns) : data_(memory), rows_(rows) {
+    for (Index first = 0; first < columns; first += kPanel, memory += rows * kPanel) {
       const Index width = std::min(kPanel, columns - first);
-      for (Index row = 0; row < rows; ++row, memory += kPanel) {
-        const float* source = from.data + row * from.row_step + first * from.column_step;
-        if (width == kPanel && from.column_step == 1) {
-          std::memcpy(memory, source, sizeof(float) * kPanel);
-        } else {
-          for (Index i = 0; i < kPanel; ++i)
-            memory[i] = i < width ? source[i * from.column_step] : 0;
-        }
+      const float* source = matrix.from(0, first).data;
+      if (matrix.column_step != 1) {
+        transpose(source, matrix.column_step, width, rows, memory, kPanel, round_up(width, kLanes));
+        continue;
+      }
+      for (Index row = 0; row < rows; ++row, source += matrix.row_step) {
+        store(memory + row * kPanel, load(source, width));
+        if (width > kLanes)
+          store(memory + row * kPanel + kLanes, load(source + kLanes, width - kLanes));
       }
     }
   }
@@ -42,35 +48,51 @@ class Packed {
   Index rows_;
 };
 
-template <int Rows>
-void multiply_tile(Strided a, const float* b, Index depth, float* c, Index c_step, bool adds) {
-  Floats sums[Rows][2] = {};
+struct ProductTile {
+  Strided a, added;
+  const float* panel;
+  float* c;
+  Index c_step, depth, columns;
+};
+
+template <int Rows, int Vectors>
+void multiply_tile(const ProductTile& tile) {
+  auto [a, added, b, c, c_step, depth, columns] = tile;
+  Floats sums[Rows][Vectors] = {};
   for (Index k = 0; k < depth; ++k, b += kPanel, a.data += a.column_step) {
-    const Floats left = load(b), right = load(b + kLanes);
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row) {
-      sums[row][0] += a.data[row * a.row_step] * left;
-      sums[row][1] += a.data[row * a.row_step] * right;
+#pragma GCC unroll 2
+      for (int v = 0; v < Vectors; ++v)
+        sums[row][v] += a.data[row * a.row_step] * load(b + v * kLanes);
     }
   }
 #pragma GCC unroll 8
-  for (int row = 0; row < Rows; ++row, c += c_step) {
-    store(c, adds ? sums[row][0] + load(c) : sums[row][0]);
-    store(c + kLanes, adds ? sums[row][1] + load(c + kLanes) : sums[row][1]);
+  for (int row = 0; row < Rows; ++row) {
+#pragma GCC unroll 2
+    for (int v = 0; v < Vectors; ++v) {
+      const Index at = v * kLanes, left = v + 1 < Vectors ? kLanes : columns - at;
+      if (added.data) sums[row][v] += load(added.data + row * added.row_step + at, left);
+      store(c + row * c_step + at, sums[row][v], left);
+    }
   }
 }
 
-// c = a b, or c += a b. The rows of c need room for whole panels.
+template <size_t... N>
+constexpr auto product_tiles(std::index_sequence<N...>) {
+  return std::array{multiply_tile<N / 2 + 1, N % 2 + 1>...};
+}
+
+// c = a b + added. That may be absent, or c itself, and its columns are neighbours.
 inline void multiply(Strided a, const Packed& b, Index rows, Index columns, Index depth, float* c,
-                     Index c_step, bool adds = false) {
-  constexpr decltype(&multiply_tile<1>) kTiles[] = {multiply_tile<1>, multiply_tile<2>,
-                                                    multiply_tile<3>, multiply_tile<4>,
-                                                    multiply_tile<5>, multiply_tile<6>};
+                     Index c_step, Strided added = {}) {
+  static constexpr auto kTiles = product_tiles(std::make_index_sequence<2 * kTileRows>());
   for (Index column = 0; column < columns; column += kPanel) {
     for (Index row = 0, height; row < rows; row += height) {
-      height = rows - row == 8 ? 4 : std::min<Index>(6, rows - row);  // two rows alone are slow
-      kTiles[height - 1]({a.data + row * a.row_step, a.row_step, a.column_step}, b.panel(column),
-                         depth, c + row * c_step + column, c_step, adds);
+      height = rows - row == 8 ? 4 : std::min(kTileRows, rows - row);  // two rows alone are slow
+      kTiles[2 * (height - 1) + (columns - column > kLanes)](
+          {a.from(row, 0), added.from(row, column), b.panel(column), c + row * c_step + column,
+           c_step, depth, columns - column});
     }
   }
 }

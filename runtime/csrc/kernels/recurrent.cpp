@@ -162,7 +162,8 @@ void recur_backwards(Call& call, Sequence s) {
                         of_fed + row * all);
         });
       }
-      multiply({of_fed + start * all, all, 1}, weight, count, width, all, of_hidden, step, true);
+      multiply({of_fed + start * all, all, 1}, weight, count, width, all, of_hidden, step,
+               {of_hidden, step, 1});
     }
     for (Index i = 0; i < count; ++i)
       std::copy_n(of_hidden + i * step, width, of_first + (first + i) * width);

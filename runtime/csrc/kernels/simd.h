@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -41,10 +42,12 @@ inline Ints lane_numbers() {
   return numbers;
 }
 
-// These touch at most `count` elements, for the end of a row.
+// These touch at most `count` elements, which is not negative, for the end of a row.
 inline Floats load(const float* from, int64_t count, float rest = 0) {
   if (count >= kLanes) return load(from);
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  return _mm512_mask_loadu_ps(splat(rest), (1u << count) - 1, from);
+#elif defined(__AVX2__)
   const Ints wanted = lane_numbers() < static_cast<int32_t>(count);
   return wanted ? Floats(_mm256_maskload_ps(from, __m256i(wanted))) : splat(rest);
 #else
@@ -56,13 +59,44 @@ inline Floats load(const float* from, int64_t count, float rest = 0) {
 
 inline void store(float* to, Floats vector, int64_t count) {
   if (count >= kLanes) return store(to, vector);
-  for (int i = 0; i < count; ++i) to[i] = vector[i];
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, (1u << count) - 1, vector);
+#else  // AVX2's masked store is slow on AMD's processors
+  const char* from = reinterpret_cast<const char*>(&vector);
+#pragma GCC unroll 4
+  for (int part = kLanes / 2; part; part /= 2) {
+    if (!(count & part)) continue;
+    std::memcpy(to, from, part * sizeof(float));
+    to += part, from += part * sizeof(float);
+  }
+#endif
 }
 
-inline float total(Floats vector) {
-  float sum = 0;
-  for (int i = 0; i < kLanes; ++i) sum += vector[i];
-  return sum;
+// Picks lanes from two vectors, which are numbered as one.
+template <int... Lane>
+Floats shuffled(Floats first, Floats second) {
+#if defined(__clang__)
+  return __builtin_shufflevector(first, second, Lane...);
+#else
+  return __builtin_shuffle(first, second, Ints{Lane...});
+#endif
+}
+
+template <int Distance, size_t... Lane>
+Floats swapped(Floats x, std::index_sequence<Lane...>) {
+  return shuffled<(Lane ^ Distance)...>(x, x);
+}
+
+// Joins the lanes in pairs, the pairs in pairs, and so on.
+template <int Distance = kLanes / 2, typename Join>
+float joined(Floats x, const Join& join) {
+  x = join(x, swapped<Distance>(x, std::make_index_sequence<kLanes>()));
+  if constexpr (Distance > 1) return joined<Distance / 2>(x, join);
+  return x[0];
+}
+
+inline float total(Floats x) {
+  return joined(x, [](Floats a, Floats b) { return a + b; });
 }
 
 // Decaying moments end up denormal, which x86 computes many times slower. While one of these
