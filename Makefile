@@ -1,21 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find runtime device_sim -name '*.cpp' -o -name '*.h')
+# All builds share one folder, so only what has changed is compiled again.
+BUILD := --quiet --no-build-isolation --config-settings=build-dir=build/cmake \
+	--config-settings=cmake.define.TILEGRAD_WERROR=ON
 
-.PHONY: demo bench test-sanitized test test-models test-portable test-browser lint format
+.PHONY: demo bench lint format wheel
+.PHONY: test test-without-torch test-models test-portable test-browser test-sanitized
 
 demo: .venv/installed
 	$(BIN)/python -m models.digits
 
-test: lint
+test: .venv/installed
+	$(MAKE) --no-print-directory --jobs=2 --output-sync lint test-without-torch
 	$(BIN)/pytest -q -n auto
+
+test-without-torch: wheel
 	tools/check_without_torch.sh
 
 test-models: .venv/installed
 	$(BIN)/pytest -q tests/models/pretrained.py
 	$(BIN)/pytest -q tests/models/pretrained_onnx.py tests/models/over_2_gb.py
 
-test-portable: .venv/installed
+test-portable: wheel
 	tests/portable/run.sh
 
 test-browser: .venv/installed
@@ -45,6 +52,11 @@ format: .venv/installed
 
 .venv/installed: pyproject.toml CMakeLists.txt $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]' \
-		--config-settings=cmake.define.TILEGRAD_WERROR=ON
+	$(BIN)/pip install --quiet scikit-build-core pybind11 cmake ninja
+	$(BIN)/pip install $(BUILD) --editable '.[dev]'
 	touch $@
+
+# For the checks that need an environment of their own.
+wheel: .venv/installed
+	rm -rf build/wheel
+	$(BIN)/pip wheel $(BUILD) --no-deps --wheel-dir build/wheel .

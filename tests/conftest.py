@@ -3,9 +3,8 @@ import os
 import pytest
 import torch
 
-from graphs import BACK_END_STAGES
+from graphs import Verifier
 from tilegrad.session import session
-from tilegrad_compiler.graph.checks import verify_graph
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # each core has a worker, and idle threads would spin
     torch.set_num_threads(1)
@@ -19,9 +18,4 @@ def seeded():
 @pytest.fixture(autouse=True)
 def verified_stages(monkeypatch):
     """Every graph that a test compiles is verified after every pass."""
-
-    def verify(stage, graph):
-        if stage not in BACK_END_STAGES:
-            verify_graph(graph)
-
-    monkeypatch.setattr(session, "unobserved", verify)
+    monkeypatch.setattr(session, "unobserved", Verifier())

@@ -11,6 +11,26 @@ BACK_END_STAGES = ("use_native_kernels", "fuse_elementwise", "write_state_in_pla
 """After these a graph has nodes that the operator table lacks."""
 
 
+class Verifier:
+    """An observer that verifies the graph after every pass that has changed it."""
+
+    verified = None
+
+    def __call__(self, stage, graph):
+        if stage not in BACK_END_STAGES and (outline := _outline(graph)) != self.verified:
+            verify_graph(graph)
+            self.verified = outline
+
+
+def _outline(graph):
+    values = [*graph.inputs, *graph.initializers.values(), *(y for n in graph for y in n.outputs)]
+    return (
+        [(n, n.domain, n.op_type, tuple(n.inputs), list(n.attributes.values())) for n in graph],
+        [(x, x.name, x.dtype, tuple(x.shape or ())) for x in values],
+        list(graph.outputs),
+    )
+
+
 def on_numpy(function, arrays):
     return [y.data for y in function(*map(Array, arrays))]
 
@@ -24,9 +44,7 @@ def build(function, types):
 
 def on_cpu(function, arrays, native=True, instruction_set=None, threads=2):
     graph, names = build(function, map(Array, arrays))
-    lower_for_cpu(
-        graph, native, lambda stage, graph: stage in BACK_END_STAGES or verify_graph(graph)
-    )
+    lower_for_cpu(graph, native, Verifier())
     executable = CpuExecutable(graph, threads, instruction_set)
     executable.bind({f"x{i}": np.array(x, order="C") for i, x in enumerate(arrays)})
     results = executable.run()

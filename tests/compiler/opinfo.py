@@ -4,6 +4,7 @@ import copy
 import random
 import re
 import warnings
+from unittest import mock
 
 import torch
 from torch import nn
@@ -67,7 +68,9 @@ def comparisons(op, dtype, count, seed=0, in_place=False):
     """For samples that PyTorch takes to finite numbers: a function for our tensors, and its."""
     warnings.simplefilter("ignore")
     learns = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    samples = list(op.sample_inputs("cpu", dtype, requires_grad=learns and dtype.is_floating_point))
+    # The table seeds before each sample, and for each absent device that costs a stack trace.
+    with mock.patch("torch.manual_seed", torch.default_generator.manual_seed):
+        samples = list(op.sample_inputs("cpu", dtype, learns and dtype.is_floating_point))
     random.Random(seed).shuffle(samples)
     for sample in samples:
         if in_place and sample.broadcasts_input:

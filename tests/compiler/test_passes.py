@@ -6,7 +6,8 @@ import onnxruntime
 import pytest
 
 from tilegrad_compiler.errors import Error
-from tilegrad_compiler.graph.checks import to_model, verify_graph
+from tilegrad_compiler.graph.checks import verify_graph
+from tilegrad_compiler.graph.nodes import to_model
 from tilegrad_compiler.passes import cleanup
 from tilegrad_compiler.passes.legalization import legalize
 from tilegrad_compiler.passes.simplification import simplify

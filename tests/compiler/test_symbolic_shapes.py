@@ -13,7 +13,8 @@ from tilegrad_compiler.core.shapes import Symbol
 from tilegrad_compiler.core.values import Value, constant, current_interpreter, op
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.functions import convolution, linear, losses, pooling, shaping
-from tilegrad_compiler.graph.checks import to_model, verify_graph
+from tilegrad_compiler.graph.checks import verify_graph
+from tilegrad_compiler.graph.nodes import to_model
 from tilegrad_compiler.passes.pipeline import passes_for, run_passes
 
 N = Symbol(("N",))

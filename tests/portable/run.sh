@@ -26,7 +26,8 @@ node $root/web/web.mjs $files
 .venv/bin/python -m tests.portable.judge $files/web.safetensors
 
 # Both builds of onnxruntime own the same files, so OpenVINO's goes in last.
-install openvino '.[examples]' --config-settings=build-dir=$root/openvino/cmake
+install openvino --force-reinstall --no-deps build/wheel/*.whl
+install openvino "$(ls build/wheel/*.whl)[examples]"
 $root/openvino/bin/pip uninstall --quiet --yes onnxruntime
 install openvino --force-reinstall --no-deps onnxruntime-openvino
 install openvino onnxruntime-openvino

@@ -32,6 +32,7 @@ from tilegrad_compiler.graph.nodes import (
     DOMAIN,
     OPSET,
     Traced,
+    attribute_of,
     domain_of,
     evaluate,
     steps_of,
@@ -93,7 +94,7 @@ class GraphBuilder(Interpreter):
         stored = {**attributes, **operator.fixed_attributes}
         for position, name in operator.static_inputs.items():
             sources.insert(position, self.lift(self._integers(stored.pop(name))))
-        encoded = [_attribute(name, _encoded(x)) for name, x in stored.items() if x is not None]
+        encoded = [attribute_of(name, _encoded(x)) for name, x in stored.items() if x is not None]
         node = ir.Node(domain_of(operator), operator.name, sources, encoded, num_outputs=len(types))
         node.meta.update(attributes=attributes, origin=self.origin)
         if self.cursor is None:
@@ -159,13 +160,6 @@ def _content(value: Value) -> Hashable:
     assert isinstance(value, Array)
     small = value.data.nbytes <= _SMALL_CONSTANT
     return value.dtype, value.shape, value.data.tobytes() if small else id(value.data)
-
-
-def _attribute(name: str, value: Any) -> ir.Attr:
-    """onnx_ir is slow to find the type of a tuple, which is the commonest attribute."""
-    if isinstance(value, tuple) and all(type(x) is int for x in value):
-        return ir.AttrInt64s(name, value)
-    return ir.convenience.convert_attribute(name, value)
 
 
 def _encoded(attribute: Any) -> Any:

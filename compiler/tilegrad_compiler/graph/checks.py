@@ -6,13 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from tilegrad_compiler.errors import Error
-from tilegrad_compiler.graph.nodes import IR_VERSION, step_of
-
-
-def to_model(graph: ir.Graph) -> onnx.ModelProto:
-    return ir.serde.serialize_model(
-        ir.Model(graph, ir_version=IR_VERSION, producer_name="tilegrad")
-    )
+from tilegrad_compiler.graph.nodes import step_of, to_model
 
 
 def verify_graph(graph: ir.Graph) -> None:

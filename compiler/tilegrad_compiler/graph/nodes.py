@@ -1,10 +1,11 @@
-"""Reads ONNX nodes as steps of the operator table."""
+"""Between ONNX nodes and the steps of the operator table."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 from tilegrad_compiler.core.dtypes import NDArray
@@ -106,6 +107,19 @@ def _attributes(node: ir.Node, operator: Operator) -> dict[str, Any]:
 
 def _frozen(value: Any) -> Any | tuple[Dim, ...]:
     return tuple(value) if isinstance(value, list) else value
+
+
+def attribute_of(name: str, value: Any) -> ir.Attr:
+    """onnx_ir is slow to find the type of a sequence of integers, which is the commonest."""
+    if isinstance(value, (tuple, list)) and all(type(x) is int for x in value):
+        return ir.AttrInt64s(name, value)
+    return ir.convenience.convert_attribute(name, value)
+
+
+def to_model(graph: ir.Graph) -> onnx.ModelProto:
+    return ir.serde.serialize_model(
+        ir.Model(graph, ir_version=IR_VERSION, producer_name="tilegrad")
+    )
 
 
 def ancestors(values: Sequence[ir.Value]) -> set[ir.Node]:

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from tilegrad.backends.native import hand_over
 from tilegrad_compiler.core.shapes import fixed
-from tilegrad_compiler.graph.nodes import DOMAIN, value_of
+from tilegrad_compiler.graph.nodes import DOMAIN, attribute_of, value_of
 
 _LINE, _LARGE = 64, 2**18  # bytes
 
@@ -67,8 +67,10 @@ def _bundle(graph: ir.Graph, run: list[ir.Node]) -> None:
         attributes |= {f"{i}.{name}": value for name, value in own.items()}
     outputs = [ir.Value(name=y.name, type=y.type, shape=y.shape) for y in results]
     block = ir.val(f"{run[0].name}_block", ir.DataType.FLOAT, [size // 4])
-    bundle = ir.node("Bundle", operands, attributes, domain=DOMAIN, outputs=[block, *outputs])
-    bundle.name = run[0].name
+    encoded = [attribute_of(name, value) for name, value in attributes.items()]
+    bundle = ir.Node(
+        DOMAIN, "Bundle", operands, encoded, outputs=[block, *outputs], name=run[0].name
+    )
     graph.insert_after(run[-1], bundle)
     hand_over(results, outputs)
     graph.remove(run, safe=True)

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from tilegrad_compiler.core.shapes import fixed, fixed_shape
-from tilegrad_compiler.graph.checks import to_model
-from tilegrad_compiler.graph.nodes import origin_of, value_of
+from tilegrad_compiler.graph.nodes import origin_of, to_model, value_of
 
 
 class Image(NamedTuple):

@@ -12,7 +12,7 @@ from tilegrad_compiler.core.dtypes import FLOAT32, INT64
 from tilegrad_compiler.core.shapes import fixed, fixed_shape
 from tilegrad_compiler.core.values import Origin, Step, Value, full, interpreting
 from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.graph.nodes import DOMAIN, Traced, producer, step_of
+from tilegrad_compiler.graph.nodes import DOMAIN, Traced, attribute_of, producer, step_of
 
 SMALL = 4096
 """Up to this many elements, a node is mostly overhead, and is best done inside a bundle."""
@@ -246,8 +246,8 @@ def native_node(
     types: Sequence[Value],
     origin: Origin,
 ) -> ir.Node:
-    plain = {key: int(x) if isinstance(x, bool) else x for key, x in attributes.items()}
-    node = ir.node(name, inputs, plain, domain=DOMAIN, num_outputs=len(types))
+    plain = [attribute_of(k, int(x) if isinstance(x, bool) else x) for k, x in attributes.items()]
+    node = ir.Node(DOMAIN, name, inputs, plain, num_outputs=len(types))
     node.meta["origin"] = origin
     for y, like in zip(node.outputs, types, strict=True):
         Traced(y, like)
