@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
 
 from tilegrad import saving
 from tilegrad.enums import ConnectionType
 from tilegrad.frontends import frontend_of
 from tilegrad.in_forward.blocks import repr_with_blocks
 from tilegrad.options import Options, given_options
+from tilegrad.session import claims
 from tilegrad.session.locking import Locked
 from tilegrad.session.optimizer import OptimizerLink
 from tilegrad.timing import Timed
@@ -24,8 +23,6 @@ if TYPE_CHECKING:
     from tilegrad.session.session import Session
     from tilegrad.session.variant import Variant
     from tilegrad.simulation import Report
-
-_trainers: WeakValueDictionary[int, PoplarExecutor] = WeakValueDictionary()
 
 
 def trainingModel(
@@ -64,7 +61,7 @@ class PoplarExecutor(Locked, Timed):
                     raise Error("The model has no parameters to train. Use inferenceModel.")
                 optimizer = self._frontend.library.optim.SGD(parameters, lr=0.01)
             self._link = OptimizerLink(optimizer, self._frontend)
-            self._claim()
+            claims.claim(self._model, self)
         self._options = options._freeze(training)
         self._may_run = options.connection_type != ConnectionType.Never
         self._residence = self._open().residence if options.execution_providers else None
@@ -305,16 +302,17 @@ class PoplarExecutor(Locked, Timed):
             if self._session:
                 self._session.clear()
             self._is_attached = False
-            self._release()
+            claims.release(self._model, self)
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Variant, list[Any]]:
         was_compiled = bool(self._session and self._session.variants)
-        self._claim()
+        if self._link:
+            claims.claim(self._model, self)
         try:
             return self._open().prepare(args, kwargs)
         except BaseException:
             if not was_compiled:
-                self._release()
+                claims.release(self._model, self)
             raise
 
     def _open(self) -> Session:
@@ -336,17 +334,3 @@ class PoplarExecutor(Locked, Timed):
     def _require_runnable(self) -> None:
         if not self._may_run:
             raise UsageError("Trying to run a model on an offline device: it can only be compiled.")
-
-    def _claim(self) -> None:
-        key = id(self._model)
-        if self._link and _trainers.setdefault(key, self) is not self:
-            gc.collect()  # the other one may be garbage already
-            if _trainers.setdefault(key, self) is not self:
-                raise Error(
-                    "Model has already been wrapped in trainingModel. Call destroy() on that "
-                    "executor first, or give it the new optimizer with setOptimizer."
-                )
-
-    def _release(self) -> None:
-        if _trainers.get(id(self._model)) is self:
-            del _trainers[id(self._model)]

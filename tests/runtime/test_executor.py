@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import subprocess
 import sys
 from collections import namedtuple
@@ -227,6 +228,30 @@ def test_a_model_has_one_live_trainer():
     with pytest.raises(RuntimeError, match=r"cannot be multiplied|reduction dim"):
         second(torch.ones(2, 9), torch.ones(2, 2))
     assert tilegrad.trainingModel(model)(*batch()).isfinite()
+
+
+def test_the_model_borrows_two_methods_that_its_copies_lack():
+    step = tilegrad.trainingModel(model := network())
+    step(*batch())
+    assert model.copyWeightsToHostIfNeeded() is False
+    assert copy.deepcopy(model).destroy is None
+    model.destroy()
+    assert not step.isCompiled()
+    assert not hasattr(model, "destroy")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_wrapped_model_is_plain_to_pickle_and_torchscript():
+    step = tilegrad.trainingModel(model := nn.Linear(2, 1))
+    assert b"tilegrad" not in pickle.dumps(model)
+    assert_close(torch.jit.script(model)(x := torch.ones(2)), step.model(x))
+
+
+def test_a_model_keeps_a_destroy_of_its_own():
+    model = network()
+    model.destroy = own = lambda: None
+    tilegrad.trainingModel(model).destroy()
+    assert model.destroy is own
 
 
 def test_options_freeze_when_used():

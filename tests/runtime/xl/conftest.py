@@ -1,9 +1,8 @@
 import pytest
 
 import tilegrad.xl as xl
-from graphs import BACK_END_STAGES
+from graphs import Verifier
 from tilegrad.xl import devices
-from tilegrad_compiler.graph.checks import verify_graph
 
 
 @pytest.fixture
@@ -16,8 +15,4 @@ def ir():
 
 @pytest.fixture(autouse=True)
 def verified_programs(monkeypatch):
-    def verify(stage, graph):
-        if stage not in BACK_END_STAGES:
-            verify_graph(graph)
-
-    monkeypatch.setattr(devices, "unobserved", verify)
+    monkeypatch.setattr(devices, "unobserved", Verifier())
