@@ -97,6 +97,34 @@ def data_assigned(m, x):
     return y * m.w
 
 
+def data_swapped_and_restored(m, x):
+    old, row = m.w.data, m.w.detach()[0]
+    m.w.data = old.sign()
+    y = F.linear(x * m.w[0], m.w.clone()) @ (old * row)
+    m.w.data = old
+    return y
+
+
+def data_of_a_view_assigned(m, x):
+    y = m.w + x
+    row = y[0]
+    row.data = row.data.sign()
+    return y * row
+
+
+def data_written_after_a_use_that_keeps_nothing(m, x):
+    y = m.w * x + m.w.clone().square()
+    m.w.data.mul_(0.5)
+    return y
+
+
+def data_of_statistics_written(m, x):
+    mean, variance = torch.zeros(3), torch.ones(3)
+    y = F.batch_norm(m.w + x, mean, variance, training=True, eps=0.1)
+    mean.data.mul_(2)
+    return y + mean
+
+
 def parameter_clamped(m, x):
     with torch.no_grad():
         m.w.clamp_(-0.3, 0.3)
@@ -181,6 +209,10 @@ def known_values(m, x):
         written_under_no_grad,
         written_through_data,
         data_assigned,
+        data_swapped_and_restored,
+        data_of_a_view_assigned,
+        data_written_after_a_use_that_keeps_nothing,
+        data_of_statistics_written,
         parameter_clamped,
         written_through_views,
         written_below_an_expansion,
@@ -202,6 +234,25 @@ def test_matches_eager(body):
     twins = Twins(Model(forward, w=torch.randn(2, 3)))
     for _ in range(3):
         twins.check(torch.randn(2, 3))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m, y: y.data.mul_(2),
+        lambda m, y: m.w.data[0].zero_(),
+        lambda m, y: setattr(m.w, "data", m.w.data * 2),
+    ],
+)
+@pytest.mark.parametrize("mark", [lambda y: y, lambda y: tilegrad.identity_loss(y, "none")])
+def test_a_hidden_change_to_a_saved_tensor_is_refused(change, mark):
+    def forward(m):
+        y = (m.w * m.w).exp()
+        change(m, y)
+        return mark(y.sum())
+
+    with pytest.raises(tilegrad.Error, match=r"through `\.data` a tensor that \w+Backward"):
+        tilegrad.trainingModel(Model(forward, w=torch.ones(2)))()
 
 
 def test_detach_by_hand():

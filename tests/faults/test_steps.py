@@ -281,3 +281,9 @@ def test_an_argument_may_lie_in_memory_in_any_way(disguise):
 def test_a_lazily_negated_scalar_keeps_its_sign():
     step, x = tilegrad.inferenceModel(nn.Identity()), torch.tensor([1 + 2j]).conj().imag
     assert [step(y).item() for y in (torch.ones(1), torch.ones(1), x)] == [1, 1, -2]
+
+
+@pytest.mark.parametrize("divide", [lambda m, x: x // 0, lambda m, x: 1 % x])
+def test_an_integer_division_by_zero_is_named(options, divide):
+    with pytest.raises(tilegrad.Error, match="an integer is divided by zero"):
+        tilegrad.inferenceModel(Model(divide), options())(torch.zeros(2).long())

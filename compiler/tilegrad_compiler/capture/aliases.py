@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -57,6 +57,15 @@ class Alias:
                 alias.value = op.StraightThrough(whole, old) if is_cut else whole
         self.root.version += 1
         self.value, self.version = new, self.root.version
+
+    def part_from_views(self, known: Iterable[Alias]) -> None:
+        """Leaves this root's views to a twin, so that later writes do not pass between them."""
+        twin = Alias(self.value)
+        twin.version = self.version
+        for alias in known:
+            while alias.parent and alias.root is self:
+                alias.root, alias.parent = twin, twin if alias.parent is self else alias.parent
+                alias = alias.parent
 
 
 _journal: ContextVar[dict[Alias, dict[str, Any]] | None] = ContextVar("journal", default=None)

@@ -113,7 +113,7 @@ class Recorder(ABC):
     def hooks_of(self, host: Tensor) -> dict[Any, Any]:
         return dict(host._backward_hooks or {})
 
-    def check_gradient_paths(self) -> None:  # noqa: B027
+    def check_gradient_paths(self, loss: Value) -> None:  # noqa: B027
         """Refuses what would change the gradients and was not recorded."""
 
     @contextmanager

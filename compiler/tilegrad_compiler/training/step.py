@@ -144,7 +144,6 @@ class _Tracing:
     def _loss(self, results: Sequence[Value]) -> Value:
         recorder = self.recorder
         self.builder.origin = _definition(recorder.modules[""])
-        recorder.check_gradient_paths()
         learning = [source for source in recorder.state.values() if source.host.requires_grad]
         trainable = {source.name for source in self._trainable()}
         if strays := [source.name for source in learning if source.name not in trainable]:
@@ -154,6 +153,7 @@ class _Tracing:
             )
         weights = [source.initial for source in learning]
         loss = choose_loss(steps_of(self.builder.graph), recorder.losses, results, weights)
+        recorder.check_gradient_paths(loss)
         among = results if loss in results else [mark.value for mark in recorder.losses]
         self.step.loss_place = LossPlace(among is results, among.index(loss))
         return loss

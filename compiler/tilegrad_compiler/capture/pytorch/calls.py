@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.coarse import COARSE, record_whole
 from tilegrad_compiler.capture.pytorch.custom_gradients import inner_gradients
+from tilegrad_compiler.capture.pytorch.raw_data import get_data, set_data
 from tilegrad_compiler.capture.recorder import VALUE_UNKNOWN
 from tilegrad_compiler.core.values import op
 from tilegrad_compiler.errors import Error
@@ -74,12 +75,6 @@ def _register_hook(recorder: TorchRecorder, x: Tensor, hook: Callable[..., Any])
     return handle
 
 
-def _set_data(recorder: TorchRecorder, x: Tensor, new: Tensor) -> None:
-    if (x.shape, x.dtype) != (new.shape, new.dtype):
-        raise Error("Assigning to `.data` in `forward` must keep the tensor's shape and type.")
-    recorder.alias_of(x).write(recorder.read(new), with_gradient=False)
-
-
 def _require_grad(recorder: TorchRecorder, x: Tensor, requires_grad: bool = True) -> Tensor:
     """Only later uses count towards the gradient, so they get a value of their own."""
     if x.requires_grad != requires_grad:
@@ -116,7 +111,8 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     Tensor.register_post_accumulate_grad_hook: _refusing(
         "register_post_accumulate_grad_hook is not supported. Use register_hook."
     ),
-    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    Tensor.data.__get__: get_data,  # type: ignore[attr-defined]
+    Tensor.data.__set__: set_data,  # type: ignore[attr-defined]
     Tensor.requires_grad.__set__: _require_grad,  # type: ignore[attr-defined]
     Tensor.requires_grad_: _require_grad,
     Tensor.__bool__: lambda recorder, x: bool(_scalar(recorder, x)),

@@ -27,6 +27,8 @@ DirichletSample = torch.distributions.dirichlet._Dirichlet
 grouped_mm = torch._grouped_mm
 pad = torch._C._nn.pad
 in_function_transform = torch._C._are_functorch_transforms_active
+share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+next_node_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
 AdaptiveSoftmaxOutput = torch.nn.modules.adaptive._ASMoutput
 CAUSAL_MASK_DETECTOR = "torch.nn.modules.transformer._detect_is_causal_mask"
@@ -64,6 +66,22 @@ def mark_as_parameter(fake: torch.Tensor) -> None:
 
 def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def saved_tensors(node: Any) -> list[torch.Tensor]:
+    """What a built-in node keeps for its gradient."""
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        return []
+    names = [name for name in dir(node) if name.startswith("_raw_saved_")]
+    if getattr(node, "_saved_training", False):  # a norm then reads no running statistic
+        names = [name for name in names if "running" not in name]
+    kept = [getattr(node, name) for name in names]
+    flat = [x.data for item in kept for x in (item if isinstance(item, tuple) else [item])]
+    return [x for x in flat if isinstance(x, torch.Tensor)]
 
 
 def node_hooks(node: Any) -> tuple[list[Any], list[Any]]:

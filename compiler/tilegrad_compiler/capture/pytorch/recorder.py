@@ -15,6 +15,7 @@ from tilegrad_compiler.capture.pytorch.calls import CallMode
 from tilegrad_compiler.capture.pytorch.custom_gradients import CustomFunctions, refuse_unrecorded
 from tilegrad_compiler.capture.pytorch.layers import initialize_lazy_layers, traceable_layers
 from tilegrad_compiler.capture.pytorch.lowering import LoweringMode
+from tilegrad_compiler.capture.pytorch.raw_data import DataUse, refuse_changes_to_saved
 from tilegrad_compiler.capture.pytorch.types import TORCH_TYPES, numpy_type
 from tilegrad_compiler.capture.recorder import Recorder
 from tilegrad_compiler.core.shapes import fixed_shape
@@ -33,6 +34,7 @@ class TorchRecorder(Recorder):
         self.lowering = LoweringMode(self)
         self.calls = CallMode(self)
         self.functions = CustomFunctions(self)
+        self.data_uses: list[DataUse] = []
         self._aliases: dict[int, tuple[torch.Tensor, Alias]] = {}
 
     def prepare(self, call: BoundArguments) -> None:
@@ -95,6 +97,9 @@ class TorchRecorder(Recorder):
     def bind(self, fake: torch.Tensor, alias: Alias) -> None:
         self._aliases[id(fake)] = fake, alias  # holding the tensor keeps its id unique
 
+    def aliases(self) -> list[Alias]:
+        return [alias for _, alias in self._aliases.values()]
+
     def alias_of(self, tensor: torch.Tensor) -> Alias:
         if saved := self.functions.saved_output(tensor):
             return saved
@@ -120,9 +125,13 @@ class TorchRecorder(Recorder):
         with private.without_function_modes():
             return super().hooks_of(host)
 
-    def check_gradient_paths(self) -> None:
+    def check_gradient_paths(self, loss: Value) -> None:
+        known = self._aliases.values()
         with self.paused():
-            refuse_unrecorded((fake for fake, _ in self._aliases.values()), self.functions.contexts)
+            refuse_unrecorded((fake for fake, _ in known), self.functions.contexts)
+            if self.data_uses:
+                nodes = [fake.grad_fn for fake, alias in known if alias.value is loss]
+                refuse_changes_to_saved(self.data_uses, nodes)
 
     def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
         if isinstance(tensor, private.FakeTensor):

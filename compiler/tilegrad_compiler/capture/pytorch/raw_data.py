@@ -1,0 +1,70 @@
+"""`Tensor.data`, through which a model writes without autograd's knowledge."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor
+
+from tilegrad_compiler.capture.aliases import Alias
+from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.core.values import op
+from tilegrad_compiler.errors import Error
+
+if TYPE_CHECKING:
+    from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
+
+
+class DataUse(NamedTuple):
+    next_node: int
+    """The number of the first autograd node after it."""
+    changes: Callable[[Tensor], bool]
+    location: str
+
+
+def get_data(recorder: TorchRecorder, x: Tensor) -> Tensor:
+    alias = recorder.alias_of(data := x.data)
+    version = alias.root.version
+
+    def changes(saved: Tensor) -> bool:
+        return alias.root.version > version and private.share_storage(saved, data)
+
+    _note(recorder, changes)
+    return data
+
+
+def set_data(recorder: TorchRecorder, x: Tensor, new: Tensor) -> None:
+    """Gives `x` other elements. Its views, and an earlier `x.data`, keep the old ones."""
+    if (x.shape, x.dtype) != (new.shape, new.dtype):
+        raise Error("Assigning to `.data` in `forward` must keep the tensor's shape and type.")
+    alias, value = recorder.alias_of(x), recorder.read(new)
+    if alias.parent:
+        recorder.bind(x, Alias(op.StraightThrough(value, alias.read())))
+    else:
+        alias.part_from_views(recorder.aliases())
+        alias.write(value, with_gradient=False)
+    _note(recorder, lambda saved: saved is x)
+
+
+def _note(recorder: TorchRecorder, changes: Callable[[Tensor], bool]) -> None:
+    location = str(recorder.builder.origin)
+    recorder.data_uses.append(DataUse(private.next_node_number(), changes, location))
+
+
+def refuse_changes_to_saved(uses: list[DataUse], last_nodes: Iterable[Any]) -> None:
+    """PyTorch's backward pass would read the new elements, and ours the old."""
+    waiting = list(seen := set(last_nodes) - {None})
+    while waiting:
+        node = waiting.pop()
+        waiting += (new := {before for before, _ in node.next_functions} - seen - {None})
+        seen |= new
+        later = [use for use in uses if use.next_node > private.node_number(node)]
+        for saved in private.saved_tensors(node) if later else ():
+            if use := next((use for use in later if use.changes(saved)), None):
+                raise Error(
+                    f"This changes through `.data` a tensor that {node.name()} needs, so PyTorch's "
+                    "gradient would not be that of the forward pass. Give the earlier operator a "
+                    "clone() of the tensor, or make the change before it.",
+                    use.location,
+                )
