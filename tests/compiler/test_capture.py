@@ -1,7 +1,9 @@
 """What tracers tend to lose: gradient stops, custom gradients, writes and aliases."""
 
+import copy
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -125,6 +127,30 @@ def data_of_statistics_written(m, x):
     return y + mean
 
 
+def detached_in_place(m, x):
+    y, z = m.w * x, m.w + x
+    earlier = y * 2
+    y.detach_()
+    return y * earlier * torch.detach_(z)
+
+
+def frozen_for_a_while(m, x):
+    before = m.w.sin()
+    during = m.requires_grad_(False).w * x
+    return before + during * m.requires_grad_(True).w
+
+
+def deep_copied(m, x):
+    return copy.deepcopy(m.w) * m.w * copy.deepcopy([x])[0]
+
+
+def written_for_each(m, x):
+    rows = [m.w[0] + 1, m.w[1] * 2]
+    torch._foreach_add_(rows, [x[0], x[1]], alpha=0.5)
+    torch._foreach_addcmul_(rows, list(x), list(x), [2, 3])
+    return torch.stack(torch._foreach_lerp(rows, list(m.w), 0.3))
+
+
 def parameter_clamped(m, x):
     with torch.no_grad():
         m.w.clamp_(-0.3, 0.3)
@@ -209,6 +235,10 @@ def known_values(m, x):
         written_under_no_grad,
         written_through_data,
         data_assigned,
+        detached_in_place,
+        frozen_for_a_while,
+        deep_copied,
+        written_for_each,
         data_swapped_and_restored,
         data_of_a_view_assigned,
         data_written_after_a_use_that_keeps_nothing,
@@ -252,6 +282,51 @@ def test_a_hidden_change_to_a_saved_tensor_is_refused(change, mark):
         return mark(y.sum())
 
     with pytest.raises(tilegrad.Error, match=r"through `\.data` a tensor that \w+Backward"):
+        tilegrad.trainingModel(Model(forward, w=torch.ones(2)))()
+
+
+@pytest.mark.parametrize("flag", [False, True])
+def test_forward_decides_whether_a_weight_trains(flag):
+    def forward(m, x):
+        early = m.w * x if m.w.requires_grad and not flag else 0
+        return (m.w.requires_grad_(flag) * m.v * x + early * 0 * m.v).sum()
+
+    model = Model(forward, w=torch.ones(2), v=torch.ones(2))
+    model.w.requires_grad_(not flag)
+    check_training(model, torch.randn(2), make_optimizer=torch.optim.AdamW)
+
+
+def changed_after_assigning(m):
+    y, other = m.w * 1, torch.ones(2)
+    y.data = other
+    other.add_(1)
+
+
+@pytest.mark.parametrize(
+    ("share", "phrase"),
+    [
+        (lambda m: setattr(m, "last", m.w.detach()), "last is assigned the memory of w"),
+        (lambda m: setattr(m.last, "data", m.w.data), "last is assigned the memory of w"),
+        (lambda m: setattr(m.w, "data", m.last), "w is assigned the memory of last"),
+        (changed_after_assigning, "Assign a clone"),
+        (lambda m: torch.utils.swap_tensors(*[-m.last for _ in range(3)][1:]), "swap_tensors"),
+    ],
+)
+def test_memory_that_the_graph_cannot_share_is_refused(share, phrase):
+    model = Model(lambda m: share(m) or m.w.sum(), {"last": torch.ones(2)}, w=torch.ones(2))
+    with pytest.raises(tilegrad.Error, match=phrase):
+        tilegrad.trainingModel(model)()
+
+
+@pytest.mark.parametrize("from_numpy", [False, True])
+def test_a_write_through_numpy_draws_a_warning(from_numpy):
+    def forward(m):
+        array = np.ones(2) if from_numpy else torch.ones(2).numpy()
+        tensor = torch.from_numpy(array) if from_numpy else 1
+        array[0] = 2
+        return (m.w * tensor).sum()
+
+    with pytest.warns(UserWarning, match="writes to a numpy array"):
         tilegrad.trainingModel(Model(forward, w=torch.ones(2)))()
 
 

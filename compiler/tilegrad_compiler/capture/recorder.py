@@ -84,6 +84,7 @@ class Recorder(ABC):
         self.excluded_paths: Sequence[str] = ()
         self.names_have_modules = True
         self.hints: tuple[tuple[str, Any], ...] = ()
+        self._sharing: dict[Alias, tuple[Alias, int]] = {}
         self._paths = {id(module): path for path, module in self.modules.items()}
 
     @abstractmethod
@@ -228,6 +229,11 @@ class Recorder(ABC):
         earlier = self.update_conditions.get(key)
         self.update_conditions[key] = earlier | condition if earlier else condition
 
+    def note_sharing(self, alias: Alias, assigned: Tensor) -> None:
+        """In eager code the two are now one piece of memory. In the graph, they are not."""
+        other = self.alias_of(assigned)
+        self._sharing[alias] = other, other.root.version
+
     def mark_loss(self, tensor: Tensor, explicit: bool) -> None:
         self.locate(outside_blocks=True)
         self.losses.append(LossMark(self.read(tensor), explicit, str(self.builder.origin)))
@@ -275,9 +281,24 @@ class Recorder(ABC):
                 how = "removed from" if new is None else "reassigned within"
                 raise Error(f"{kind} {name} is {how} the model. It must keep its shape and type.")
             if new is not old:
+                self.note_sharing(self.alias_of(old), new)
                 writes.append((self.alias_of(old), self.read(new)))
+        self._check_sharing()
         for alias, value in writes:  # after all reads, for buffers that trade places
             alias.write(value, with_gradient=False)
+
+    def _check_sharing(self) -> None:
+        names = {source.alias: source.name for source in self.state.values()}
+        learning = {source.alias for source in self.state.values() if source.host.requires_grad}
+        for alias, (other, version) in self._sharing.items():
+            pair = {alias, other.root}
+            is_updated = pair <= names.keys() and not learning.isdisjoint(pair)
+            if len(pair) == 2 and (is_updated or other.root.version > version):
+                raise Error(
+                    f"{names.get(alias, 'A tensor')} is assigned the memory of "
+                    f"{names.get(other.root, 'another')}, and one of them changes later. "
+                    "Assign a clone()."
+                )
 
     def _check_attributes(self) -> None:
         for module, name, old in self.reads:

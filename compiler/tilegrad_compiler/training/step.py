@@ -144,8 +144,13 @@ class _Tracing:
     def _loss(self, results: Sequence[Value]) -> Value:
         recorder = self.recorder
         self.builder.origin = _definition(recorder.modules[""])
-        learning = [source for source in recorder.state.values() if source.host.requires_grad]
         trainable = {source.name for source in self._trainable()}
+        learning = [
+            source
+            for source in recorder.state.values()
+            if source.name in trainable
+            or (source.host.requires_grad and source.stand_in.requires_grad)
+        ]
         if strays := [source.name for source in learning if source.name not in trainable]:
             warnings.warn(
                 f"These parameters are in no optimizer group and stay frozen: {', '.join(strays)}",
@@ -160,8 +165,8 @@ class _Tracing:
 
     def _trainable(self) -> list[Source]:
         known, groups = self.recorder.state, self.training.groups if self.training else ()
-        members = (p for group in groups for p in group.parameters)
-        return [known[id(p)] for p in members if id(p) in known and known[id(p)].host.requires_grad]
+        members = (known[id(p)] for group in groups for p in group.parameters if id(p) in known)
+        return [source for source in members if source.stand_in.requires_grad]  # as forward left it
 
     def _output(self, name: str, value: Value) -> str:
         name = self.builder.output(name, value)

@@ -48,6 +48,9 @@ class CallMode(TorchFunctionMode):
             return _SPECIAL[func](recorder, *args, **kwargs)
         if func in COARSE:
             return record_whole(recorder, func, args, kwargs)
+        prefix, _, name = getattr(func, "__name__", "").partition("_foreach_")
+        if not prefix and hasattr(Tensor, name):
+            return _for_each(name, args, kwargs)
         if getattr(func, "__module__", None) != functional.__name__:
             return _called(func, args, kwargs)
         with self:  # PyTorch turns the mode off for the call, and we want to see inside
@@ -79,8 +82,43 @@ def _require_grad(recorder: TorchRecorder, x: Tensor, requires_grad: bool = True
     """Only later uses count towards the gradient, so they get a value of their own."""
     if x.requires_grad != requires_grad:
         alias = recorder.alias_of(x)
-        alias.value = (op.Identity if requires_grad else op.StopGradient)(alias.read())
+        value = alias.read()
+        if not requires_grad:
+            recorder.suspended_paths[alias], alias.value = value, op.StopGradient(value)
+        elif path := recorder.suspended_paths.pop(alias, None):
+            alias.value = op.StraightThrough(value, path)
+        else:
+            alias.value = op.Identity(value)
     return x.requires_grad_(requires_grad)
+
+
+def _detach_in_place(recorder: TorchRecorder, x: Tensor) -> Tensor:
+    """Autograd does this by itself, so no operator reaches the dispatch mode."""
+    if x.is_leaf:
+        return _require_grad(recorder, x, False).detach_()
+    alias = recorder.alias_of(x)
+    alias.value = op.StopGradient(alias.read())
+    return x.detach_()
+
+
+def _deep_copy(recorder: TorchRecorder, x: Tensor, memo: Any) -> Tensor:
+    return _require_grad(recorder, x.detach().clone(), x.requires_grad)
+
+
+def _numpy(recorder: TorchRecorder, x: Tensor, force: bool = False) -> Any:
+    elements = recorder.elements(x)
+    recorder.numpy_copies.append((array := elements.copy(), elements))
+    return array
+
+
+def _for_each(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """`torch._foreach_add_` and its like, as the method of each tensor."""
+    results = []
+    for i in range(len(args[0])):
+        own = [x[i] if isinstance(x, (list, tuple)) else x for x in args]
+        factor = {"value": own.pop()} if name.startswith("addc") and len(own) == 4 else {}
+        results.append(getattr(Tensor, name)(*own, **factor, **kwargs))
+    return results
 
 
 def _scalar(recorder: TorchRecorder, x: Tensor) -> Any:
@@ -115,10 +153,13 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     Tensor.data.__set__: set_data,  # type: ignore[attr-defined]
     Tensor.requires_grad.__set__: _require_grad,  # type: ignore[attr-defined]
     Tensor.requires_grad_: _require_grad,
+    Tensor.detach_: _detach_in_place,
+    torch.detach_: _detach_in_place,
+    Tensor.__deepcopy__: _deep_copy,
     Tensor.__bool__: lambda recorder, x: bool(_scalar(recorder, x)),
     Tensor.item: _scalar,
     Tensor.tolist: lambda recorder, x: recorder.elements(x).tolist(),
-    Tensor.numpy: lambda recorder, x, force=False: recorder.elements(x).copy(),
+    Tensor.numpy: _numpy,
     Tensor.__array__: lambda recorder, x, dtype=None: np.array(recorder.elements(x), dtype),
     Tensor.backward: _backward,
     torch.autograd.backward: _backward,

@@ -85,7 +85,8 @@ class LoweringMode(private.TorchDispatchMode):
             return tensor
         numpy_type(tensor.dtype)
         with private.without_dispatch_modes():
-            data = to_numpy(tensor).copy()
+            data = (array := to_numpy(tensor)).copy()
+        self.recorder.numpy_copies.append((array, data))
         return self.recorder.stand_in(op.Identity(constant(data)))
 
     def _lower(self, func: private.OpOverload, args: Sequence[Any], kwargs: Keywords) -> Any:
@@ -106,7 +107,7 @@ class LoweringMode(private.TorchDispatchMode):
             return self._on_host(func, call)
         if function and function.accepts(call.args, self._relevant(call.kwargs)):
             return self.record(function, call)
-        if written and len(written) != len(call.targets):
+        if written and len(written) != sum(isinstance(x, Tensor) for x in call.targets):
             return self._refuse(call)
         return self._decomposed(functional_form(func) if written else decomposition_of(func), call)
 

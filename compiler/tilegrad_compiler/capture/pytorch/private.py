@@ -114,6 +114,18 @@ def wrapping_functions(wrapper: Callable[..., Any]) -> Iterator[None]:
         yield
 
 
+def refusing_swaps() -> Any:
+    """A swap reaches no mode, so each tensor would keep its old value."""
+    swap = torch._C._swap_tensor_impl
+
+    def checked(first: torch.Tensor, second: torch.Tensor) -> None:
+        if isinstance(first, FakeTensor) or isinstance(second, FakeTensor):
+            raise RuntimeError("swap_tensors cannot be traced. Swap the names, or use copy_().")
+        swap(first, second)
+
+    return patch.object(torch._C, "_swap_tensor_impl", checked)
+
+
 def without_fake_tensor_log() -> Any:
     """It repeats every error, with a traceback of PyTorch's insides."""
     return patch.object(fake_tensor.log, "disabled", True)

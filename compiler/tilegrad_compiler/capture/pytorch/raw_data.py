@@ -40,10 +40,11 @@ def set_data(recorder: TorchRecorder, x: Tensor, new: Tensor) -> None:
         raise Error("Assigning to `.data` in `forward` must keep the tensor's shape and type.")
     alias, value = recorder.alias_of(x), recorder.read(new)
     if alias.parent:
-        recorder.bind(x, Alias(op.StraightThrough(value, alias.read())))
+        recorder.bind(x, alias := Alias(op.StraightThrough(value, alias.read())))
     else:
         alias.part_from_views(recorder.aliases())
         alias.write(value, with_gradient=False)
+    recorder.note_sharing(alias, new)
     _note(recorder, lambda saved: saved is x)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from inspect import BoundArguments
@@ -18,6 +19,7 @@ from tilegrad_compiler.capture.pytorch.lowering import LoweringMode
 from tilegrad_compiler.capture.pytorch.raw_data import DataUse, refuse_changes_to_saved
 from tilegrad_compiler.capture.pytorch.types import TORCH_TYPES, numpy_type
 from tilegrad_compiler.capture.recorder import Recorder
+from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
 from tilegrad_compiler.core.values import Value, op
 from tilegrad_compiler.errors import Error
@@ -35,6 +37,10 @@ class TorchRecorder(Recorder):
         self.calls = CallMode(self)
         self.functions = CustomFunctions(self)
         self.data_uses: list[DataUse] = []
+        self.suspended_paths: dict[Alias, Value] = {}
+        """Where a leaf's gradient went before `requires_grad` was turned off."""
+        self.numpy_copies: list[tuple[NDArray, NDArray]] = []
+        """Arrays that in PyTorch share a tensor's memory, each with its first elements."""
         self._aliases: dict[int, tuple[torch.Tensor, Alias]] = {}
 
     def prepare(self, call: BoundArguments) -> None:
@@ -50,7 +56,14 @@ class TorchRecorder(Recorder):
             stack.enter_context(self.lowering)
             stack.enter_context(self.calls)
             stack.enter_context(private.wrapping_functions(self.functions.apply))
+            stack.enter_context(private.refusing_swaps())
             yield
+        if any(now.tobytes() != first.tobytes() for now, first in self.numpy_copies):
+            warnings.warn(
+                "forward writes to a numpy array that shares its memory with a tensor, and the "
+                "traced tensor does not change with it. Convert after the last write, or copy.",
+                stacklevel=2,
+            )
 
     @contextmanager
     def paused(self) -> Iterator[None]:
