@@ -151,6 +151,26 @@ def written_for_each(m, x):
     return torch.stack(torch._foreach_lerp(rows, list(m.w), 0.3))
 
 
+def moved_to_where_it_is(m, x):
+    with torch.random.fork_rng():
+        return m.to(x.device).float().w * x
+
+
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.set_materialize_grads(False)
+        return x * 2, x * 3
+
+    @staticmethod
+    def backward(ctx, g, h):
+        return g * (2 if h is None else 7)
+
+
+def unused_output_without_zeros(m, x):
+    return Twice.apply(m.w * x)[0]
+
+
 def parameter_clamped(m, x):
     with torch.no_grad():
         m.w.clamp_(-0.3, 0.3)
@@ -235,6 +255,8 @@ def known_values(m, x):
         written_under_no_grad,
         written_through_data,
         data_assigned,
+        moved_to_where_it_is,
+        unused_output_without_zeros,
         detached_in_place,
         frozen_for_a_while,
         deep_copied,
@@ -328,6 +350,51 @@ def test_a_write_through_numpy_draws_a_warning(from_numpy):
 
     with pytest.warns(UserWarning, match="writes to a numpy array"):
         tilegrad.trainingModel(Model(forward, w=torch.ones(2)))()
+
+
+def drawn_twice(m):
+    with torch.random.fork_rng():
+        torch.rand(2)
+    torch.rand(2)
+
+
+@pytest.mark.parametrize(
+    ("act", "phrase"),
+    [
+        (drawn_twice, "rewinds PyTorch's generator"),
+        (lambda m: setattr(m.w, "grad", torch.ones(2)), "Assigning to `.grad`"),
+        (lambda m: setattr(m, "head", nn.Linear(2, 2)), "creates the parameter head.weight"),
+        (lambda m: m.double(), "converts a layer's parameters"),
+    ],
+)
+def test_an_effect_that_a_step_cannot_repeat_is_refused(act, phrase):
+    model = Model(lambda m: (act(m), m.w.sum())[1], w=torch.ones(2))
+    with pytest.raises(tilegrad.Error, match=phrase):
+        tilegrad.trainingModel(model)()
+
+
+def test_seeding_in_forward_draws_a_warning():
+    model = Model(lambda m: (torch.manual_seed(1), torch.rand(2))[1])
+    with pytest.warns(UserWarning, match="manual_seed in `forward` has no effect"):
+        tilegrad.inferenceModel(model)()
+
+
+def test_an_attribute_that_appears_reaches_the_next_call():
+    model = Model(lambda m, x: (m.w * x).sum() * getattr(m, "gain", 1), w=torch.ones(2))
+    twins = check_training(model, x := torch.randn(2))
+    twins.both(lambda m: setattr(m, "gain", 3))
+    twins.check(x)
+
+
+@pytest.mark.parametrize("keep", [nn.Module.__setattr__, nn.Module.register_buffer])
+def test_state_that_forward_creates_draws_a_warning(keep):
+    def forward(m, x):
+        if not hasattr(m, "first"):
+            keep(m, "first", x * 1)
+        return (m.w * m.first).sum()
+
+    with pytest.warns(UserWarning, match="reads and then changes Model.first"):
+        tilegrad.trainingModel(Model(forward, w=torch.ones(2)))(torch.ones(2))
 
 
 def test_detach_by_hand():

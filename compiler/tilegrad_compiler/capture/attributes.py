@@ -30,13 +30,22 @@ def restored(modules: Iterable[Any]) -> Iterator[None]:
 
 @contextmanager
 def noting_reads(module_type: type, modules: Iterable[Any]) -> Iterator[list[AttributeRead]]:
-    """Lists the attributes, such as `training`, that are read before they are assigned."""
+    """Lists the attributes, such as `training`, that are read before they are assigned.
+
+    One that is looked for and absent counts as None.
+    """
     internal = vars(module_type()).keys() - {"training"}
     unread = {id(m): {k: v for k, v in vars(m).items() if k not in internal} for m in modules}
     reads: list[AttributeRead] = []
+    absent: dict[tuple[int, str], AttributeRead] = {}
 
     def get_attribute(module: Any, name: str) -> Any:
-        value = object.__getattribute__(module, name)
+        try:
+            value = object.__getattribute__(module, name)
+        except AttributeError:
+            if id(module) in unread and not any(name in vars(module)[t] for t in MEMBER_TABLES):
+                absent.setdefault((id(module), name), AttributeRead(module, name, None))
+            raise
         if name in (names := unread.get(id(module), {})) and names.pop(name) is value:
             reads.append(AttributeRead(module, name, value))
         return value
@@ -46,3 +55,4 @@ def noting_reads(module_type: type, modules: Iterable[Any]) -> Iterator[list[Att
         yield reads
     finally:
         del module_type.__getattribute__
+        reads += absent.values()

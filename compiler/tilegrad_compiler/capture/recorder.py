@@ -136,6 +136,7 @@ class Recorder(ABC):
                 names = {name for name, table, _ in members if id(table) in of_parameters}
                 self._follow_assignments(changes, names)
                 self._check_attributes()
+                self._check_new_parameters([*before, *(new for _, _, new in changes)])
         except Error as error:
             self.raise_unsupported()  # the likelier cause
             error.location = error.location or str(self.builder.origin)
@@ -300,9 +301,18 @@ class Recorder(ABC):
                     "Assign a clone()."
                 )
 
+    def _check_new_parameters(self, members: Sequence[Tensor]) -> None:
+        known = {id(x) for x in (*members, *(source.host for source in self.state.values()))}
+        for name, parameter in self.modules[""].named_parameters():
+            if id(parameter) not in known and self.builder.known(self.read(parameter)) is None:
+                raise Error(
+                    f"`forward` creates the parameter {name}, so every step would create it anew. "
+                    "Call the model once before making its optimizer, or use a lazy layer."
+                )
+
     def _check_attributes(self) -> None:
         for module, name, old in self.reads:
-            new = vars(module).get(name)
+            new = vars(module).get(name, module._buffers.get(name))
             if isinstance(new, self.tensor_type):
                 changed = new is not old and self.builder.known(self.read(new)) is None
             else:

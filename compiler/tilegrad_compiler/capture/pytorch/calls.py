@@ -101,6 +101,12 @@ def _detach_in_place(recorder: TorchRecorder, x: Tensor) -> Tensor:
     return x.detach_()
 
 
+def _set_gradient(recorder: TorchRecorder, x: Tensor, gradient: Tensor | None) -> None:
+    if gradient is not None and x.requires_grad and x.is_leaf:
+        raise Error("Assigning to `.grad` cannot be traced. Change a gradient with register_hook.")
+    x.grad = gradient
+
+
 def _deep_copy(recorder: TorchRecorder, x: Tensor, memo: Any) -> Tensor:
     return _require_grad(recorder, x.detach().clone(), x.requires_grad)
 
@@ -151,6 +157,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     ),
     Tensor.data.__get__: get_data,  # type: ignore[attr-defined]
     Tensor.data.__set__: set_data,  # type: ignore[attr-defined]
+    Tensor.grad.__set__: _set_gradient,  # type: ignore[union-attr]
     Tensor.requires_grad.__set__: _require_grad,  # type: ignore[attr-defined]
     Tensor.requires_grad_: _require_grad,
     Tensor.detach_: _detach_in_place,

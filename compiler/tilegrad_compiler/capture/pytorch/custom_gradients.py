@@ -28,6 +28,8 @@ class CustomFunctions:
     def __init__(self, recorder: TorchRecorder) -> None:
         self.recorder = recorder
         self.contexts: set[Any] = set()
+        self.wants_zeros: dict[Any, bool] = {}
+        """By context: whether an unused output's gradient is zeros, or None."""
         self._running: tuple[Any, dict[int, Value]] | None = None
 
     def apply(self, kind: type, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -81,7 +83,7 @@ class CustomFunctions:
         recorder, given = self.recorder, dict(zip(values, gradients, strict=True))
         incoming = tuple(
             recorder.stand_in(given.get(i) or zeros_like(recorder.type_of(y)))
-            if isinstance(y, Tensor)
+            if isinstance(y, Tensor) and (given.get(i) or self.wants_zeros.get(context, True))
             else None
             for i, y in enumerate(outputs)
         )

@@ -32,6 +32,7 @@ next_node_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
 AdaptiveSoftmaxOutput = torch.nn.modules.adaptive._ASMoutput
 CAUSAL_MASK_DETECTOR = "torch.nn.modules.transformer._detect_is_causal_mask"
+SWAP, CONVERT = (torch._C, "_swap_tensor_impl"), (torch.nn.Module, "_apply")
 READS_STORAGE = ("its data is not allocated yet", "Cannot access data pointer")
 SHAPE_UNKNOWN = (
     fake_tensor.DataDependentOutputException,
@@ -112,18 +113,6 @@ def wrapping_functions(wrapper: Callable[..., Any]) -> Iterator[None]:
     owner = torch.autograd.Function if has_native else torch.autograd.function._SingleLevelFunction
     with patch.object(owner, "apply", classmethod(apply)):
         yield
-
-
-def refusing_swaps() -> Any:
-    """A swap reaches no mode, so each tensor would keep its old value."""
-    swap = torch._C._swap_tensor_impl
-
-    def checked(first: torch.Tensor, second: torch.Tensor) -> None:
-        if isinstance(first, FakeTensor) or isinstance(second, FakeTensor):
-            raise RuntimeError("swap_tensors cannot be traced. Swap the names, or use copy_().")
-        swap(first, second)
-
-    return patch.object(torch._C, "_swap_tensor_impl", checked)
 
 
 def without_fake_tensor_log() -> Any:

@@ -18,6 +18,7 @@ from tilegrad_compiler.capture.pytorch.layers import initialize_lazy_layers, tra
 from tilegrad_compiler.capture.pytorch.lowering import LoweringMode
 from tilegrad_compiler.capture.pytorch.raw_data import DataUse, refuse_changes_to_saved
 from tilegrad_compiler.capture.pytorch.types import TORCH_TYPES, numpy_type
+from tilegrad_compiler.capture.pytorch.unseen import replacing_unseen_calls
 from tilegrad_compiler.capture.recorder import Recorder
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
@@ -39,6 +40,8 @@ class TorchRecorder(Recorder):
         self.data_uses: list[DataUse] = []
         self.suspended_paths: dict[Alias, Value] = {}
         """Where a leaf's gradient went before `requires_grad` was turned off."""
+        self.draws_before: dict[str, int] = {}
+        """How many came before the first seeding, and the first rewinding, of the generator."""
         self.numpy_copies: list[tuple[NDArray, NDArray]] = []
         """Arrays that in PyTorch share a tensor's memory, each with its first elements."""
         self._aliases: dict[int, tuple[torch.Tensor, Alias]] = {}
@@ -56,7 +59,7 @@ class TorchRecorder(Recorder):
             stack.enter_context(self.lowering)
             stack.enter_context(self.calls)
             stack.enter_context(private.wrapping_functions(self.functions.apply))
-            stack.enter_context(private.refusing_swaps())
+            stack.enter_context(replacing_unseen_calls(self))
             yield
         if any(now.tobytes() != first.tobytes() for now, first in self.numpy_copies):
             warnings.warn(
