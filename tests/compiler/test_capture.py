@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -379,11 +380,47 @@ def test_seeding_in_forward_draws_a_warning():
         tilegrad.inferenceModel(model)()
 
 
-def test_an_attribute_that_appears_reaches_the_next_call():
-    model = Model(lambda m, x: (m.w * x).sum() * getattr(m, "gain", 1), w=torch.ones(2))
-    twins = check_training(model, x := torch.randn(2))
-    twins.both(lambda m: setattr(m, "gain", 3))
+class Configured(nn.Module):
+    of_the_class = 1
+
+    def __init__(self):
+        super().__init__()
+        self.w, self.squash = nn.Parameter(torch.ones(2)), nn.Tanh()
+        self.config = SimpleNamespace(beta=1.0, parts={"kl": 1.0, "other": 0}, steps=0)
+        self.gains, self.shares, self.log = [1.0], {0: 1.0}, []
+
+    def forward(self, x):
+        self.log.append(None)
+        factor = self.config.beta * self.config.parts["kl"] * sum(self.gains) * self.shares[0]
+        return self.squash(self.w * x).sum() * factor * self.of_the_class * getattr(self, "new", 1)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda m: setattr(m, "new", 3),
+        lambda m: setattr(m, "of_the_class", 3),
+        lambda m: setattr(m.squash, "forward", torch.sin),
+        lambda m: setattr(m.config, "beta", 3.0),
+        lambda m: m.config.parts.update(kl=3.0),
+        lambda m: m.shares.update({0: 3.0}),
+        lambda m: m.gains.append(3.0),
+    ],
+)
+def test_an_edit_to_what_forward_reads_reaches_the_next_call(edit):
+    twins = check_training(Configured(), x := torch.randn(2))
+    twins.both(edit)
     twins.check(x)
+
+
+def test_an_edit_beside_what_forward_reads_compiles_nothing():
+    step = tilegrad.trainingModel(model := Configured())
+    step(x := torch.randn(2))
+    model.config.steps += 1
+    model.config.parts["other"] += 1
+    model.log.clear()
+    step(x)
+    assert not model.log
 
 
 @pytest.mark.parametrize("keep", [nn.Module.__setattr__, nn.Module.register_buffer])

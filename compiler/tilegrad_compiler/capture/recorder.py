@@ -18,7 +18,7 @@ import onnx_ir as ir
 
 from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.capture.aliases import Alias, lasting
-from tilegrad_compiler.capture.attributes import AttributeRead, noting_reads, restored
+from tilegrad_compiler.capture.attributes import Read, noting_reads, restored
 from tilegrad_compiler.capture.origins import current_origin
 from tilegrad_compiler.capture.validation import harmless_answer
 from tilegrad_compiler.core.dtypes import BOOL, NDArray
@@ -73,7 +73,7 @@ class Recorder(ABC):
         """Parameters, buffers and every other host tensor that was used, by identity."""
         self.losses: list[LossMark] = []
         self.hooks: dict[Value, dict[Any, Callable[[Tensor], Tensor | None]]] = {}
-        self.reads: list[AttributeRead] = []
+        self.reads: list[Read] = []
         self.unsupported: dict[str, str] = {}
         self.checks: list[Value] = []
         """Values that a step must compute, because doing so fails if a condition is broken."""
@@ -311,8 +311,8 @@ class Recorder(ABC):
                 )
 
     def _check_attributes(self) -> None:
-        for module, name, old in self.reads:
-            new = vars(module).get(name, module._buffers.get(name))
+        for table, name, old, module in self.reads:
+            new = old if module is None else table.get(name, module._buffers.get(name))
             if isinstance(new, self.tensor_type):
                 changed = new is not old and self.builder.known(self.read(new)) is None
             else:

@@ -10,7 +10,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from tilegrad_compiler.autodiff.walk import downstream
-from tilegrad_compiler.capture.attributes import AttributeRead
+from tilegrad_compiler.capture.attributes import Read
 from tilegrad_compiler.capture.recorder import Recorder, Source
 from tilegrad_compiler.capture.trees import Tree, flatten, tensor_names, unflatten
 from tilegrad_compiler.core.dtypes import FLOAT32
@@ -70,7 +70,7 @@ class TracedStep:
     """The output for each anchor."""
     updated_anchors: dict[str, str] = field(default_factory=dict)
     """Outputs that are a weight after its update, and that weight."""
-    reads: list[AttributeRead] = field(default_factory=list)
+    reads: list[Read] = field(default_factory=list)
     reads_strides: bool = False
     """Whether it is right only for tensors that lie in storage as new ones do."""
 

@@ -7,10 +7,7 @@ from typing import Any
 
 from tilegrad.backends._native import Watch
 from tilegrad.frontends.interface import Tensor
-from tilegrad_compiler.capture.attributes import AttributeRead
-from tilegrad_compiler.capture.trees import Constant
-
-_PLAIN = (bool, int, float, str)
+from tilegrad_compiler.capture.attributes import Read
 
 
 def traits(tensors: Sequence[Tensor]) -> list[Any]:
@@ -21,9 +18,9 @@ def traits(tensors: Sequence[Tensor]) -> list[Any]:
 class TraceWatch:
     """The attributes that a trace read, and the traits of the model's tensors."""
 
-    def __init__(self, reads: Sequence[AttributeRead], tensors: list[Tensor]) -> None:
+    def __init__(self, reads: Sequence[Read], tensors: list[Tensor]) -> None:
         self._reads, self._tensors, self._traits = reads, tensors, traits(tensors)
-        self._tables = list({id(read.module): vars(read.module) for read in reads}.values())
+        self._tables = list({id(read.table): read.table for read in reads}.values())
         self._untouched = self._watch()
 
     def holds(self) -> bool:
@@ -31,16 +28,10 @@ class TraceWatch:
             return True
         if traits(self._tensors) != self._traits:
             return False
-        if not all(_same(vars(module).get(name), old) for module, name, old in self._reads):
+        if not all(read.holds() for read in self._reads):
             return False
         self._untouched = self._watch()
         return True
 
     def _watch(self) -> Watch:
         return Watch(self._tables, self._tensors, ["requires_grad", "_backward_hooks"])
-
-
-def _same(new: Any, old: Any) -> bool:
-    if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
-        return all(map(_same, new, old))
-    return new is old or (isinstance(old, _PLAIN) and Constant(new) == Constant(old))
