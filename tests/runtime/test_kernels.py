@@ -104,6 +104,9 @@ def reduce_sum(random):
 def gemm(random):
     (rows, depth, columns), flips = ints(random, 1, 49, 3), ints(random, 0, 2, 2)
     columns = int(random.choice([columns, 32]))
+    if random.integers(2):  # a few rows times a large weight
+        rows, depth, columns = rows + 11, depth + 85, int(random.integers(256, 350))
+        flips = flips[0], 1
     shapes = [(rows, depth)[:: 1 - 2 * flips[0]], (depth, columns)[:: 1 - 2 * flips[1]], (columns,)]
     arrays = [floats(random, *shape) for shape in shapes[: random.integers(2, 4)]]
     return arrays, {"transA": bool(flips[0]), "transB": bool(flips[1])}

@@ -1,23 +1,55 @@
-// Gemm, for matrices so small that onnxruntime's would mostly be getting ready.
+// Gemm, where onnxruntime's would mostly be getting ready: for small matrices, and for a few rows
+// times a transposed weight, which it would pack anew in every step.
 
 #include "products.h"
 
 namespace tilegrad {
 namespace {
 
+constexpr Index kColumnsPerTask = 48, kWorthThreads = 1 << 18;  // the second in multiplications
+
+struct Product {
+  Strided a, b;
+  Index rows, columns, depth;
+  const float* bias;
+  float* result;
+};
+
+void directly(const Product& p) {
+  const Packed b(scratch<Packed>(Packed::size(p.depth, p.columns)), p.b, p.depth, p.columns);
+  multiply(p.a, b, p.rows, p.columns, p.depth, p.result, p.columns, {p.bias, 0, 1});
+}
+
+// The transposed product, in which the large operand is read from where it lies.
+void turned_over(Call& call, const Product& p) {
+  const Packed a(scratch<Packed>(Packed::size(p.depth, p.rows)), p.a.transposed(), p.depth, p.rows);
+  call.parallel(ceil_div(p.columns, kColumnsPerTask), [&](Index task) {
+    const Index first = task * kColumnsPerTask, step = round_up(p.rows, kLanes);
+    const Index count = std::min(kColumnsPerTask, p.columns - first);
+    float *sums = scratch<Product>(count * step), *result = p.result + first;
+    multiply(p.b.transposed().from(first, 0), a, count, p.rows, p.depth, sums, step);
+    transpose(sums, step, count, p.rows, result, p.columns, count);
+    for (Index i = 0; p.bias && i < p.rows; ++i) {
+      for (Index j = 0; j < count; ++j) result[i * p.columns + j] += p.bias[first + j];
+    }
+  });
+}
+
 void small_gemm(Call& call, bool flips_a, bool flips_b) {
   const Tensor &first = call.input(0), &second = call.input(1);
   require(first.shape.size() == 2 && second.shape.size() == 2, "both operands must be matrices");
   const Index rows = first.shape[flips_a], columns = second.shape[!flips_b];
   const Index depth = first.shape[!flips_a];
-  Strided a{first.as<float>(rows * depth), first.shape[1], 1};
-  Strided b{second.as<float>(depth * columns), second.shape[1], 1};
-  if (flips_a) a = a.transposed();
-  if (flips_b) b = b.transposed();
-  const float* bias = call.input_count() > 2 ? call.input(2).as<float>(columns) : nullptr;
-  float* result = call.output<float>(0, {rows, columns});
-  const Packed right(scratch<Packed>(Packed::size(depth, columns)), b, depth, columns);
-  multiply(a, right, rows, columns, depth, result, columns, {bias, 0, 1});
+  const Strided a{first.as<float>(rows * depth), first.shape[1], 1};
+  const Strided b{second.as<float>(depth * columns), second.shape[1], 1};
+  const Product product{flips_a ? a.transposed() : a,
+                        flips_b ? b.transposed() : b,
+                        rows,
+                        columns,
+                        depth,
+                        call.input_count() > 2 ? call.input(2).as<float>(columns) : nullptr,
+                        call.output<float>(0, {rows, columns})};
+  rows * columns * depth > kWorthThreads ? turned_over(call, product) : directly(product);
 }
 
 Kernel make(const Attributes& attributes) {

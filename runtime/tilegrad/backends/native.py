@@ -84,8 +84,10 @@ def _convolution(
 @_native("Gemm")
 def _gemm(step: Step, a: Value, b: Value, bias: Value | None = None, **flips: bool) -> Form | None:
     rows, columns = fixed_shape(step.outputs[0].shape)
-    padded = (rows + -rows % 16) * (columns + -columns % 16) * fixed(a.size) // rows
-    if padded > _SMALL_PRODUCT or (bias and bias.shape not in ((columns,), (1, columns))):
+    depth = fixed(a.size) // rows
+    is_small = (rows + -rows % 16) * (columns + -columns % 16) * depth <= _SMALL_PRODUCT
+    is_thin = flips.get("transB") and 12 <= rows <= 256 <= columns and depth <= 4096
+    if not (is_small or is_thin) or (bias and bias.shape not in ((columns,), (1, columns))):
         return None
     return Form("SmallGemm", [a, b, bias], flips)
 
