@@ -434,6 +434,27 @@ def test_state_that_forward_creates_draws_a_warning(keep):
         tilegrad.trainingModel(Model(forward, w=torch.ones(2)))(torch.ones(2))
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda m, x: m.linear(x),
+        lambda m, x: m.linear(x.transpose(0, 1)),
+        lambda m, x: m.gru(x)[0],
+        lambda m, x: m.gru(x)[1],
+        lambda m, x: F.pad(m.linear(x), (1, -1)),
+        lambda m, x: F.dropout(m.linear(x)[0], 0.0),
+        lambda m, x: F.scaled_dot_product_attention(m.linear(x), x, x),
+        lambda m, x: F.cross_entropy(m.linear(x), torch.ones(2, 3).long(), reduction="none"),
+    ],
+)
+def test_the_result_of_a_coarse_call_can_be_written_to(layer):
+    def forward(m, x):
+        return layer(m, x).sub_(0.1).relu_().square().sum()
+
+    model = Model(forward, linear=nn.Linear(3, 3), gru=nn.GRU(3, 2, batch_first=True))
+    check_training(model, torch.randn(2, 4, 3))
+
+
 def test_detach_by_hand():
     model = Model(lambda m: m.w * m.w.detach(), w=torch.tensor(3.0))
     tilegrad.trainingModel(model, optimizer=sgd(model.parameters()))()

@@ -85,12 +85,17 @@ def record_whole(
     args = [*args, *(kwargs.pop(p) for p in parameters.split()[len(args) :] if p in kwargs)]
     recorder.locate()
     with recorder.paused():
-        result = fake(func, *args, **kwargs)
+        result = recorder.each_tensor(fake(func, *args, **kwargs), partial(_no_view, args))
     if torch.is_autocast_enabled("cpu"):  # the casts happen below the function mode
         cast = partial(_as_float, (result[0] if isinstance(result, tuple) else result).dtype)
         args, kwargs = recorder.each_tensor((args, kwargs), cast)
     with recorder.paused():
         return recorder.lowering.record(FUNCTIONS[name], Call(name, args, kwargs, lambda: result))
+
+
+def _no_view(args: Sequence[Any], y: Tensor) -> Tensor:
+    """At a write to a view, autograd would look for its base, which was not recorded."""
+    return y.clone() if private.is_view(y) and not any(y is x for x in args) else y
 
 
 def _as_float(dtype: torch.dtype, x: Tensor) -> Tensor:

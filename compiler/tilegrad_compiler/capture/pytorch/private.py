@@ -65,6 +65,10 @@ def mark_as_parameter(fake: torch.Tensor) -> None:
     fake._is_param = True
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
 def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
 
