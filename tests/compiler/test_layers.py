@@ -145,3 +145,8 @@ def test_a_frozen_backbone_gets_no_backward_nodes():
     assert "# backward body.0" not in stages["backward"]
     assert "optimizer.body.0" not in stages["update"]
     assert torch.equal(backbone[0].weight, frozen)
+
+
+def test_a_layer_norm_of_one_element_with_only_a_bias():
+    model = Model(lambda m, x: F.layer_norm(x, (1,), None, m.bias).sum(), bias=torch.ones(1))
+    check_training(model, torch.randn(3, 1))

@@ -132,7 +132,8 @@ def _normalization(
     if sizes is None or (bias.shape != scale.shape and bias.size != 1):
         return None
     attributes = {"sizes": sizes, "epsilon": epsilon, "statistics": step.outputs[1].shape}
-    return Form("Normalization", [x, scale, _Expanded(bias, scale)], attributes | {"rectifies": 0})
+    bias = bias if bias.shape == scale.shape else _Expanded(bias, scale)
+    return Form("Normalization", [x, scale, bias], attributes | {"rectifies": 0})
 
 
 @_native("NormBackward")
@@ -199,7 +200,7 @@ def _recurrence_grad(
 
 
 class _Expanded(Value):
-    """An operand that is broadcast only once the kernel is really used."""
+    """A single element that is broadcast only once the kernel is really used."""
 
     def __init__(self, source: Value, like: Value) -> None:
         super().__init__(like.shape, source.dtype)
@@ -223,7 +224,7 @@ def use_native_kernels(graph: ir.Graph) -> None:
         for x in filter(None, form.inputs):
             if isinstance(x, _Expanded):
                 with interpreting(builder):
-                    x = x.source.expand(*x.shape)
+                    x = x.source.reshape().expand(*x.shape)
             inputs.append(
                 saved[x.outputs] if isinstance(x, Saved) else moved.get(x) or builder.lift(x)
             )
