@@ -74,6 +74,16 @@ def test_it_names_the_layer_whose_output_differs():
         tilegrad.verify(model, *batch())
 
 
+def test_a_rounding_error_that_flips_a_relu_is_no_difference():
+    class Rounded(nn.Module):
+        def forward(self, x):
+            return x + 1e-9 * tilegrad.isRunningOnIpu()
+
+    body = nn.Sequential(Rounded(), nn.ReLU())
+    model = Model(lambda m: m.body(m.w).sum(), body=body, w=torch.tensor([0.0, 1.0]))
+    assert tilegrad.verify(model).errors["the gradient of w"] == 0
+
+
 def test_it_finds_a_wrong_gradient_rule(monkeypatch):
     monkeypatch.setattr(OPERATORS["Tanh"], "gradient", lambda g, y, x: [lambda: g])
     with pytest.raises(tilegrad.MismatchError) as caught:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial, wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from tilegrad_compiler.capture.active import noting_losses
 from tilegrad_compiler.capture.trees import flatten
 from tilegrad_compiler.core.dtypes import FLOAT32, FLOAT64, FLOATS, NDArray, float_limits
 from tilegrad_compiler.errors import Error, NoLossError
+
+if TYPE_CHECKING:
+    from tilegrad_compiler.training.step import LossPlace
 
 
 class MismatchError(Error, AssertionError):
@@ -121,10 +124,15 @@ class _Trial:
         tolerance = max(float(float_limits(dtype).eps) for dtype in floats) ** (1 / 3)
         errors = dict((*self._probed_errors(compiled, expected), *self._state_errors(tolerance)))
         differing = [what for what, error in errors.items() if not error <= tolerance]
+        if differing and all(map(is_gradient, differing)):  # rounding may have flipped a ReLU
+            guided = self._new_side()
+            guided.probes.guide = self._arrays(compiled.probes.seen)
+            self._step_eagerly(guided, call, place)
+            again = dict(self._probed_errors(compiled, self._arrays(guided.probes.seen)))
+            errors |= {k: again[k] for k in differing if again.get(k, math.inf) <= tolerance}
+            differing = [k for k in differing if not errors[k] <= tolerance]
         if differing:  # a deep model may be that sensitive to rounding, in eager code too
-            losses = self._forward(shaken := self._shaken(), call)
-            if place:
-                losses[place.is_result][place.position].backward()
+            self._step_eagerly(shaken := self._shaken(), call, place)
             spread = {k: e for k, e in self._probed_errors(shaken, expected) if math.isfinite(e)}
             differing = [k for k in differing if not errors[k] <= tolerance + 3 * spread.get(k, 0)]
         # Inner tensors only locate a difference: a sort may order ties freely, for instance.
@@ -139,6 +147,11 @@ class _Trial:
         with noting_losses() as marks, self._frontend.library.enable_grad():
             flatten(side.model(*args, **kwargs), self._frontend.library.Tensor, results)
         return marks, results
+
+    def _step_eagerly(self, side: _Side, call: Any, place: LossPlace | None) -> None:
+        losses = self._forward(side, call)
+        if place:
+            losses[place.is_result][place.position].backward()
 
     def _shaken(self) -> _Side:
         """A copy whose weights are off in their last bits."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from tilegrad.frontends.interface import Frontend, Tensor
 from tilegrad_compiler.capture.trees import flatten
+from tilegrad_compiler.core.dtypes import NDArray
 
 
 class Probes:
@@ -20,6 +22,8 @@ class Probes:
         """By description, in the order of computing."""
         self.inner: set[str] = set()
         """Those that are neither the model's results nor its weights' gradients."""
+        self.guide: Mapping[str, NDArray] = {}
+        """Outputs whose elements an eager run takes over, without autograd's knowledge."""
         for path, module in model.named_modules():
             name = f"{path or 'the model'} ({type(module).__name__})"
             module.register_forward_hook(partial(self._after_layer, name, bool(path)))
@@ -37,6 +41,8 @@ class Probes:
             what = "the output" if self._calls[name] == 1 else f"output {self._calls[name]}"
             output, gradient = f"{what} of {name}", f"the gradient at {what} of {name}"
             self.inner.update([gradient, output] if is_inner else [gradient])
+            if (given := self.guide.get(output)) is not None and given.shape == tensor.shape:
+                self._frontend.to_numpy(tensor)[...] = given
             self._note(output, tensor)
             if tensor.requires_grad and not tensor.is_leaf:
                 tensor.register_hook(partial(self._note, gradient))
