@@ -33,9 +33,5 @@ PYBIND11_MODULE(_native, module) {
   pybind11::class_<Buffers>(module, "Buffers")
       .def(pybind11::init<list>())
       .def("fill", &Buffers::fill);
-  pybind11::class_<Watch>(module, "Watch")
-      .def(pybind11::init<list, list, list>(), arg("containers"), arg("tensors") = list(),
-           arg("fields") = list())
-      .def("sees_tensors", &Watch::sees_tensors)
-      .def("holds", &Watch::holds);
+  module.def("watch", watch, arg("containers"), arg("tensors") = list(), arg("fields") = list());
 }

@@ -169,6 +169,7 @@ def seeded(**attributes):
 
 MAKERS = {
     "ConvGradWeight": conv_grad_weight,
+    "Equal": lambda random: ([random.integers(3, size=ints(random, 1, 40, 2)), np.array(1)], {}),
     "Gather": gather,
     "GatherGrad": gather_grad,
     "Gemm": gemm,

@@ -18,7 +18,7 @@ struct Rows {
     }
   }
 
-  Shape shape;
+  const Shape& shape;
   Index count, classes;
   const float* logits;
   const Index* labels;
@@ -60,12 +60,21 @@ void cross_entropy_grad(Call& call, Index ignored) {
   });
 }
 
+// Finds those labels.
+void equals_integer(Call& call) {
+  const Tensor& input = call.input(0);
+  const Index count = input.size(), *x = input.as<Index>(count), y = *call.input(1).as<Index>(1);
+  bool* result = call.output<bool>(0, input.shape);
+  for (Index i = 0; i < count; ++i) result[i] = x[i] == y;
+}
+
 template <void (*Compute)(Call&, Index)>
 Kernel make(const Attributes& attributes) {
   return [ignored = attributes.integer("ignored")](Call& call) { Compute(call, ignored); };
 }
 
 const Operator kOperators[] = {
+    {"EqualsInteger", {Type::kBool}, [](const Attributes&) { return Kernel(equals_integer); }},
     {"CrossEntropy", {Type::kFloat}, make<cross_entropy>},
     {"CrossEntropyGrad", {Type::kFloat}, make<cross_entropy_grad>},
 };

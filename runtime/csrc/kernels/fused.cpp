@@ -131,8 +131,8 @@ struct Fused {
     }
   }
 
-  std::vector<Slot> slots_of(Call& call) const {
-    std::vector<Slot> slots(inners.size() + program.size() / kWords);
+  void find_slots(Call& call) {
+    slots.resize(inners.size() + program.size() / kWords);
     for (size_t i = 0; i < inners.size(); ++i) {
       const Tensor& operand = call.input(i);
       require((slots[i].count = operand.size()) > 0, "an operand is empty");
@@ -150,11 +150,10 @@ struct Fused {
         slot.booleans = call.output<uint8_t>(output, shape);
       if (output >= 0 && program[i] >= kPredicates) slot.floats = call.output<float>(output, shape);
     }
-    return slots;
   }
 
-  void operator()(Call& call) const {
-    const std::vector<Slot> slots = slots_of(call);
+  void operator()(Call& call) {
+    find_slots(call);
     const Index size = product(shape), operands = inners.size(), values = slots.size();
     call.in_ranges(size, 1, [&](Index begin, Index end) {
       float* blocks = scratch<Fused>(values * kBlock);
@@ -183,6 +182,7 @@ struct Fused {
   }
 
   Shape shape, inners, program;
+  std::vector<Slot> slots;
 };
 
 const Operator kOperator{

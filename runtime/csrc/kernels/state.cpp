@@ -1,6 +1,7 @@
 // The kernels that write to state in place. Each takes a Barrier's token first and gives one of
 // its own, because onnxruntime keeps no order but that of data.
 
+#include <array>
 #include <cmath>
 #include <cstring>
 
@@ -19,15 +20,11 @@ struct Update {
     weight = call.input(1).as<float>(size);
     gradient = call.input(2).as<float>(size);
     float& count = *call.input(3).as<float>(1);
-    settings.reserve(hyperparameters);
-    for (size_t i = 4; i < call.input_count(); ++i) {
-      if (i < 4 + hyperparameters) {
-        settings.push_back(*call.input(i).as<double>(1));
-      } else {
-        moments.push_back(call.input(i).as<float>(size));
-      }
+    for (size_t i = 0; i < hyperparameters; ++i) settings.at(i) = *call.input(4 + i).as<double>(1);
+    moment_count = call.input_count() - 4 - hyperparameters;
+    for (size_t i = 0; i < moment_count; ++i) {
+      moments.at(i) = call.input(4 + hyperparameters + i).as<float>(size);
     }
-    require(settings.size() == hyperparameters, "a hyper-parameter is missing");
     give_token(call);
     step = count += 1;
   }
@@ -52,8 +49,9 @@ struct Update {
   Index size;
   float *weight, *gradient;
   double step;
-  std::vector<double> settings;
-  std::vector<float*> moments;
+  std::array<double, 5> settings;
+  std::array<float*, 3> moments;
+  size_t moment_count;
 };
 
 // Turns a run-time flag into a type, which keeps branches out of the loop.
@@ -66,7 +64,7 @@ Kernel sgd(const Attributes& attributes) {
   return [nesterov = attributes.integer("nesterov")](Call& call) {
     const Update update(call, 4);
     const float rate = update.settings[0], decay = update.settings[1];
-    if (update.moments.empty()) {
+    if (update.moment_count == 0) {
       return update.each(decay, [=](Index, float w, float g) { return w - rate * g; });
     }
     const float momentum = update.settings[2], gain = update.step > 1 ? 1 - update.settings[3] : 1;
@@ -83,15 +81,16 @@ Kernel sgd(const Attributes& attributes) {
 Kernel adam(const Attributes& attributes) {
   return [decoupled = attributes.integer("decoupled")](Call& call) {
     const Update update(call, 5);
-    require(update.moments.size() >= 2, "a moment is missing");
+    require(update.moment_count >= 2, "a moment is missing");
     const double rate = update.settings[0], decay = update.settings[1];
     const double beta1 = update.settings[2], beta2 = update.settings[3];
     const float shrink = decoupled ? 1 - rate * decay : 1, epsilon = update.settings[4];
     const float keep1 = beta1, take1 = 1 - beta1, keep2 = beta2, take2 = 1 - beta2;
     const float size = rate / (1 - std::pow(beta1, update.step));
     const float correction = 1 / std::sqrt(1 - std::pow(beta2, update.step));
-    float *mean = update.moments[0], *square = update.moments[1], *peak = update.moments.back();
-    with_flag(update.moments.size() > 2, [&](auto amsgrad) {
+    float *mean = update.moments[0], *square = update.moments[1],
+          *peak = update.moments[update.moment_count - 1];
+    with_flag(update.moment_count > 2, [&](auto amsgrad) {
       update.each(decoupled ? 0 : decay, [=](Index i, float w, float g) {
         const float m = mean[i] = keep1 * mean[i] + take1 * g;
         float v = square[i] = keep2 * square[i] + take2 * (g * g);
@@ -105,13 +104,13 @@ Kernel adam(const Attributes& attributes) {
 Kernel rms_prop(const Attributes& attributes) {
   return [centered = size_t{attributes.integer("centered") != 0}](Call& call) {
     const Update update(call, 5);
-    require(update.moments.size() > centered, "a moment is missing");
+    require(update.moment_count > centered, "a moment is missing");
     const float rate = update.settings[0], keep = update.settings[2], take = 1 - update.settings[2];
     const float epsilon = update.settings[3], momentum = update.settings[4];
     float *square = update.moments[0], *mean = update.moments[centered];
-    float* velocity = update.moments.back();
+    float* velocity = update.moments[update.moment_count - 1];
     with_flag(centered, [&](auto has_mean) {
-      with_flag(update.moments.size() > 1 + centered, [&](auto has_velocity) {
+      with_flag(update.moment_count > 1 + centered, [&](auto has_velocity) {
         update.each(update.settings[1], [=](Index i, float w, float g) {
           float variance = square[i] = keep * square[i] + take * (g * g);
           if (has_mean) {

@@ -98,8 +98,6 @@ class Watch {
     }
   }
 
-  bool sees_tensors() const { return sees_tensors_; }
-
   bool holds() const { return sees_tensors_ && all(contents_) && all(layouts_) && all(fields_); }
 
  private:
@@ -116,5 +114,24 @@ class Watch {
   std::vector<Field> fields_;
   bool sees_tensors_ = true;
 };
+
+// A bare C function, since pybind11's dispatch would cost more than most watches do.
+inline pybind11::object watch(const pybind11::list& containers, const pybind11::list& tensors,
+                              const pybind11::list& fields) {
+  static PyMethodDef definition{
+      "holds",
+      [](PyObject* capsule, PyObject*) -> PyObject* {
+        try {
+          return PyBool_FromLong(
+              static_cast<Watch*>(PyCapsule_GetPointer(capsule, nullptr))->holds());
+        } catch (pybind11::error_already_set& error) {
+          return error.restore(), nullptr;
+        }
+      },
+      METH_NOARGS, nullptr};
+  const pybind11::capsule owner(new Watch(containers, tensors, fields),
+                                [](void* made) { delete static_cast<Watch*>(made); });
+  return pybind11::reinterpret_steal<pybind11::object>(PyCFunction_New(&definition, owner.ptr()));
+}
 
 }  // namespace tilegrad

@@ -20,14 +20,9 @@ class Buffers:
     def fill(self, tensors: list[Any]) -> bool:
         """False unless DLPack shows every tensor as contiguous, and of its array's size."""
 
-class Watch:
-    """Lists and dicts, and tensors' addresses, layouts and named fields, as they are now."""
-
-    def __init__(
-        self, containers: list[Any], tensors: list[Any] = ..., fields: list[str] = ...
-    ) -> None: ...
-    def sees_tensors(self) -> bool:
-        """Whether DLPack shows all the tensors. If not, the watch never holds."""
-
-    def holds(self) -> bool:
-        """Whether all is unchanged, down to the very objects."""
+def watch(
+    containers: list[Any], tensors: list[Any] = ..., fields: list[str] = ...
+) -> Callable[[], bool]:
+    """A test of whether lists and dicts, and tensors' addresses, layouts and named fields, are
+    unchanged, down to the very objects. It never passes unless DLPack shows all the tensors.
+    """

@@ -52,7 +52,11 @@ def native_form(step: Step) -> Form | None:
         NATIVE.get(step.operator.name),
         list(filter(None, (*step.inputs, *step.outputs))),
     )
-    if chooser is None or step.outputs[0].dtype != FLOAT32:
+    if chooser is None:
+        return None
+    if chooser is _equal:  # the only one that gives no floats
+        return _equal(step, *step.inputs)
+    if step.outputs[0].dtype != FLOAT32:
         return None
     if not all(x.dtype in (FLOAT32, INT64) and isinstance(x.size, int) and x.size for x in values):
         return None
@@ -90,6 +94,15 @@ def _gemm(step: Step, a: Value, b: Value, bias: Value | None = None, **flips: bo
     if not (is_small or is_thin) or (bias and bias.shape not in ((columns,), (1, columns))):
         return None
     return Form("SmallGemm", [a, b, bias], flips)
+
+
+@_native("Equal")
+def _equal(step: Step, x: Value, y: Value) -> Form | None:
+    """Labels against the ignored one, so that a small classifier is one bundle."""
+    is_small = isinstance(x.size, int) and 0 < x.size <= SMALL
+    return (
+        Form("EqualsInteger", [x, y], {}) if is_small and y.dtype == INT64 and not y.ndim else None
+    )
 
 
 @_native("Gather")

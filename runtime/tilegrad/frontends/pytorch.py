@@ -40,6 +40,8 @@ class Loss(torch.Tensor):
 
 class PyTorch(Frontend):
     library = torch
+    mark_written = staticmethod(private.bump_versions)
+    note_step = staticmethod(private.note_step)
 
     def recorder(self, model: torch.nn.Module) -> TorchRecorder:
         return TorchRecorder(model)
@@ -74,9 +76,6 @@ class PyTorch(Frontend):
     def global_hooks(self) -> list[dict[Any, Any]]:
         return private.global_module_hooks()
 
-    def mark_written(self, tensors: list[torch.Tensor]) -> None:
-        private.bump_versions(tensors)
-
     @contextmanager
     def outside_trace(self) -> Iterator[None]:
         with private.without_function_modes(), private.without_dispatch_modes():
@@ -90,6 +89,3 @@ class PyTorch(Frontend):
 
     def step_hooks(self, optimizer: torch.optim.Optimizer) -> list[dict[Any, Any]]:
         return private.step_hooks(optimizer)
-
-    def note_step(self, optimizer: torch.optim.Optimizer) -> None:
-        private.note_step(optimizer)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad.backends._native import Watch
+from tilegrad.backends._native import watch
 from tilegrad.frontends.interface import Frontend, Tensor
 from tilegrad.options import Options
 from tilegrad.settings.base import half_or_single
@@ -28,7 +28,7 @@ class OptimizerLink:
         self.settings: dict[int | None, NDArray] = {None: np.zeros(_MOST_SETTINGS)}
         """The shared hyper-parameters and each group's, in arrays that programs are bound to."""
         self.rules: list[UpdateRule] = []
-        self._watch: Watch | None = None
+        self._watch: Callable[[], bool] | None = None
         self._names: dict[int, str] | None = None
         self.optimizer: Any = None
         self.follow(optimizer)
@@ -51,7 +51,7 @@ class OptimizerLink:
 
     def refresh(self) -> None:
         """Reads the hyper-parameters again, if any of them may have changed."""
-        if self._watch and self._watch.holds():
+        if self._watch and self._watch():
             return
         optimizer, groups = self.optimizer, self.optimizer.param_groups
         if any(hooks := self._frontend.step_hooks(optimizer)):
@@ -78,11 +78,12 @@ class OptimizerLink:
         lists = [value for value in values if isinstance(value, list)]
         containers = [vars(optimizer), groups, *groups, *self.members(), *lists, *hooks]
         can_watch = _is_plain(values) and all(isinstance(x, (list, dict)) for x in containers)
-        self._watch = Watch(containers) if can_watch else None
+        self._watch = watch(containers) if can_watch else None
 
     def conditions(self) -> Any:
         """All that a program compiles in."""
-        self.refresh()
+        if not (self._watch and self._watch()):
+            self.refresh()
         return self._conditions
 
     def training(self, model: Any, options: Options) -> Training:

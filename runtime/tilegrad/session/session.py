@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad.backends._native import Watch, traits_key
+from tilegrad.backends._native import traits_key, watch
 from tilegrad.backends.cpu import CpuExecutable, lower_for_cpu
 from tilegrad.backends.iteration import iterated
 from tilegrad.backends.providers import ProviderExecutable
@@ -81,9 +81,9 @@ class Session:
 
     def prepare(self, args: Arguments, kwargs: Keywords) -> tuple[Variant, list[Tensor]]:
         """The program for a call, and the call's tensors."""
-        if not self._structure.holds():
+        if not self._structure_holds():
             with tracing_lock:  # another thread's trace has its stand-ins in the model for a while
-                if not self._structure.holds():
+                if not self._structure_holds():
                     self.variants.clear()
                     self._watch_structure()
         conditions, tensors = self._conditions(args, kwargs)
@@ -206,7 +206,7 @@ class Session:
     def _watch_structure(self) -> None:
         names = (*MEMBER_TABLES, *_HOOK_TABLES)
         tables = [getattr(module, name) for module in self._model.modules() for name in names]
-        self._structure = Watch([*tables, *self._frontend.global_hooks()])
+        self._structure_holds = watch([*tables, *self._frontend.global_hooks()])
 
     def _seed(self) -> int:
         if (given := getattr(self._options, "random_seed", None)) is not None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilegrad.backends._native import Watch
+from tilegrad.backends._native import watch
 from tilegrad.frontends.interface import Frontend, Tensor
 from tilegrad.session.optimizer import OptimizerLink
 from tilegrad_compiler.core.dtypes import NDArray
@@ -75,15 +75,16 @@ class StateBinding:
             for name, slot in slots.items()
             if isinstance(slot, OptimizerState) and slot.key == "step"
         ]
-        self._layouts = Watch([], self._tensors)
+        self._layouts_hold = watch([], self._tensors)
+        self._is_seen = self._layouts_hold()
         self._watch_optimizer()
 
     def holds(self) -> bool:
         """Whether every tensor still has the storage that was bound."""
         return (
-            (self._layouts.holds() or self._holds_unseen())
+            (self._layouts_hold() or self._holds_unseen())
             and (self._link is None or self._link.optimizer.state is self._optimizer_state)
-            and self._moments.holds()
+            and self._moments_hold()
         )
 
     def before_run(self) -> None:
@@ -109,7 +110,7 @@ class StateBinding:
 
     def _holds_unseen(self) -> bool:
         pairs = zip(self._tensors, self._storages, strict=True)
-        return not self._layouts.sees_tensors() and all(x.is_set_to(old) for x, old in pairs)
+        return not self._is_seen and all(x.is_set_to(old) for x, old in pairs)
 
     def _share(self, name: str, tensor: Tensor, is_written: bool) -> None:
         self.arrays[name] = host = self._frontend.to_numpy(tensor)
@@ -121,4 +122,4 @@ class StateBinding:
 
     def _watch_optimizer(self) -> None:
         self._optimizer_state = self._link.optimizer.state if self._link else {}
-        self._moments = Watch([self._optimizer_state, *self._optimizer_state.values()])
+        self._moments_hold = watch([self._optimizer_state, *self._optimizer_state.values()])

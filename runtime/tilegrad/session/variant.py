@@ -81,6 +81,10 @@ class Variant:
     ) -> None:
         self.executable, self.key, self._stores = executable, key, stores
         self._slots = {name: slot for name, slot in self._slots.items() if executable.uses(name)}
+        is_direct = self._is_plain and not (
+            self._written_arguments or self._anchors or self.narrows
+        )
+        self._lone_result = self._results[0] if is_direct and self._result_tree is None else None
         executable.bind(self._loop_inputs)
         self.bind_state()
 
@@ -110,6 +114,12 @@ class Variant:
             raise
         finally:
             self._running_in = 0
+        if self._lone_result:
+            name, wrap = self._lone_result
+            return wrap(outputs[name])
+        return self._delivered(outputs, tensors)
+
+    def _delivered(self, outputs: dict[str, NDArray], tensors: list[Tensor]) -> Any:
         frontend = self._frontend
         for position, name in self._written_arguments.items():
             new = self._for_each_piece(outputs[name], name).reshape(tensors[position].shape)
@@ -122,10 +132,7 @@ class Variant:
             self.anchored = {
                 k: frontend.from_numpy(outputs[name]) for k, name in self._anchors.items()
             }
-        results = [wrap(outputs[name]) for name, wrap in self._results]
-        return (
-            results[0] if self._result_tree is None else unflatten(self._result_tree, iter(results))
-        )
+        return unflatten(self._result_tree, (wrap(outputs[name]) for name, wrap in self._results))
 
     def _feed(self, tensors: list[Tensor]) -> None:
         arrays = list(map(self._frontend.to_numpy, tensors))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilegrad.backends._native import Watch
+from tilegrad.backends._native import watch
 from tilegrad.frontends.interface import Tensor
 from tilegrad_compiler.capture.attributes import Read
 
@@ -24,7 +24,7 @@ class TraceWatch:
         self._untouched = self._watch()
 
     def holds(self) -> bool:
-        if self._untouched.holds():
+        if self._untouched():
             return True
         if traits(self._tensors) != self._traits:
             return False
@@ -33,5 +33,5 @@ class TraceWatch:
         self._untouched = self._watch()
         return True
 
-    def _watch(self) -> Watch:
-        return Watch(self._tables, self._tensors, ["requires_grad", "_backward_hooks"])
+    def _watch(self) -> Callable[[], bool]:
+        return watch(self._tables, self._tensors, ["requires_grad", "_backward_hooks"])

@@ -27,6 +27,7 @@ DirichletSample = torch.distributions.dirichlet._Dirichlet
 grouped_mm = torch._grouped_mm
 pad = torch._C._nn.pad
 in_function_transform = torch._C._are_functorch_transforms_active
+bump_versions = torch._C._increment_version
 share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 next_node_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
@@ -139,8 +140,3 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> list[dict[Any, Any]]:
 def note_step(optimizer: torch.optim.Optimizer) -> None:
     """Keeps schedulers from warning that `optimizer.step()` was never called."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
-
-
-def bump_versions(tensors: list[torch.Tensor]) -> None:
-    """Lets autograd see that the tensors were written to."""
-    torch._C._increment_version(tensors)
