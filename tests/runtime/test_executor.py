@@ -234,7 +234,7 @@ def test_the_model_borrows_two_methods_that_its_copies_lack():
     step = tilegrad.trainingModel(model := network())
     step(*batch())
     assert model.copyWeightsToHostIfNeeded() is False
-    assert copy.deepcopy(model).destroy is None
+    assert not hasattr(copy.deepcopy(model), "destroy")
     model.destroy()
     assert not step.isCompiled()
     assert not hasattr(model, "destroy")

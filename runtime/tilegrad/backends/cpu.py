@@ -8,7 +8,6 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from weakref import WeakSet
@@ -108,7 +107,6 @@ class CpuExecutable:
         except _REFUSALS as error:
             raise self._explained("onnxruntime cannot load this step", error) from None
         self._session, self._binding = session, session.io_binding()
-        self._run_bound = partial(session._sess.run_with_iobinding, self._binding._iobinding, None)
         self.bind(dict(self._bound))
         small = self._bind_results(y for y in self._outputs if y not in self._large_outputs)
         self._done = small.pop(DONE, None)  # unread, but its memory must stay
@@ -168,11 +166,10 @@ class CpuExecutable:
         """One step. The results are new arrays."""
         if not self._outputs:
             return {}
-        if self._session is None:
-            self._open()
+        session = self._session or self._open()
         results = self._bind_results(self._large_outputs) if self._large_outputs else {}
         try:
-            self._run_bound()
+            session.run_with_iobinding(self._binding)
         except _REFUSALS as error:
             if (failure := _native.take_host_failure()) is None:
                 raise self._explained(_FAILED, error) from None
