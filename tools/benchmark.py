@@ -147,7 +147,7 @@ def serve(name: str, peer: str, pipe: Connection) -> None:
 
 def matmul_rate() -> float:
     a, times = torch.randn(2048, 2048), []
-    for _ in range(5):
+    for _ in range(40):  # long enough to meet a quiet moment
         start = time.perf_counter()
         a @ a
         times.append(time.perf_counter() - start)

@@ -234,17 +234,18 @@ def test_the_model_borrows_two_methods_that_its_copies_lack():
     step = tilegrad.trainingModel(model := network())
     step(*batch())
     assert model.copyWeightsToHostIfNeeded() is False
-    assert not hasattr(copy.deepcopy(model), "destroy")
+    assert copy.deepcopy(model).destroy is None
     model.destroy()
     assert not step.isCompiled()
     assert not hasattr(model, "destroy")
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_wrapped_model_is_plain_to_pickle_and_torchscript():
+def test_a_wrapped_model_is_plain_to_pickle_and_to_pytorchs_compilers():
     step = tilegrad.trainingModel(model := nn.Linear(2, 1))
     assert b"tilegrad" not in pickle.dumps(model)
     assert_close(torch.jit.script(model)(x := torch.ones(2)), step.model(x))
+    assert_close(torch.compile(model, backend="eager")(x), step.model(x))
 
 
 def test_a_model_keeps_a_destroy_of_its_own():

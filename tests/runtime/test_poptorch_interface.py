@@ -112,11 +112,12 @@ def test_the_executor_reads_from_the_module_and_keeps_what_is_written():
         _ = step.nothing
 
 
-def test_a_wrapped_module_is_pickled_and_copied_as_if_it_were_not():
+def test_a_wrapped_module_is_pickled_and_copied_without_its_executor():
     model = Summed()
     tilegrad.trainingModel(model, optimizer=torch.optim.SGD([model.w], 0))(X)
     assert type(model) is Summed and type(model.w) is nn.Parameter
-    assert vars(copy.deepcopy(model)).keys() == vars(Summed()).keys()
+    added = {k: v for k, v in vars(copy.deepcopy(model)).items() if k not in vars(Summed())}
+    assert added == {"destroy": None, "copyWeightsToHostIfNeeded": None}
     assert b"tilegrad" not in pickle.dumps(model)
 
 

@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import gc
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 from tilegrad_compiler.errors import Error
 
+_LENT = ("destroy", "copyWeightsToHostIfNeeded")
 _trainers: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 class _LentMethod:
-    """Exists only for a claimed model. It lives on the class, so no copy or pickle carries it."""
+    """Keeps no executor alive. It is None in copies, so a pickle loads without tilegrad."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, executor: Any, name: str) -> None:
+        self._executor, self._name = ref(executor), name
 
-    def __get__(self, model: Any, kind: type) -> Any:
-        if (executor := _trainers.get(id(model))) is None:
-            raise AttributeError(self._name)
-        return getattr(executor, self._name)
+    def __call__(self) -> Any:
+        executor = self._executor()
+        return None if executor is None else getattr(executor, self._name)()
 
-
-def lend_methods(module_type: type) -> None:
-    for name in ("destroy", "copyWeightsToHostIfNeeded"):
-        setattr(module_type, name, _LentMethod(name))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
 
 
 def claim(model: Any, executor: Any) -> None:
@@ -39,8 +37,14 @@ def claim(model: Any, executor: Any) -> None:
             "Model has already been wrapped in trainingModel. Call destroy() on that "
             "executor first, or give it the new optimizer with setOptimizer."
         )
+    for name in _LENT:
+        if isinstance(getattr(model, name, None), _LentMethod | None):  # the model's own stays
+            vars(model)[name] = _LentMethod(executor, name)
 
 
 def release(model: Any, executor: Any) -> None:
     if _trainers.get(id(model)) is executor:
         del _trainers[id(model)]
+        for name in _LENT:
+            if isinstance(vars(model).get(name), _LentMethod):
+                del vars(model)[name]
