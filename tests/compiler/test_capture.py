@@ -443,7 +443,7 @@ def test_state_that_forward_creates_draws_a_warning(keep):
         lambda m, x: m.gru(x)[1],
         lambda m, x: F.pad(m.linear(x), (1, -1)),
         lambda m, x: F.dropout(m.linear(x)[0], 0.0),
-        lambda m, x: F.scaled_dot_product_attention(m.linear(x), x, x),
+        lambda m, x: F.scaled_dot_product_attention(m.linear(x), x, x[..., :2]),
         lambda m, x: F.cross_entropy(m.linear(x), torch.ones(2, 3).long(), reduction="none"),
     ],
 )
