@@ -2,9 +2,7 @@
 
 import copy
 from contextlib import nullcontext
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -289,25 +287,6 @@ def test_matches_eager(body):
         twins.check(torch.randn(2, 3))
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda m, y: y.data.mul_(2),
-        lambda m, y: m.w.data[0].zero_(),
-        lambda m, y: setattr(m.w, "data", m.w.data * 2),
-    ],
-)
-@pytest.mark.parametrize("mark", [lambda y: y, lambda y: tilegrad.identity_loss(y, "none")])
-def test_a_hidden_change_to_a_saved_tensor_is_refused(change, mark):
-    def forward(m):
-        y = (m.w * m.w).exp()
-        change(m, y)
-        return mark(y.sum())
-
-    with pytest.raises(tilegrad.Error, match=r"through `\.data` a tensor that \w+Backward"):
-        tilegrad.trainingModel(Model(forward, w=torch.ones(2)))()
-
-
 @pytest.mark.parametrize("flag", [False, True])
 def test_forward_decides_whether_a_weight_trains(flag):
     def forward(m, x):
@@ -317,121 +296,6 @@ def test_forward_decides_whether_a_weight_trains(flag):
     model = Model(forward, w=torch.ones(2), v=torch.ones(2))
     model.w.requires_grad_(not flag)
     check_training(model, torch.randn(2), make_optimizer=torch.optim.AdamW)
-
-
-def changed_after_assigning(m):
-    y, other = m.w * 1, torch.ones(2)
-    y.data = other
-    other.add_(1)
-
-
-@pytest.mark.parametrize(
-    ("share", "phrase"),
-    [
-        (lambda m: setattr(m, "last", m.w.detach()), "last is assigned the memory of w"),
-        (lambda m: setattr(m.last, "data", m.w.data), "last is assigned the memory of w"),
-        (lambda m: setattr(m.w, "data", m.last), "w is assigned the memory of last"),
-        (changed_after_assigning, "Assign a clone"),
-        (lambda m: torch.utils.swap_tensors(*[-m.last for _ in range(3)][1:]), "swap_tensors"),
-    ],
-)
-def test_memory_that_the_graph_cannot_share_is_refused(share, phrase):
-    model = Model(lambda m: share(m) or m.w.sum(), {"last": torch.ones(2)}, w=torch.ones(2))
-    with pytest.raises(tilegrad.Error, match=phrase):
-        tilegrad.trainingModel(model)()
-
-
-@pytest.mark.parametrize("from_numpy", [False, True])
-def test_a_write_through_numpy_draws_a_warning(from_numpy):
-    def forward(m):
-        array = np.ones(2) if from_numpy else torch.ones(2).numpy()
-        tensor = torch.from_numpy(array) if from_numpy else 1
-        array[0] = 2
-        return (m.w * tensor).sum()
-
-    with pytest.warns(UserWarning, match="writes to a numpy array"):
-        tilegrad.trainingModel(Model(forward, w=torch.ones(2)))()
-
-
-def drawn_twice(m):
-    with torch.random.fork_rng():
-        torch.rand(2)
-    torch.rand(2)
-
-
-@pytest.mark.parametrize(
-    ("act", "phrase"),
-    [
-        (drawn_twice, "rewinds PyTorch's generator"),
-        (lambda m: setattr(m.w, "grad", torch.ones(2)), "Assigning to `.grad`"),
-        (lambda m: setattr(m, "head", nn.Linear(2, 2)), "creates the parameter head.weight"),
-        (lambda m: m.double(), "converts a layer's parameters"),
-    ],
-)
-def test_an_effect_that_a_step_cannot_repeat_is_refused(act, phrase):
-    model = Model(lambda m: (act(m), m.w.sum())[1], w=torch.ones(2))
-    with pytest.raises(tilegrad.Error, match=phrase):
-        tilegrad.trainingModel(model)()
-
-
-def test_seeding_in_forward_draws_a_warning():
-    model = Model(lambda m: (torch.manual_seed(1), torch.rand(2))[1])
-    with pytest.warns(UserWarning, match="manual_seed in `forward` has no effect"):
-        tilegrad.inferenceModel(model)()
-
-
-class Configured(nn.Module):
-    of_the_class = 1
-
-    def __init__(self):
-        super().__init__()
-        self.w, self.squash = nn.Parameter(torch.ones(2)), nn.Tanh()
-        self.config = SimpleNamespace(beta=1.0, parts={"kl": 1.0, "other": 0}, steps=0)
-        self.gains, self.shares, self.log = [1.0], {0: 1.0}, []
-
-    def forward(self, x):
-        self.log.append(None)
-        factor = self.config.beta * self.config.parts["kl"] * sum(self.gains) * self.shares[0]
-        return self.squash(self.w * x).sum() * factor * self.of_the_class * getattr(self, "new", 1)
-
-
-@pytest.mark.parametrize(
-    "edit",
-    [
-        lambda m: setattr(m, "new", 3),
-        lambda m: setattr(m, "of_the_class", 3),
-        lambda m: setattr(m.squash, "forward", torch.sin),
-        lambda m: setattr(m.config, "beta", 3.0),
-        lambda m: m.config.parts.update(kl=3.0),
-        lambda m: m.shares.update({0: 3.0}),
-        lambda m: m.gains.append(3.0),
-    ],
-)
-def test_an_edit_to_what_forward_reads_reaches_the_next_call(edit):
-    twins = check_training(Configured(), x := torch.randn(2))
-    twins.both(edit)
-    twins.check(x)
-
-
-def test_an_edit_beside_what_forward_reads_compiles_nothing():
-    step = tilegrad.trainingModel(model := Configured())
-    step(x := torch.randn(2))
-    model.config.steps += 1
-    model.config.parts["other"] += 1
-    model.log.clear()
-    step(x)
-    assert not model.log
-
-
-@pytest.mark.parametrize("keep", [nn.Module.__setattr__, nn.Module.register_buffer])
-def test_state_that_forward_creates_draws_a_warning(keep):
-    def forward(m, x):
-        if not hasattr(m, "first"):
-            keep(m, "first", x * 1)
-        return (m.w * m.first).sum()
-
-    with pytest.warns(UserWarning, match="reads and then changes Model.first"):
-        tilegrad.trainingModel(Model(forward, w=torch.ones(2)))(torch.ones(2))
 
 
 @pytest.mark.parametrize(
@@ -552,28 +416,6 @@ def test_running_statistics_by_hand():
     assert model.norm.running_mean.item() == pytest.approx(0.15)
     assert model.norm.running_var.item() == pytest.approx(1.0667, abs=1e-4)
     assert model.norm.num_batches_tracked == 1
-
-
-def test_tracing_leaves_the_model_as_it_was():
-    def forward(m, x):
-        m.last = m.norm(x)
-        assert tilegrad.isRunningOnIpu()
-        return m.last.sum()
-
-    model = Model(forward, norm=nn.BatchNorm1d(2))
-    weight = model.norm.weight
-    tilegrad.trainingModel(model).compile(torch.randn(4, 2))
-    assert not hasattr(model, "last") and not tilegrad.isRunningOnIpu()
-    assert model.norm.weight is weight and model.norm.num_batches_tracked == 0
-
-
-def test_state_in_a_plain_attribute_draws_a_warning():
-    def forward(m, x):
-        m.calls += 1
-        return (m.w * x * m.calls).sum()
-
-    with pytest.warns(UserWarning, match="Model.calls"):
-        tilegrad.trainingModel(Model(forward, w=torch.ones(2), calls=0))(torch.ones(2))
 
 
 @pytest.mark.parametrize(

@@ -312,7 +312,9 @@ class Recorder(ABC):
 
     def _check_attributes(self) -> None:
         for table, name, old, module in self.reads:
-            new = old if module is None else table.get(name, module._buffers.get(name))
+            if module is None:  # an inner entry, which is listed only if it is unchanged
+                continue
+            new = table.get(name, module._buffers.get(name))
             if isinstance(new, self.tensor_type):
                 changed = new is not old and self.builder.known(self.read(new)) is None
             else:

@@ -1,0 +1,89 @@
+"""Effects of `forward` that a compiled step cannot repeat get an error or a warning."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import tilegrad
+from judges import Model
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m, y: y.data.mul_(2),
+        lambda m, y: m.w.data[0].zero_(),
+        lambda m, y: setattr(m.w, "data", m.w.data * 2),
+    ],
+)
+@pytest.mark.parametrize("mark", [lambda y: y, lambda y: tilegrad.identity_loss(y, "none")])
+def test_a_hidden_change_to_a_saved_tensor_is_refused(change, mark):
+    def forward(m):
+        y = (m.w * m.w).exp()
+        change(m, y)
+        return mark(y.sum())
+
+    with pytest.raises(tilegrad.Error, match=r"through `\.data` a tensor that \w+Backward"):
+        tilegrad.trainingModel(Model(forward, w=torch.ones(2)))()
+
+
+def changed_after_assigning(m):
+    y, other = m.w * 1, torch.ones(2)
+    y.data = other
+    other.add_(1)
+
+
+@pytest.mark.parametrize(
+    ("share", "phrase"),
+    [
+        (lambda m: setattr(m, "last", m.w.detach()), "last is assigned the memory of w"),
+        (lambda m: setattr(m.last, "data", m.w.data), "last is assigned the memory of w"),
+        (lambda m: setattr(m.w, "data", m.last), "w is assigned the memory of last"),
+        (changed_after_assigning, "Assign a clone"),
+        (lambda m: torch.utils.swap_tensors(*[-m.last for _ in range(3)][1:]), "swap_tensors"),
+    ],
+)
+def test_memory_that_the_graph_cannot_share_is_refused(share, phrase):
+    model = Model(lambda m: share(m) or m.w.sum(), {"last": torch.ones(2)}, w=torch.ones(2))
+    with pytest.raises(tilegrad.Error, match=phrase):
+        tilegrad.trainingModel(model)()
+
+
+@pytest.mark.parametrize("from_numpy", [False, True])
+def test_a_write_through_numpy_draws_a_warning(from_numpy):
+    def forward(m):
+        array = np.ones(2) if from_numpy else torch.ones(2).numpy()
+        tensor = torch.from_numpy(array) if from_numpy else 1
+        array[0] = 2
+        return (m.w * tensor).sum()
+
+    with pytest.warns(UserWarning, match="writes to a numpy array"):
+        tilegrad.trainingModel(Model(forward, w=torch.ones(2)))()
+
+
+def drawn_twice(m):
+    with torch.random.fork_rng():
+        torch.rand(2)
+    torch.rand(2)
+
+
+@pytest.mark.parametrize(
+    ("act", "phrase"),
+    [
+        (drawn_twice, "rewinds PyTorch's generator"),
+        (lambda m: setattr(m.w, "grad", torch.ones(2)), "Assigning to `.grad`"),
+        (lambda m: setattr(m, "head", nn.Linear(2, 2)), "creates the parameter head.weight"),
+        (lambda m: m.double(), "converts a layer's parameters"),
+    ],
+)
+def test_an_effect_that_a_step_cannot_repeat_is_refused(act, phrase):
+    model = Model(lambda m: (act(m), m.w.sum())[1], w=torch.ones(2))
+    with pytest.raises(tilegrad.Error, match=phrase):
+        tilegrad.trainingModel(model)()
+
+
+def test_seeding_in_forward_draws_a_warning():
+    model = Model(lambda m: (torch.manual_seed(1), torch.rand(2))[1])
+    with pytest.warns(UserWarning, match="manual_seed in `forward` has no effect"):
+        tilegrad.inferenceModel(model)()
