@@ -16,6 +16,14 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
+def gradients_stay_on():
+    """Blames the test that turns them off, rather than all those after it."""
+    with torch.enable_grad():
+        yield
+        assert torch.is_grad_enabled()
+
+
+@pytest.fixture(autouse=True)
 def verified_stages(monkeypatch):
     """Every graph that a test compiles is verified after every pass."""
     monkeypatch.setattr(session, "unobserved", Verifier())

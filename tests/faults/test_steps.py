@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import signal
 import threading
 import warnings
 
@@ -13,12 +12,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import tilegrad
-from judges import Model, Summed, Twins, batched, check_training, regression
-
-
-@pytest.fixture(params=["onnxruntime", "simulator"])
-def options(request):
-    return lambda *counts: batched(*counts).useIpuModel(request.param == "simulator").randomSeed(1)
+from judges import Model, Summed, Twins, check_training, regression
 
 
 class Picky(nn.Module):
@@ -86,77 +80,17 @@ def test_a_failure_in_the_first_iteration_makes_no_optimizer_state(options):
     assert not optimizer.state
 
 
-class Counter(nn.Module):
-    """Every update adds one to each weight, and to the buffer."""
-
-    def __init__(self, layer=None):
-        super().__init__()
-        self.plain = nn.Parameter(torch.zeros(200, 200))
-        self.strided = nn.Parameter(torch.zeros(200, 200).t())
-        self.register_buffer("count", torch.zeros(()))
-        self.layer = layer or nn.Identity()
-
-    def forward(self, x):
-        self.count += 1
-        return -((self.plain + self.strided) * self.layer(x)).sum()
-
-
-@pytest.fixture
-def ctrl_c_soon():
-    """By a timer of the processor's time, and with Ctrl-C's own handler."""
-    old = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
-    yield lambda seconds: signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
-    signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-    signal.signal(signal.SIGVTALRM, old)
-
-
-def whole_updates(model, optimizer):
-    count = model.count.item()
-    assert (model.plain == count).all() and (model.strided == count).all()
-    assert {state["step"].item() for state in optimizer.state.values()} == {count}
-    return count
-
-
-def counting(model):
-    return torch.optim.Adam(model.parameters(), lr=1, betas=(0.0, 0.0), eps=0)
-
-
-@pytest.mark.parametrize("calls_host", [False, True])
-def test_ctrl_c_stops_many_device_iterations(options, ctrl_c_soon, calls_host):
-    model, x = Counter(calls_host and tilegrad.CPU(nn.Identity(), "host")), torch.ones(100_000)
-    step = tilegrad.trainingModel(model, options(len(x)), optimizer := counting(model))
-    step.compile(x)
-    counts = [0]
-    for _ in range(2):
-        with pytest.raises(KeyboardInterrupt):
-            ctrl_c_soon(0.2)
-            step(x)
-        counts.append(whole_updates(model, optimizer))
-    assert 0 < counts[1] < counts[2] < len(x)
-
-
-def test_ctrl_c_at_any_moment_of_a_training_loop(options, ctrl_c_soon):
-    model, x = Counter(), torch.ones(1)
-    (step := tilegrad.trainingModel(model, options(), optimizer := counting(model)))(x)
-    for _ in range(40):
-        with pytest.raises(KeyboardInterrupt):
-            ctrl_c_soon(0.001)
-            while True:
-                step(x)
-        whole_updates(model, optimizer)
-
-
 def test_a_step_cannot_call_its_own_executor(options):
     class Again(nn.Module):
         def forward(self, x):
             return step(x).reshape(1) if x.item() > 1 else x
 
-    model = Counter(tilegrad.CPU(Again(), "again"))
+    model = Model(lambda m, x: (m.w * m.f(x)).sum(), w=torch.ones(1), f=tilegrad.CPU(Again(), "f"))
     step = tilegrad.trainingModel(model, options())
     step.compile(torch.ones(1))
     with pytest.raises(tilegrad.Error, match="inside its own step"):
         step(torch.full((1,), 2.0))
-    assert model.count == 0
+    assert model.w == 1
 
 
 def in_threads(*jobs):

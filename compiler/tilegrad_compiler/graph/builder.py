@@ -38,6 +38,7 @@ from tilegrad_compiler.graph.nodes import (
     steps_of,
     value_of,
 )
+from tilegrad_compiler.interrupts import answer_ctrl_c
 
 RANDOM_STATE = "random_state"
 _SMALL_CONSTANT = 1024  # bytes up to which equal constants are found by content
@@ -89,6 +90,7 @@ class GraphBuilder(Interpreter):
         return self._constants[key]
 
     def apply(self, operator: Operator, inputs: Inputs, attributes: Attributes) -> Sequence[Value]:
+        answer_ctrl_c()
         types = operator.output_types(inputs, attributes)
         sources = [None if x is None else self.lift(x) for x in inputs]
         stored = {**attributes, **operator.fixed_attributes}

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from tilegrad_compiler.capture.active import active_recorder, note_loss
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.calls import LOSSES
+from tilegrad_compiler.interrupts import answer_ctrl_c
 
 _DRAWS = frozenset(
     "bernoulli binomial cauchy exponential geometric log_normal multinomial normal poisson rand "  # noqa: SIM905
@@ -52,6 +53,8 @@ class _SharedDraws(private.TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if not active_recorder.get():  # fake tensors also come here where an exception would abort
+            answer_ctrl_c()
         name = private.names_of(func)[0]
         if name.removesuffix("_") not in _DRAWS:
             return func(*args, **kwargs or {})

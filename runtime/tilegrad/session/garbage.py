@@ -11,8 +11,8 @@ from contextlib import contextmanager
 def collecting_at_the_end() -> Iterator[None]:
     """Graphs are full of cycles. Kept young, they go in a quick pass, not in a rare full one."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        gc.disable()
         yield
     finally:
         if was_enabled:

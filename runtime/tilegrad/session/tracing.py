@@ -14,6 +14,7 @@ from tilegrad.session.strict import check_stage_order
 from tilegrad_compiler.capture.trees import flatten, tensor_names, unflatten
 from tilegrad_compiler.core.dtypes import FLOAT16
 from tilegrad_compiler.errors import UsageError
+from tilegrad_compiler.interrupts import holding_ctrl_c
 from tilegrad_compiler.passes.pipeline import Observer
 from tilegrad_compiler.training.batching import Batching
 from tilegrad_compiler.training.optimizers import Training
@@ -74,6 +75,7 @@ def cut_to_micro_batch(call: inspect.BoundArguments, tensor_type: type, pieces: 
         call.arguments[name] = unflatten(tree, firsts) if tensors else argument
 
 
+@holding_ctrl_c()
 def trace(
     model: Any,
     frontend: Frontend,

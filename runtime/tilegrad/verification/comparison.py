@@ -24,6 +24,7 @@ from tilegrad_compiler.capture.active import noting_losses
 from tilegrad_compiler.capture.trees import flatten
 from tilegrad_compiler.core.dtypes import FLOAT32, FLOAT64, FLOATS, NDArray, float_limits
 from tilegrad_compiler.errors import Error, NoLossError
+from tilegrad_compiler.interrupts import holding_ctrl_c
 
 if TYPE_CHECKING:
     from tilegrad_compiler.training.step import LossPlace
@@ -53,6 +54,7 @@ class Verification:
         )
 
 
+@holding_ctrl_c()
 def verify(
     model: Any, *inputs: Any, options: Options | None = None, optimizer: Any = None, **keywords: Any
 ) -> Verification:

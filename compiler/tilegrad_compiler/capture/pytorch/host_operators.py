@@ -18,6 +18,7 @@ from tilegrad_compiler.core.dtypes import FLOATS, NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
 from tilegrad_compiler.core.values import Inputs, Value, zeros_like
 from tilegrad_compiler.errors import Error
+from tilegrad_compiler.interrupts import holding_ctrl_c
 from tilegrad_compiler.operators.host import HostFunction, call_host
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ def runs_on_host(operator: private.OpOverload) -> bool:
 def host_function(name: str, function: Flat, types: Sequence[Value]) -> HostFunction:
     """Its gradient runs `function` again on the host, under PyTorch's autograd."""
 
+    @holding_ctrl_c()
     def run(*arrays: NDArray) -> list[NDArray]:
         with private.without_dispatch_modes(), private.without_function_modes(), torch.no_grad():
             return [to_numpy(y) for y in function(*map(from_numpy, arrays))]
