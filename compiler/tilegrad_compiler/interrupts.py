@@ -1,4 +1,4 @@
-"""Makes Ctrl-C wait while global state is switched.
+"""Keeps Ctrl-C from leaving global state switched.
 
 Python raises `KeyboardInterrupt` anywhere, also halfway into or out of a `with` block. That could
 leave gradients off, or a model's weights replaced by stand-ins, for the rest of the process.
@@ -7,12 +7,17 @@ leave gradients off, or a model's weights replaced by stand-ins, for the rest of
 from __future__ import annotations
 
 import signal
+from _thread import RLock
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from threading import current_thread, main_thread
 from types import FrameType
-from typing import Any
+from typing import Any, Generic, TypeVar
+from weakref import ref
+
+T = TypeVar("T")
 
 _waiting: list[Callable[[], Any]] = []
 
@@ -49,3 +54,28 @@ def holding_ctrl_c() -> Iterator[None]:
             signal.signal(signal.SIGINT, usual)
         finally:
             answer_ctrl_c()
+
+
+class _Block(RLock):  # type: ignore[misc]
+    """A lock is entered and left in C, so it is held exactly while its `with` block runs."""
+
+    value: Any
+
+
+class Scoped(Generic[T]):
+    """A thread's variable with a value for each `with` block. It has nothing to put back."""
+
+    def __init__(self, default: T) -> None:
+        self._default = default
+        self._blocks: ContextVar[tuple[ref[Any], ...]] = ContextVar("blocks", default=())
+
+    def get(self) -> T:
+        for weak in self._blocks.get():
+            if (block := weak()) and block._is_owned():
+                return block.value  # type: ignore[no-any-return]
+        return self._default
+
+    def using(self, value: T) -> AbstractContextManager[Any]:
+        (block := _Block()).value = value
+        self._blocks.set((ref(block), *[weak for weak in self._blocks.get() if weak()]))
+        return block

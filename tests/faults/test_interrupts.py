@@ -11,6 +11,7 @@ from torch import nn
 
 import tilegrad
 from judges import Model, check_training, regression
+from tilegrad_compiler.core.values import current_interpreter
 
 ctrl_c = partial(signal.raise_signal, signal.SIGINT)
 
@@ -75,6 +76,7 @@ def test_ctrl_c_stops_many_device_iterations(options, ctrl_c_soon, calls_host):
 def test_ctrl_c_at_any_moment_of_a_training_loop(options, ctrl_c_soon):
     model, x = Counter(), torch.ones(1)
     (step := tilegrad.trainingModel(model, options(), optimizer := counting(model)))(x)
+    gc.collect()  # Python drops an interrupt that lands in a finaliser
     for _ in range(40):
         with pytest.raises(KeyboardInterrupt):
             ctrl_c_soon(0.001)
@@ -123,6 +125,7 @@ def switches(model):
         torch.manual_seed,
         nn.BatchNorm1d.forward,
         gc.isenabled(),
+        current_interpreter(),
         tilegrad.isRunningOnIpu(),
         [id(x) for x in model.state_dict(keep_vars=True).values()],
     )

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -18,6 +17,7 @@ from tilegrad_compiler.core import dtypes
 from tilegrad_compiler.core.dtypes import DType, NDArray
 from tilegrad_compiler.core.shapes import Dim, Shape, Symbol, numel
 from tilegrad_compiler.errors import Error
+from tilegrad_compiler.interrupts import Scoped
 
 
 class Value:
@@ -259,17 +259,8 @@ class _TypesOnly(Interpreter):
 
 
 NUMPY = Interpreter()
-_current: ContextVar[Interpreter] = ContextVar("interpreter", default=NUMPY)
-current_interpreter = _current.get
-
-
-@contextmanager
-def interpreting(interpreter: Interpreter) -> Iterator[None]:
-    token = _current.set(interpreter)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+_current = Scoped(NUMPY)
+current_interpreter, interpreting = _current.get, _current.using
 
 
 def in_full_precision(

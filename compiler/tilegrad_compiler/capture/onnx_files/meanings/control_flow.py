@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from functools import partial
 from itertools import count
 from typing import Any
@@ -16,12 +15,13 @@ from tilegrad_compiler.core.dtypes import INT64
 from tilegrad_compiler.core.shapes import axis_of, fixed
 from tilegrad_compiler.core.values import Value, constant, current_interpreter, interpreting
 from tilegrad_compiler.functions import shaping
+from tilegrad_compiler.interrupts import Scoped
 from tilegrad_compiler.operators.branching import branch
 from tilegrad_compiler.operators.control_flow import scan
 
 Subgraph = Callable[..., list[Any]]
 
-_turns_around = ContextVar("turns_around", default=1)
+_turns_around = Scoped(1)
 """The product of the turns that the enclosing loops are known to make."""
 
 
@@ -49,11 +49,8 @@ def _loop(
         if turn >= most or (is_conditional and not elements(going).item()):
             break
         total = around * (turn + 1 if is_conditional and can_break else most)
-        token = _turns_around.set(limits.at_most(limits.TURNS, total, "turns of a loop or more"))
-        try:
+        with _turns_around.using(limits.at_most(limits.TURNS, total, "turns of a loop or more")):
             going, *results = body(constant(turn, INT64), going, *state)
-        finally:
-            _turns_around.reset(token)
         state = tuple(results[: len(state)])
         turns.append(results[len(state) :])
     return [*state, *map(shaping.stack, zip(*turns, strict=True))]
