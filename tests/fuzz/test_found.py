@@ -36,6 +36,44 @@ def test_the_weights_of_a_way_that_is_not_taken_get_no_update():
         twins.check(torch.tensor([sign, 0.5]))
 
 
+def either(condition, then, otherwise, *inputs):
+    return tilegrad.cond(condition, then, list(inputs), otherwise, list(inputs))
+
+
+def inner_way(m, y):
+    return either(y[1] > 0, lambda z: z * m.a, lambda z: z + m.b, y)[0]
+
+
+def way_in_way(m, x):
+    return either(x[0] > 0, lambda y: inner_way(m, y), lambda y: y * m.c, x)[0]
+
+
+def way_in_loop(m, x):
+    return tilegrad.for_loop(2, lambda y: inner_way(m, y).flip(0), [x * m.c])[0]
+
+
+def later_turn_drops_the_carry(m, x):
+    def turn(y, signs):
+        return either(signs[0] > 0, lambda z: z * m.a, lambda z: m.b * 1, y)[0], signs.flip(0)
+
+    return tilegrad.for_loop(2, turn, [x * m.c, x])[0]
+
+
+def way_in_loop_in_way(m, x):
+    return either(x[0] > 0, lambda y: way_in_loop(m, y), lambda y: y * m.b, x)[0]
+
+
+@pytest.mark.parametrize(
+    "body", [way_in_way, way_in_loop, later_turn_drops_the_carry, way_in_loop_in_way]
+)
+def test_nor_do_those_of_an_inner_way(body):
+    weights = dict.fromkeys("abc", torch.tensor([0.9, 1.1]))
+    model = Model(lambda m, x: body(m, x).square().sum(), **weights)
+    twins = Twins(model, lambda p: torch.optim.AdamW(p, lr=0.1))
+    for signs in [(1, 1), (1, -1), (-1, -1), (-1, 1)] * 2:
+        twins.check(3.0 * torch.tensor(signs))
+
+
 def test_equal_bounds_of_a_clamp_get_no_gradient_from_below():
     model = Model(lambda m, x: x.clamp(m.bound, m.bound).sum(), bound=torch.zeros(3))
     check_training(model, torch.tensor([-1.0, 0.0, 1.0]))
