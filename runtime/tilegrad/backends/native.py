@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from tilegrad_compiler.core.dtypes import FLOAT32, INT64
+from tilegrad_compiler.core.dtypes import BOOL, FLOAT32, INT64
 from tilegrad_compiler.core.shapes import fixed, fixed_shape
 from tilegrad_compiler.core.values import Origin, Step, Value, full, interpreting
 from tilegrad_compiler.graph.builder import GraphBuilder
@@ -48,17 +48,13 @@ def _native(*names: str) -> Callable[[Chooser], Chooser]:
 
 
 def native_form(step: Step) -> Form | None:
-    chooser, values = (
-        NATIVE.get(step.operator.name),
-        list(filter(None, (*step.inputs, *step.outputs))),
-    )
-    if chooser is None:
+    chooser, (first, *others) = NATIVE.get(step.operator.name), step.outputs
+    if chooser is None or first.dtype not in (FLOAT32, BOOL):
         return None
-    if chooser is _equal:  # the only one that gives no floats
-        return _equal(step, *step.inputs)
-    if step.outputs[0].dtype != FLOAT32:
+    rest = list(filter(None, (*step.inputs, *others)))
+    if any(x.dtype not in (FLOAT32, INT64) for x in rest):
         return None
-    if not all(x.dtype in (FLOAT32, INT64) and isinstance(x.size, int) and x.size for x in values):
+    if not all(isinstance(x.size, int) and x.size for x in (first, *rest)):
         return None
     return chooser(step, *step.inputs, **step.attributes)
 
@@ -99,10 +95,8 @@ def _gemm(step: Step, a: Value, b: Value, bias: Value | None = None, **flips: bo
 @_native("Equal")
 def _equal(step: Step, x: Value, y: Value) -> Form | None:
     """Labels against the ignored one, so that a small classifier is one bundle."""
-    is_small = isinstance(x.size, int) and 0 < x.size <= SMALL
-    return (
-        Form("EqualsInteger", [x, y], {}) if is_small and y.dtype == INT64 and not y.ndim else None
-    )
+    is_small = fixed(x.size) <= SMALL and y.dtype == INT64 and not y.ndim
+    return Form("EqualsInteger", [x, y], {}) if is_small else None
 
 
 @_native("Gather")

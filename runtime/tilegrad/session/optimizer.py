@@ -82,7 +82,7 @@ class OptimizerLink:
 
     def conditions(self) -> Any:
         """All that a program compiles in."""
-        if not (self._watch and self._watch()):
+        if not (self._watch and self._watch()):  # saves a call in every step
             self.refresh()
         return self._conditions
 
