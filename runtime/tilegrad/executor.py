@@ -17,6 +17,7 @@ from tilegrad.session.locking import Locked
 from tilegrad.session.optimizer import OptimizerLink
 from tilegrad.timing import Timed
 from tilegrad_compiler.errors import Error, UsageError
+from tilegrad_compiler.interrupts import holding_ctrl_c
 
 if TYPE_CHECKING:
     from tilegrad.backends.timeline import Profile
@@ -81,7 +82,7 @@ class PoplarExecutor(Locked, Timed):
         """Runs the steps of one batch, and returns what `forward` returns before each update."""
         with self._lock:
             if self._residence:
-                with self._residence.in_use():
+                with holding_ctrl_c(), self._residence.in_use():
                     return self._run(args, kwargs)
             return self._run(args, kwargs)
 

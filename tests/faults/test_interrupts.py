@@ -4,6 +4,7 @@ import gc
 import signal
 import sys
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -73,44 +74,54 @@ def test_ctrl_c_stops_many_device_iterations(options, ctrl_c_soon, calls_host):
     assert 0 < counts[1] < counts[2] < len(x)
 
 
-def test_ctrl_c_at_any_moment_of_a_training_loop(options, ctrl_c_soon):
-    model, x = Counter(), torch.ones(1)
-    (step := tilegrad.trainingModel(model, options(), optimizer := counting(model)))(x)
-    gc.collect()  # Python drops an interrupt that lands in a finaliser
-    for _ in range(40):
-        with pytest.raises(KeyboardInterrupt):
-            ctrl_c_soon(0.001)
-            while True:
-                step(x)
-        whole_updates(model, optimizer)
-
-
-def at_each_edge_of_a_with_block(action):
-    """Interrupts `action` anew at each place where it enters or leaves one, and yields after it."""
+def interrupted_at_each_place(action, functions=None):
+    """Runs `action` anew for each place where one of `functions`, or any, is called or returns."""
     tried = set()
 
     def interrupt(frame, event, _):
-        if event in ("call", "return") and frame.f_code.co_name in ("__enter__", "__exit__"):
-            place = event, frame.f_code, frame.f_back.f_code, frame.f_back.f_lineno
-            if place not in tried:
+        if functions is None or frame.f_code.co_name in functions:
+            place = event, frame.f_code, frame.f_lineno, frame.f_back.f_code, frame.f_back.f_lineno
+            if event != "c_call" and place not in tried:
                 tried.add(place)
                 sys.setprofile(None)
                 ctrl_c()
 
     while True:
-        count, is_interrupted = len(tried), False
-        sys.setprofile(interrupt)
-        try:
-            action()
-        except KeyboardInterrupt:
-            is_interrupted = True
-        finally:
-            sys.setprofile(None)
-        assert is_interrupted == (len(tried) > count)
-        if not is_interrupted:
+        count, raised = len(tried), []
+        # Python itself drops an exception that lands in a finaliser.
+        with patch("sys.unraisablehook", lambda lost, into=raised: into.append(lost.exc_type)):
+            try:
+                sys.setprofile(interrupt)
+                action()
+            except KeyboardInterrupt:
+                raised.append(KeyboardInterrupt)
+            finally:
+                sys.setprofile(None)
+        assert raised == [KeyboardInterrupt] * (len(tried) - count)
+        if not raised:
             break
         yield
     assert count > 10
+
+
+@pytest.mark.parametrize("back_end", ["onnxruntime", "simulator", "provider"])
+def test_ctrl_c_at_any_moment_of_a_step(back_end):
+    model, x, options = Counter(), torch.ones(1), tilegrad.Options()
+    options.useIpuModel(back_end == "simulator")
+    if back_end == "provider":
+        options.useExecutionProviders([("CPUExecutionProvider", {})])
+    (step := tilegrad.trainingModel(model, options, optimizer := counting(model)))(x)
+    for _ in interrupted_at_each_place(lambda: step(x)):
+        whole_updates(model, optimizer)
+
+
+def test_ctrl_c_while_a_checkpoint_loads_leaves_the_old_state_or_the_new(tmp_path):
+    model, x, path = Counter(), torch.ones(1), tmp_path / "state.safetensors"
+    (step := tilegrad.trainingModel(model, optimizer=(optimizer := counting(model))))(x)
+    step.saveCheckpoint(path)
+    for _ in interrupted_at_each_place(lambda: step.loadCheckpoint(path)):
+        whole_updates(model, optimizer)
+        step(x)
 
 
 def switches(model):
@@ -135,7 +146,7 @@ def test_ctrl_c_in_a_host_call_switches_nothing():
     model = Model(lambda m, x: tilegrad.CPU(m.layer, "host")(x).sum(), layer=nn.Linear(3, 3))
     (step := tilegrad.trainingModel(model))(x := torch.ones(2, 3))
     before = switches(model)
-    for _ in at_each_edge_of_a_with_block(lambda: step(x)):
+    for _ in interrupted_at_each_place(lambda: step(x)):
         assert switches(model) == before
 
 
@@ -148,7 +159,7 @@ def test_ctrl_c_while_compiling_switches_nothing(use):
     model, x = regression(nn.Linear(3, 3)), torch.ones(2, 3)
     use(model, x, x)
     before = switches(model)
-    for _ in at_each_edge_of_a_with_block(lambda: use(model, x, x)):
+    for _ in interrupted_at_each_place(lambda: use(model, x, x), ("__enter__", "__exit__")):
         assert switches(model) == before
     check_training(model, x, x)
 

@@ -20,6 +20,7 @@ from tilegrad.interchange.standard import lower_to_standard
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.graph.builder import RANDOM_STATE
+from tilegrad_compiler.interrupts import answer_ctrl_c
 from tilegrad_compiler.training.program import NEXT, Program
 
 Provider = tuple[str, Mapping[str, Any]]
@@ -81,6 +82,7 @@ class ProviderExecutable:
         return turns[-1] | {name: np.stack([turn[name] for turn in turns]) for name in stacked}
 
     def _update(self, arrays: Mapping[str, NDArray]) -> dict[str, NDArray]:
+        answer_ctrl_c()
         binding, residence = self._session.io_binding(), self._residence
         drawn = self._draws.run(None, {RANDOM_STATE: arrays[RANDOM_STATE]}) if self._draws else ()
         early = dict(zip(self._drawn, drawn, strict=True))
@@ -99,11 +101,7 @@ class ProviderExecutable:
         )
         results |= {k: OrtValue.ortvalue_from_numpy(early[k]) for k in early.keys() & self._results}
         new = [(arrays[self._updated[y]], results.pop(y)) for y in self._updated.keys() & results]
-        try:
-            residence.store(new)
-        except KeyboardInterrupt:  # which must not leave half an update
-            residence.store(new)
-            raise
+        residence.store(new)
         return {name: np.array(value.numpy()) for name, value in results.items()}
 
 

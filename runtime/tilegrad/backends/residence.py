@@ -18,6 +18,7 @@ from onnxruntime import OrtValue
 
 from tilegrad.frontends.interface import Frontend, Tensor
 from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.interrupts import holding_ctrl_c
 
 Device = tuple[str, int]
 
@@ -81,6 +82,7 @@ class Residence:
             else:
                 resident.value, resident.is_newer = new, True
 
+    @holding_ctrl_c()
     def fetch_all(self) -> bool:
         """Whether the device had anything newer than the host."""
         with self._lock:

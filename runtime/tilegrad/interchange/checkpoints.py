@@ -20,6 +20,7 @@ from tilegrad_compiler.core.values import Array, Value
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.files import StrPath, accessing, flush, replacing
 from tilegrad_compiler.graph.builder import RANDOM_STATE
+from tilegrad_compiler.interrupts import holding_ctrl_c
 from tilegrad_compiler.training.gradients import FIRST_ADAPTATION
 
 if TYPE_CHECKING:
@@ -132,6 +133,7 @@ def _read(session: Session, path: StrPath, file: Any) -> tuple[Tensors, list[str
     return {name: file.get_tensor(name) for name in found}, list(own)
 
 
+@holding_ctrl_c()
 def load(session: Session, path: StrPath) -> dict[str, str]:
     """Checks everything before it changes anything. Gives the file's metadata."""
     with _opened(path) as file:

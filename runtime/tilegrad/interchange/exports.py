@@ -23,6 +23,7 @@ from tilegrad_compiler.core.values import Array
 from tilegrad_compiler.errors import Error, UsageError
 from tilegrad_compiler.graph.builder import RANDOM_STATE, GraphBuilder
 from tilegrad_compiler.graph.nodes import ancestors, value_of
+from tilegrad_compiler.interrupts import holding_ctrl_c
 from tilegrad_compiler.passes.cleanup import remove_dead_code
 from tilegrad_compiler.training.assembly import assemble
 from tilegrad_compiler.training.program import NEXT, HostTensor
@@ -37,7 +38,7 @@ Keywords = dict[str, Any]
 def export_model(session: Session, path: StrPath, args: Arguments, kwargs: Keywords) -> None:
     batching = batching_of(session._options, None)
     call = _example(session, args, kwargs, batching.iterations * batching.pieces)
-    with _in_eval_mode(session._model):
+    with holding_ctrl_c(), _in_eval_mode(session._model):
         traced, obstacle = for_any_batch(lambda c: _prediction(session, c), call, session._frontend)
     serving.lower_for_serving(graph := traced.graph)
     for unused in [x for x in graph.inputs if not x.uses()]:
