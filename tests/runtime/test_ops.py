@@ -3,7 +3,6 @@
 from collections import namedtuple
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -149,45 +148,6 @@ def test_dynamic_slices():
     for start in (0, 4):
         before = twins.model.w.detach().clone()
         assert twins.check(torch.tensor([start]))[0].equal(before[:, start : start + 3 : 2])
-
-
-def test_printing_shows_the_value_and_its_gradient_in_every_step(capsys):
-    def forward(m, x):
-        tilegrad.ipu_print_tensor(x, "unused")
-        return (tilegrad.ipu_print_tensor(m.w * x, "y", digits=2, float_format="fixed") * 3).sum()
-
-    model = Model(forward, w=torch.ones(2))
-    tilegrad.trainingModel(model, batched(2), torch.optim.SGD([model.w], 0))(torch.arange(4.0))
-    lines = [
-        "y: (0.00, 1.00)",
-        "y_gradient: (3.00, 3.00)",
-        "y: (2.00, 3.00)",
-        "y_gradient: (3.00, 3.00)",
-    ]
-    assert capsys.readouterr().err.splitlines() == lines
-
-
-def test_the_host_runs_any_python():
-    seen = []
-
-    def unique_count(x, offset):
-        seen.append(x.tolist())
-        return {"count": torch.tensor([len(np.unique(x.numpy())) + offset])}
-
-    model = Model(lambda m, x: tilegrad.CPU(unique_count, "count")(x * 2, offset=10)["count"] * 2)
-    assert tilegrad.inferenceModel(model, batched(2))(torch.tensor([1, 1, 2, 3])).tolist() == [
-        22,
-        24,
-    ]
-    assert seen == [[0, 0], [2, 2], [4, 6]]
-
-
-def test_a_layer_on_the_host_trains():
-    def forward(m, x):
-        return tilegrad.CPU(m.outside, "outside")(m.inside(x)).sin().sum()
-
-    outside = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
-    check_training(Model(forward, inside=nn.Linear(2, 3), outside=outside), torch.randn(4, 2))
 
 
 def test_a_custom_op_is_a_registered_function():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 
 from tilegrad_compiler.core.dtypes import NDArray
@@ -44,6 +44,16 @@ class Routine:
             values.update(zip(step.outputs, results, strict=True))
         return [values[y] for y in self.outputs]
 
+    @property
+    def repeatable_steps(self) -> list[Step]:
+        """A second run, as for a gradient, takes the others' results from the first one."""
+        return [step for step in self.steps if not calls_host(step)]
+
+    def host_results_among(self, results: Sequence[Value]) -> dict[Value, Value]:
+        """Loops and branches put them last among their routines' outputs."""
+        by_output = dict(zip(self.outputs, results, strict=False))
+        return {y: by_output[y] for y in host_results(self.steps)}
+
     def __repr__(self) -> str:
         return f"<{len(self.steps)} steps>"
 
@@ -61,6 +71,23 @@ class Routine:
             (s.operator, *map(number, s.inputs), *sorted(s.attributes.items())) for s in self.steps
         )
         return tuple(map(repr, self.inputs)), steps, tuple(map(number, self.outputs))
+
+
+def inner_steps(step: Step) -> Iterator[Step]:
+    """Those of its routines, at any depth."""
+    for routine in step.attributes.values():
+        for inner in routine.steps if isinstance(routine, Routine) else ():
+            yield inner
+            yield from inner_steps(inner)
+
+
+def calls_host(step: Step) -> bool:
+    """Such a step may print, count or draw, so it runs as often as the user's code says."""
+    return any(s.operator.name == "HostCall" for s in (step, *inner_steps(step)))
+
+
+def host_results(steps: Iterable[Step]) -> list[Value]:
+    return [y for step in steps if calls_host(step) for y in step.outputs]
 
 
 class Tracer(Interpreter):

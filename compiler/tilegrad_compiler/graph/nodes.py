@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.core.routines import calls_host
 from tilegrad_compiler.core.shapes import Dim, Symbol
 from tilegrad_compiler.core.values import (
     NUMPY,
@@ -144,7 +145,7 @@ def evaluate(value: Value) -> NDArray | None:
         for node in value.source.graph or ():
             if node in needed:
                 step = step_of(node)
-                if step.operator.name == "HostCall":
+                if calls_host(step):
                     return None
                 if not all(x in known or isinstance(x, Array) for x in step.inputs):
                     return None

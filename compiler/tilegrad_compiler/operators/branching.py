@@ -7,7 +7,7 @@ from functools import cache, partial
 
 from tilegrad_compiler.autodiff.walk import backward
 from tilegrad_compiler.core.dtypes import BOOL, FLOATS
-from tilegrad_compiler.core.routines import Routine, Tracer
+from tilegrad_compiler.core.routines import Routine, Tracer, host_results
 from tilegrad_compiler.core.values import (
     Inputs,
     Thunks,
@@ -38,10 +38,28 @@ def branch(condition: Value, then: Way, otherwise: Way) -> list[Value]:
 
 def _run(condition: Value, ways: Sequence[Routine], actual: dict[Value, Value]) -> list[Value]:
     """Gives both ways the same inputs, for which `actual` may have other values."""
+    count, kept = len(ways[0].outputs), [y for way in ways for y in host_results(way.steps)]
+    ways = [_giving_also(way, kept) for way in ways]
     shared = list(dict.fromkeys(x for way in ways for x in way.captured))
     then, otherwise = (Routine(shared, way.steps, way.outputs) for way in ways)
     operands = (actual.get(x, x) for x in shared)
-    return list(apply("Branch", condition, *operands, then=then, otherwise=otherwise))
+    return list(apply("Branch", condition, *operands, then=then, otherwise=otherwise))[:count]
+
+
+def _giving_also(way: Routine, kept: Values) -> Routine:
+    """Zeros stand for what the host gives on the other way."""
+    own = set(host_results(way.steps))
+    with interpreting(tracer := Tracer()):
+        more = [y if y in own else zeros_like(y) for y in kept]
+    return Routine([], [*way.steps, *tracer.steps], [*way.outputs, *more])
+
+
+def saved_ways(
+    operands: Values, outputs: Values, then: Routine, otherwise: Routine
+) -> dict[Value, Value]:
+    """The values that the repeatable steps of either way need to run again."""
+    saved = dict(zip(then.inputs, operands, strict=True))
+    return saved | then.host_results_among(outputs) | otherwise.host_results_among(outputs)
 
 
 def _branch_type(*_: Value, then: Routine, otherwise: Routine) -> Values:
@@ -59,7 +77,7 @@ def _both_ways(condition: Value, *inputs: Value, then: Routine, otherwise: Routi
 @gradient("Branch")
 def _branch_gradient(
     g: Value | Inputs,
-    y: object,
+    y: Value | Values,
     condition: Value,
     *inputs: Value,
     then: Routine,
@@ -73,11 +91,11 @@ def _branch_gradient(
             found = backward(way.steps, [(y, seed) for y, seed in pairs if seed], floats)
             gradients = [found.get(x) or zeros_like(x) for x in floats]
         reached.update(found)
-        return Routine([], [*way.steps, *tracer.steps], gradients)
+        return Routine([], [*way.repeatable_steps, *tracer.steps], gradients)
 
     @cache
     def gradients() -> dict[Value, Value]:
-        actual = dict(zip(then.inputs, inputs, strict=True))
+        actual = saved_ways(inputs, [y] if isinstance(y, Value) else y, then, otherwise)
         results = _run(condition, [backwards(then), backwards(otherwise)], actual)
         return {x: result for x, result in zip(floats, results, strict=True) if x in reached}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilegrad_compiler.autodiff.walk import backward, upstream
 from tilegrad_compiler.core.dtypes import FLOATS, INT64
-from tilegrad_compiler.core.routines import Routine, Tracer
+from tilegrad_compiler.core.routines import Routine, Tracer, host_results
 from tilegrad_compiler.core.shapes import fixed
 from tilegrad_compiler.core.values import (
     Thunks,
@@ -53,6 +53,7 @@ def scan(
 
 
 def _run(body: Routine, carries: Values, rows: Values, rest: Values, reverse: bool) -> list[Value]:
+    body = Routine(body.inputs, body.steps, [*body.outputs, *host_results(body.steps)])
     counts = {"carries": len(carries), "rows": len(rows)}
     return list(apply("Scan", *carries, *rows, *rest, body=body, reverse=reverse, **counts))
 
@@ -60,6 +61,14 @@ def _run(body: Routine, carries: Values, rows: Values, rest: Values, reverse: bo
 def scan_results(body: Routine, carries: int, arguments: Values) -> list[Value]:
     """One turn's new carries and outputs, then its old carries, which the gradient needs."""
     return [*body(*arguments), *arguments[:carries]]
+
+
+def saved_turns(
+    inputs: Values, outputs: Values, body: Routine, carries: int, rows: int
+) -> dict[Value, Value]:
+    """What differs from turn to turn when the repeatable steps run again, each with its table."""
+    tables = [*outputs[len(outputs) - carries :], *inputs[carries:][:rows]]
+    return dict(zip(body.inputs, tables, strict=False)) | body.host_results_among(outputs)
 
 
 def _scan_type(*inputs: Value, body: Routine, carries: int, **_: Any) -> Values:
@@ -124,13 +133,14 @@ def _scan_backwards(
         found = backward(body.steps, seeds, [body.inputs[i] for i in floats])
         new = {i: found.get(body.inputs[i]) or zeros_like(body.inputs[i]) for i in floats}
         new.update({i: totals[i] + new[i] for i in carried if i >= carries})
+    saved = saved_turns(inputs, y, body, carries, rows)
     routine = Routine(
-        [*totals.values(), *seed_rows.values(), *body.inputs],
-        [*body.steps, *tracer.steps],
+        [*totals.values(), *seed_rows.values(), *saved, *body.inputs[carries + rows :]],
+        [*body.repeatable_steps, *tracer.steps],
         [new[i] for i in (*carried, *stacked)],
     )
     start = [(g[i] if i < carries else None) or zeros_like(inputs[i]) for i in carried]
-    tables = [*given.values(), *y[len(y) - carries :], *inputs[carries:][:rows]]
+    tables = [*given.values(), *saved.values()]
     rest = [*inputs[carries + rows :], *routine.captured]
     gradients = zip((*carried, *stacked), _run(routine, start, tables, rest, not reverse))  # noqa: B905
     reached = _reached_inputs(g, body, carries, fixed(inputs[carries].shape[0]))

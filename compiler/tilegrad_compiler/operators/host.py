@@ -17,8 +17,8 @@ class HostFunction:
     name: str
     run: Callable[..., Sequence[NDArray]]
     types: Sequence[Value]
-    backward: Callable[[Inputs, Sequence[Value]], Inputs] | None = None
-    """From the results' gradients and the inputs, to the inputs' gradients."""
+    backward: Callable[[Inputs, Sequence[Value], Sequence[Value]], Inputs] | None = None
+    """From the results' gradients, the inputs and the results, to the inputs' gradients."""
 
     def __call__(self, *arrays: NDArray) -> tuple[NDArray, ...]:
         results = tuple(self.run(*arrays))
@@ -43,10 +43,13 @@ add_operator(
 
 
 @gradient("HostCall")
-def _host_gradient(g: Value | Inputs, y: object, *inputs: Value, function: HostFunction) -> Thunks:
+def _host_gradient(
+    g: Value | Inputs, y: Value | Sequence[Value], *inputs: Value, function: HostFunction
+) -> Thunks:
     if function.backward is None:
         raise UnsupportedError(f"{function.name} runs on the host and has no gradient.")
-    found = cache(partial(function.backward, [g] if isinstance(g, Value) else g, inputs))
+    gradients, results = [g] if isinstance(g, Value) else g, [y] if isinstance(y, Value) else y
+    found = cache(partial(function.backward, gradients, inputs, results))
 
     def of_input(position: int) -> Value | None:
         return found()[position]

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 
 import onnx_ir as ir
 
+from tilegrad_compiler.core.routines import calls_host
 from tilegrad_compiler.core.values import NUMPY, Array, Step, Value
 from tilegrad_compiler.graph.nodes import ancestors
 from tilegrad_compiler.operators.gradient_flow import MARKERS
@@ -23,13 +24,12 @@ def remove_gradient_markers(graph: ir.Graph) -> None:
 
 def fold_constants(graph: ir.Graph) -> None:
     def is_known(node: ir.Node) -> bool:
-        """A host call may have effects, or read what we cannot see."""
-        has_constants = all(x is None or x.const_value is not None for x in node.inputs)
-        return has_constants and node.op_type != "HostCall"
+        return all(x is None or x.const_value is not None for x in node.inputs)
 
     def fold(step: Step) -> Replacement:
         limit = _FOLDED_GROWTH + sum(x.data.size for x in step.inputs if isinstance(x, Array))
-        if not all(isinstance(y.size, int) and y.size <= limit for y in step.outputs):
+        is_small = all(isinstance(y.size, int) and y.size <= limit for y in step.outputs)
+        if not is_small or calls_host(step):
             return None
         return NUMPY.apply(step.operator, step.inputs, step.attributes)
 

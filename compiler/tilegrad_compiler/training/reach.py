@@ -10,10 +10,10 @@ from functools import partial
 from operator import or_
 
 from tilegrad_compiler.autodiff.walk import upstream
-from tilegrad_compiler.core.routines import Routine, Tracer
+from tilegrad_compiler.core.routines import Routine, Tracer, inner_steps
 from tilegrad_compiler.core.values import Step, Value, constant, interpreting
-from tilegrad_compiler.operators.branching import branch
-from tilegrad_compiler.operators.control_flow import scan
+from tilegrad_compiler.operators.branching import branch, saved_ways
+from tilegrad_compiler.operators.control_flow import saved_turns, scan
 
 Condition = Value | None
 """None stands for always."""
@@ -45,8 +45,7 @@ def _reach(steps: Sequence[Step], seeds: Iterable[tuple[Value, Condition]]) -> R
 
 
 def _hides_branch(step: Step) -> bool:
-    routines = (x for x in step.attributes.values() if isinstance(x, Routine))
-    return any(s.operator.name == "Branch" or _hides_branch(s) for x in routines for s in x.steps)
+    return any(inner.operator.name == "Branch" for inner in inner_steps(step))
 
 
 def _passed_back(step: Step, seeded: dict[int, Condition]) -> Iterator[tuple[Value, Condition]]:
@@ -71,8 +70,9 @@ def _through_routines(step: Step, seeded: dict[int, Condition]) -> Iterable[tupl
     if step.operator.name == "Scan":
         return zip(inputs, _through_loop(inputs, step.outputs, seeded, **attributes), strict=True)
     choice, *operands = inputs
+    saved = saved_ways(operands, step.outputs, **attributes)
     ways = (
-        partial(_truths, way, operands, [(way.outputs[i], seed) for i, seed in seeded.items()])
+        partial(_truths, way, saved, [(way.outputs[i], seed) for i, seed in seeded.items()])
         for way in (attributes["then"], attributes["otherwise"])
     )
     return zip(operands, branch(choice, *ways), strict=True)
@@ -90,24 +90,25 @@ def _through_loop(
     """Goes back over the turns as the gradient does, with truths in the place of gradients."""
     results = [*body.outputs, *body.inputs[:carries]]
     stacked = [(results[i], seed) for i, seed in seeded.items() if i >= carries]
+    saved = saved_turns(inputs, outputs, body, carries, rows)
+    given = dict(zip(body.inputs, inputs, strict=True))
 
     def turn(truths: list[Value], row: list[Value]) -> tuple[Values, Values]:
         seeds = [*zip(results[:carries], truths, strict=False), *stacked]
-        found = _truths(body, [*row, *inputs[carries + rows :]], seeds)
+        found = _truths(body, given | dict(zip(saved, row, strict=True)), seeds)
         return [*found[:carries], *map(or_, truths[carries:], found[carries:])], []
 
     start = [i < carries and i in seeded for i in range(len(inputs))]
     truths = [(is_seeded and seeded[i]) or constant(is_seeded) for i, is_seeded in enumerate(start)]
-    tables = [*outputs[len(outputs) - carries :], *inputs[carries:][:rows]]
-    return scan(turn, truths, tables, reverse=not reverse)[0]
+    return scan(turn, truths, list(saved.values()), reverse=not reverse)[0]
 
 
 def _truths(
-    routine: Routine, arguments: Values, seeds: Iterable[tuple[Value, Condition]]
+    routine: Routine, actual: dict[Value, Value], seeds: Iterable[tuple[Value, Condition]]
 ) -> list[Value]:
-    """For each argument, whether the seeds reach it."""
+    """For each input, whether the seeds reach it."""
     with interpreting(tracer := Tracer()):
         reached = _reach(routine.steps, seeds)
         truths = [reached.get(x) or constant(x in reached) for x in routine.inputs]
-    extended = Routine(routine.inputs, [*routine.steps, *tracer.steps], truths)
-    return extended(*arguments, *extended.captured)
+    extended = Routine([], [*routine.repeatable_steps, *tracer.steps], truths)
+    return extended(*(actual.get(x, x) for x in extended.captured))

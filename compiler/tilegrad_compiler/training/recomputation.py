@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tilegrad_compiler.core.routines import calls_host
 from tilegrad_compiler.core.values import OPERATORS, Array, Step, Value
 from tilegrad_compiler.training.tidying import live_steps
 
@@ -61,6 +62,6 @@ def _forgotten(forward: Sequence[Step]) -> dict[Value | None, Step]:
             stretch = {}
         elif all(x is None or isinstance(x, Array) or x in fixed for x in step.inputs):
             fixed.update(step.outputs)
-        elif step.operator.name != "HostCall":
+        elif not calls_host(step):
             stretch |= dict.fromkeys(step.outputs, step)
     return makers

@@ -11,7 +11,7 @@ import torch
 from tilegrad.frontends.interface import Frontend, needless_backward
 from tilegrad.frontends.pytorch_chance import without_chance
 from tilegrad_compiler.capture.pytorch import private, types
-from tilegrad_compiler.capture.pytorch.host_operators import record_layer_on_host
+from tilegrad_compiler.capture.pytorch.host_layers import record_layer_on_host
 from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.errors import Error

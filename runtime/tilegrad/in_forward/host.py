@@ -56,7 +56,7 @@ def ipu_print_tensor(
     def printed(label: str, x: Value, backward: Any = None) -> Value:
         return call_host(HostFunction(title, partial(show, label), [x], backward), x)[0]
 
-    def backward(g: Sequence[Value], _: object) -> list[Value]:
+    def backward(g: Sequence[Value], *_: object) -> list[Value]:
         return [printed(f"{title}_gradient", g[0]) if print_gradient else op.Identity(g[0])]
 
     trace.recorder.locate()

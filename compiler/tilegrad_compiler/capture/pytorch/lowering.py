@@ -17,7 +17,7 @@ from tilegrad_compiler.capture.pytorch.decompositions import (
     decomposition_of,
     functional_form,
 )
-from tilegrad_compiler.capture.pytorch.host_operators import host_function, runs_on_host
+from tilegrad_compiler.capture.pytorch.host_operators import call_pytorch, runs_on_host
 from tilegrad_compiler.capture.pytorch.types import numpy_type, to_numpy
 from tilegrad_compiler.capture.pytorch.views import view_of
 from tilegrad_compiler.capture.trees import flatten, unflatten
@@ -25,7 +25,6 @@ from tilegrad_compiler.core.dtypes import FLOATS
 from tilegrad_compiler.core.values import Value, constant, op, zeros_like
 from tilegrad_compiler.errors import Error, UnsupportedError
 from tilegrad_compiler.functions.registry import Function, function_for
-from tilegrad_compiler.operators.host import call_host
 
 if TYPE_CHECKING:
     from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
@@ -159,8 +158,8 @@ class LoweringMode(private.TorchDispatchMode):
             advice = "it needs a fake implementation that gives tensors of fixed shapes"
             return self._refuse(call, f"{advice} ({str(error).partition('.')[0]})")
         inputs = [self.recorder.read(x) for x in tensors] or [constant(0)]
-        function = host_function(call.label, run if tensors else lambda _: run(), types)
-        return self._deliver(call, list(call_host(function, *inputs)))
+        function = run if tensors else lambda _: run()
+        return self._deliver(call, call_pytorch(call.label, function, inputs, types))
 
     def _fake_results(self, call: Call, values: Sequence[Value | None]) -> Any:
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 from unittest.mock import patch
 
@@ -28,6 +29,7 @@ grouped_mm = torch._grouped_mm
 pad = torch._C._nn.pad
 in_function_transform = torch._C._are_functorch_transforms_active
 bump_versions = torch._C._increment_version
+version_of = attrgetter("_version")
 share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 next_node_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 BatchNormBase = torch.nn.modules.batchnorm._BatchNorm

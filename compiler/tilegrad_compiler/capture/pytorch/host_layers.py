@@ -1,0 +1,102 @@
+"""Records `tilegrad.CPU`: a module or function that the host runs eagerly in each step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from itertools import compress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tilegrad_compiler.capture.active import active_recorder
+from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch.host_operators import call_pytorch
+from tilegrad_compiler.capture.pytorch.types import from_numpy
+from tilegrad_compiler.capture.trees import Tree, flatten, unflatten
+from tilegrad_compiler.core.shapes import fixed_shape
+from tilegrad_compiler.core.values import Value
+from tilegrad_compiler.errors import Error
+
+if TYPE_CHECKING:
+    from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
+
+
+def record_layer_on_host(
+    recorder: TorchRecorder, name: str, layer: Any, args: Any, kwargs: Any
+) -> Any:
+    """A module's parameters become operands, so that they train. Its buffers stay on the host."""
+    is_module = isinstance(layer, torch.nn.Module)
+    tensors: list[Tensor] = []
+    tree = flatten(
+        (args, kwargs, dict(layer.named_parameters()) if is_module else {}), Tensor, tensors
+    )
+    buffers = {key: recorder.type_of(x) for key, x in layer.named_buffers()} if is_module else {}
+
+    def call(inputs: Sequence[Tensor], state: dict[str, Tensor]) -> tuple[Tree, list[Tensor]]:
+        args, kwargs, weights = unflatten(tree, iter(inputs))
+        run = partial(torch.func.functional_call, layer, weights | state) if is_module else None
+        results: list[Tensor] = []
+        returned = run(args, kwargs) if run else layer(*args, **kwargs)
+        return flatten(returned, Tensor, results), results
+
+    def in_step(*inputs: Tensor) -> list[Tensor]:
+        is_repeat = is_module and torch.is_grad_enabled()  # for the gradient, which must not count
+        state = {key: x.clone() for key, x in layer.named_buffers()} if is_repeat else {}
+        return [*compress(inputs, is_written), *call(inputs, state)[1]]
+
+    recorder.locate()
+    values = list(map(recorder.read, tensors))
+    with _outside_the_trace(), (guard := _OnlyRealTensors(name)):
+        zeros = list(map(_zeros, values))
+        result_tree, examples = call(zeros, {key: _zeros(x) for key, x in buffers.items()})
+        guard.check(examples)
+        is_written = [private.version_of(x) > 0 for x in zeros]
+        types = [recorder.type_of(y) for y in (*compress(zeros, is_written), *examples)]
+    if not (values and examples):
+        raise Error(f"The CPU operator {name} must take a tensor and return one.")
+    results = map(recorder.differentiable, call_pytorch(name, in_step, values, types))
+    for x in compress(tensors, is_written):
+        with torch.no_grad() if x.is_leaf and x.requires_grad else nullcontext():
+            x.copy_(next(results))
+    return unflatten(result_tree, results)
+
+
+def _zeros(like: Value) -> Tensor:
+    return from_numpy(np.zeros(fixed_shape(like.shape), like.dtype))
+
+
+@contextmanager
+def _outside_the_trace() -> Iterator[None]:
+    with private.without_dispatch_modes(), private.without_function_modes():
+        token = active_recorder.set(None)
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+        finally:
+            active_recorder.reset(token)
+
+
+class _OnlyRealTensors(private.TorchDispatchMode):
+    """A weight that a closure holds would get no gradient."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, name: str) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._name = name
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.check((args, kwargs))
+        return func(*args, **kwargs or {})
+
+    def check(self, nested: Any) -> None:
+        flatten(nested, private.FakeTensor, traced := list[Tensor]())
+        if traced:
+            raise Error(
+                f"The CPU operator {self._name} uses a tensor of the step that it was not given. "
+                "Pass it as an argument, or give `CPU` a module that has it as a parameter."
+            )
