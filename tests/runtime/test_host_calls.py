@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
 from torch.testing import assert_close
 
 import tilegrad
@@ -49,6 +50,37 @@ def test_a_layer_on_the_host_trains():
 
     outside = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
     check_training(Model(forward, inside=nn.Linear(2, 3), outside=outside), torch.randn(4, 2))
+
+
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(3))
+
+    def forward(self, x):
+        self.mean = self.mean.lerp(x.detach().mean(0), 0.5)
+        return (x - self.mean).sin()
+
+
+@pytest.mark.parametrize("make", [Centred, lambda: spectral_norm(nn.Linear(3, 3))])
+def test_a_gradient_reads_the_buffers_that_the_hosts_call_read(make):
+    def forward(m, x):
+        return tilegrad.CPU(m.outside, "outside")(m.w * x).square().sum()
+
+    check_training(Model(forward, w=torch.ones(3), outside=make()), torch.randn(4, 3))
+
+
+def test_a_failed_update_leaves_the_buffers_of_a_layer_on_the_host():
+    norm = nn.BatchNorm1d(3, affine=False)
+
+    def forward(m, x, labels):
+        return nn.functional.cross_entropy(tilegrad.CPU(norm, "norm")(m.w * x), labels)
+
+    step, x = tilegrad.trainingModel(Model(forward, w=torch.ones(3))), torch.randn(2, 3)
+    with pytest.raises(tilegrad.Error, match="out of range"):
+        step(x, torch.tensor([0, 3]))
+    step(x, torch.tensor([0, 2]))
+    assert_close(norm.running_mean, 0.1 * x.mean(0))
 
 
 def test_what_the_host_writes_to_its_input_is_kept():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
@@ -28,40 +27,41 @@ if TYPE_CHECKING:
 def record_layer_on_host(
     recorder: TorchRecorder, name: str, layer: Any, args: Any, kwargs: Any
 ) -> Any:
-    """A module's parameters become operands, so that they train. Its buffers stay on the host."""
+    """A module's weights and buffers become operands, and what it writes to becomes a result."""
     is_module = isinstance(layer, torch.nn.Module)
-    tensors: list[Tensor] = []
-    tree = flatten(
-        (args, kwargs, dict(layer.named_parameters()) if is_module else {}), Tensor, tensors
-    )
-    buffers = {key: recorder.type_of(x) for key, x in layer.named_buffers()} if is_module else {}
+    weights = dict(layer.named_parameters()) if is_module else {}
+    buffers = dict(layer.named_buffers()) if is_module else {}
+    tree = flatten((args, kwargs, weights), Tensor, tensors := list[Tensor]())
 
-    def call(inputs: Sequence[Tensor], state: dict[str, Tensor]) -> tuple[Tree, list[Tensor]]:
-        args, kwargs, weights = unflatten(tree, iter(inputs))
-        run = partial(torch.func.functional_call, layer, weights | state) if is_module else None
-        results: list[Tensor] = []
-        returned = run(args, kwargs) if run else layer(*args, **kwargs)
+    def call(inputs: Sequence[Tensor]) -> tuple[Tree, list[Tensor]]:
+        """All buffers count as written, since batch normalisation does not say so."""
+        args, kwargs, state = unflatten(tree, rest := iter(inputs))
+        state |= {key: x.detach() for key, x in zip(buffers, rest, strict=True)}
+        if is_module:
+            returned = torch.func.functional_call(layer, state, args, kwargs)
+        else:
+            returned = layer(*args, **kwargs)
+        results = [state[key] for key in buffers]
         return flatten(returned, Tensor, results), results
 
     def in_step(*inputs: Tensor) -> list[Tensor]:
-        is_repeat = is_module and torch.is_grad_enabled()  # for the gradient, which must not count
-        state = {key: x.clone() for key, x in layer.named_buffers()} if is_repeat else {}
-        return [*compress(inputs, is_written), *call(inputs, state)[1]]
+        return [*compress(inputs, is_written), *call(inputs)[1]]
 
     recorder.locate()
-    values = list(map(recorder.read, tensors))
+    values = list(map(recorder.read, (*tensors, *buffers.values())))
     with _outside_the_trace(), (guard := _OnlyRealTensors(name)):
-        zeros = list(map(_zeros, values))
-        result_tree, examples = call(zeros, {key: _zeros(x) for key, x in buffers.items()})
+        result_tree, examples = call(zeros := list(map(_zeros, values)))
         guard.check(examples)
-        is_written = [private.version_of(x) > 0 for x in zeros]
+        is_written = [private.version_of(x) > 0 for x in zeros[: len(tensors)]]
         types = [recorder.type_of(y) for y in (*compress(zeros, is_written), *examples)]
-    if not (values and examples):
+    if not values or len(examples) == len(buffers):
         raise Error(f"The CPU operator {name} must take a tensor and return one.")
     results = map(recorder.differentiable, call_pytorch(name, in_step, values, types))
     for x in compress(tensors, is_written):
         with torch.no_grad() if x.is_leaf and x.requires_grad else nullcontext():
             x.copy_(next(results))
+    for x in buffers.values():
+        x.data.copy_(next(results).detach())
     return unflatten(result_tree, results)
 
 

@@ -84,7 +84,7 @@ def _pull_back(
         if is_same_call and not all(map(_agree, results, first)):
             raise Error(
                 f"{name} gave other results when it ran again for its gradient. Let it draw from "
-                "PyTorch's default generator only, and read no state that it changes."
+                "PyTorch's default generator only, and keep its state in buffers."
             )
         pairs = zip(results, seeds, strict=True)
         total: Any = sum((y * g).sum() for y, g in pairs if y.is_floating_point())
