@@ -241,7 +241,9 @@ def test_the_model_borrows_two_methods_that_its_copies_lack():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_wrapped_model_is_plain_to_pickle_and_to_pytorchs_compilers():
+def test_a_wrapped_model_is_plain_to_pickle_and_to_pytorchs_compilers(monkeypatch):
+    # torch.compile turns this off for the whole process.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     step = tilegrad.trainingModel(model := nn.Linear(2, 1))
     assert b"tilegrad" not in pickle.dumps(model)
     assert_close(torch.jit.script(model)(x := torch.ones(2)), step.model(x))

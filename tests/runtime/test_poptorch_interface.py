@@ -62,8 +62,7 @@ def test_tensors_can_be_made_inside_forward(options):
 
 
 def test_a_distribution_validates_its_arguments_in_each_step():
-    """It says so itself, since `torch.compile` turns the default off for the whole process."""
-    step = compiled(lambda x: torch.distributions.Normal(0, x, validate_args=True).variance)
+    step = compiled(lambda x: torch.distributions.Normal(0, x).variance)
     assert step(X).tolist() == [1, 4]
     with pytest.raises(tilegrad.Error, match="own check failed"):
         step(-X)
