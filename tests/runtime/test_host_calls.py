@@ -91,6 +91,26 @@ def test_what_the_host_writes_to_its_input_is_kept():
     check_training(Model(forward, w=torch.ones(8)), torch.randn(8))
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x.data.mul_(2),
+        lambda x: x.detach().numpy().fill(0),
+        lambda x: x.any() and x.add_(1),
+    ],
+)
+@pytest.mark.parametrize("simulated", [False, True])
+def test_a_write_that_the_dry_run_cannot_see_is_refused(write, simulated):
+    def outside(x):
+        write(x)
+        return x + 1
+
+    model = Model(lambda m: tilegrad.CPU(outside, "f")(m.w).sum(), w=torch.ones(2))
+    with pytest.raises(tilegrad.Error, match="f wrote to an argument"):
+        tilegrad.trainingModel(model, tilegrad.Options().useIpuModel(simulated))()
+    assert model.w.tolist() == [1, 1]
+
+
 @pytest.mark.parametrize("settings", [{"max_norm": 0.5}, {"sparse": True}])
 def test_an_embedding_on_the_host_trains(settings):
     def forward(m, x):

@@ -66,7 +66,8 @@ def ipu_print_tensor(
 class CPU:
     """A PyTorch module or function that the host runs eagerly, in the middle of each step.
 
-    While tracing, it is called once on zeros for the shapes of its results.
+    While tracing, it is called once on zeros, for the shapes of its results and to see which
+    arguments it writes to. A write to any other fails the step. Its results are copies.
     """
 
     def __init__(self, layer_to_call: Callable[..., Any], ID: str) -> None:

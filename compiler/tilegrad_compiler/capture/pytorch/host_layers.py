@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.capture.pytorch import private
-from tilegrad_compiler.capture.pytorch.host_operators import call_pytorch
+from tilegrad_compiler.capture.pytorch.host_operators import call_pytorch, checksum
 from tilegrad_compiler.capture.pytorch.types import from_numpy
 from tilegrad_compiler.capture.trees import Tree, flatten, unflatten
 from tilegrad_compiler.core.shapes import fixed_shape
@@ -45,7 +45,14 @@ def record_layer_on_host(
         return flatten(returned, Tensor, results), results
 
     def in_step(*inputs: Tensor) -> list[Tensor]:
-        return [*compress(inputs, is_written), *call(inputs)[1]]
+        only_read = [x for x, written in zip(inputs, is_written, strict=False) if not written]
+        before, results = list(map(checksum, only_read)), call(inputs)[1]
+        if before != list(map(checksum, only_read)):
+            raise Error(
+                f"The CPU operator {name} wrote to an argument through numpy or `.data`, or only "
+                "for some values. Let it write to a clone(), and return that."
+            )
+        return [*compress(inputs, is_written), *results]
 
     recorder.locate()
     values = list(map(recorder.read, (*tensors, *buffers.values())))

@@ -61,11 +61,13 @@ def call_pytorch(
     return list(call_host(HostFunction(name, run, [*types, _MEMO], backward), *inputs))[:-1]
 
 
+def checksum(x: Tensor) -> int:
+    return zlib.crc32(to_numpy(x).ravel().view(np.uint8).data)
+
+
 def _memo(inputs: Sequence[Tensor]) -> Tensor:
-    checksum = 0
-    for x in inputs:
-        checksum = zlib.crc32(to_numpy(x).ravel().view(np.uint8).data, checksum)
-    return torch.cat([torch.get_rng_state(), from_numpy(np.array([checksum], "u4").view(np.uint8))])
+    total = zlib.crc32(np.array(list(map(checksum, inputs))).data)
+    return torch.cat([torch.get_rng_state(), from_numpy(np.array([total], "u4").view(np.uint8))])
 
 
 def _pull_back(
