@@ -198,6 +198,19 @@ def written_to_a_split(m, x):
     return torch.cat(y.split(2, -1)[::-1], -1)
 
 
+def written_to_unsafe_pieces(m, x):
+    y = m.w * x
+    first, second = y.unsafe_split(2, 1)
+    return (first.sigmoid_() * second.tanh_()).sum() + y
+
+
+def written_above_unsafe_pieces(m, x):
+    y = m.w * x
+    first, second = torch.unsafe_chunk(input=y, chunks=2, dim=0)
+    y.mul_(2)
+    return first * second + y
+
+
 def written_by_mask(m, x):
     y = m.w * x
     y[x > 0] = 0.5
@@ -268,6 +281,8 @@ def known_values(m, x):
         written_through_views,
         written_below_an_expansion,
         written_to_a_split,
+        written_to_unsafe_pieces,
+        written_above_unsafe_pieces,
         written_by_mask,
         written_to_out,
         hooked,

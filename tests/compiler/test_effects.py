@@ -14,6 +14,7 @@ from judges import Model
     [
         lambda m, y: y.data.mul_(2),
         lambda m, y: m.w.data[0].zero_(),
+        lambda m, y: y.unsafe_chunk(2)[0].sigmoid_(),
         lambda m, y: setattr(m.w, "data", m.w.data * 2),
     ],
 )
@@ -24,8 +25,22 @@ def test_a_hidden_change_to_a_saved_tensor_is_refused(change, mark):
         change(m, y)
         return mark(y.sum())
 
-    with pytest.raises(tilegrad.Error, match=r"through `\.data` a tensor that \w+Backward"):
+    with pytest.raises(tilegrad.Error, match=r"unseen by autograd, a tensor that \w+Backward"):
         tilegrad.trainingModel(Model(forward, w=torch.ones(2)))()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda y: y.unfold(0, 2, 1).mul_(2),
+        lambda y: y.as_strided((2, 2), (1, 1)).add_(1),
+        lambda y: y.expand(2, 3).masked_fill_(torch.eye(2, 3) > 0, 0),
+    ],
+)
+def test_a_write_to_elements_that_share_memory_is_refused(write):
+    model = Model(lambda m, x: write(x * 2))
+    with pytest.raises(tilegrad.Error, match="a view whose elements share memory"):
+        tilegrad.inferenceModel(model)(torch.ones(3))
 
 
 def changed_after_assigning(m):

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilegrad_compiler.core.shapes import fixed
 from tilegrad_compiler.core.values import Value, constant, current_interpreter, op
+from tilegrad_compiler.errors import Error
 
 View = Callable[[Value], Value]
 
@@ -102,6 +103,11 @@ def written_through(views: list[View], whole: Value, part: Value) -> Value:
     if (known := current_interpreter().known(positions)) is not None:
         if np.array_equal(known.ravel(), everywhere):
             return part.reshape(*whole.shape)
+        if np.bincount(known.ravel()).max(initial=0) > 1:
+            raise Error(
+                "This writes to a view whose elements share memory, as those of `expand` and "
+                "`unfold` can, so that one place is written twice. Write to a clone() of the view."
+            )
         positions = constant(known.ravel())
     flat, updates = whole.reshape(whole.size), part.reshape(part.size)
     result = op.ScatterElements(

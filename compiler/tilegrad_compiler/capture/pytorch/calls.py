@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.coarse import COARSE, record_whole
 from tilegrad_compiler.capture.pytorch.custom_gradients import inner_gradients
-from tilegrad_compiler.capture.pytorch.raw_data import get_data, set_data
+from tilegrad_compiler.capture.pytorch.raw_data import get_data, set_data, split_unsafely
 from tilegrad_compiler.capture.recorder import VALUE_UNKNOWN
 from tilegrad_compiler.core.values import op
 from tilegrad_compiler.errors import Error
@@ -157,6 +158,11 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     ),
     Tensor.data.__get__: get_data,  # type: ignore[attr-defined]
     Tensor.data.__set__: set_data,  # type: ignore[attr-defined]
+    **{
+        getattr(owner, f"unsafe_{name}"): partial(split_unsafely, name)
+        for owner in (torch, Tensor)
+        for name in ("chunk", "split", "split_with_sizes")
+    },
     Tensor.grad.__set__: _set_gradient,  # type: ignore[union-attr]
     Tensor.requires_grad.__set__: _require_grad,  # type: ignore[attr-defined]
     Tensor.requires_grad_: _require_grad,

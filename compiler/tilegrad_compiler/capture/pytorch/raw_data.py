@@ -1,4 +1,4 @@
-"""`Tensor.data`, through which a model writes without autograd's knowledge."""
+"""`Tensor.data` and the unsafe splits, through which a model writes unseen by autograd."""
 
 from __future__ import annotations
 
@@ -48,6 +48,20 @@ def set_data(recorder: TorchRecorder, x: Tensor, new: Tensor) -> None:
     _note(recorder, lambda saved: saved is x)
 
 
+def split_unsafely(name: str, recorder: TorchRecorder, /, *args: Any, **kwargs: Any) -> Any:
+    """The pieces share the tensor's elements, but not its later gradient path.
+
+    PyTorch's own recurrent cells never read the whole again, and do not come here.
+    """
+    x, *rest = args or [kwargs.pop("input")]
+    pieces = getattr(x, f"unsafe_{name}")(*rest, **kwargs)
+    dim = rest[1] if len(rest) > 1 else kwargs.get("dim", 0)
+    views = get_data(recorder, x).split([piece.size(dim) for piece in pieces], dim)
+    for piece, view in zip(pieces, views, strict=True):
+        recorder.bind(piece, Alias(recorder.read(piece), recorder.alias_of(view), detached=True))
+    return pieces
+
+
 def _note(recorder: TorchRecorder, changes: Callable[[Tensor], bool]) -> None:
     location = str(recorder.builder.origin)
     recorder.data_uses.append(DataUse(private.next_node_number(), changes, location))
@@ -64,8 +78,8 @@ def refuse_changes_to_saved(uses: list[DataUse], last_nodes: Iterable[Any]) -> N
         for saved in private.saved_tensors(node) if later else ():
             if use := next((use for use in later if use.changes(saved)), None):
                 raise Error(
-                    f"This changes through `.data` a tensor that {node.name()} needs, so PyTorch's "
-                    "gradient would not be that of the forward pass. Give the earlier operator a "
-                    "clone() of the tensor, or make the change before it.",
+                    f"This changes, unseen by autograd, a tensor that {node.name()} needs, so "
+                    "PyTorch's gradient would not be that of the forward pass. Give the earlier "
+                    "operator a clone() of the tensor, or make the change before it.",
                     use.location,
                 )
