@@ -57,8 +57,9 @@ def is_ours(thing):
 
 
 def exported(module):
-    """Its `__all__`, or else the functions and classes that it defines."""
-    own = [n for n, x in vars(module).items() if callable(x) and inspect.getmodule(x) is module]
+    """Its `__all__`, or else the functions and classes that it defines or passes on."""
+    homes = module.__name__, module.__name__.replace("tilegrad.", "tilegrad.poptorch.")
+    own = [n for n, x in vars(module).items() if callable(x) and x.__module__ in homes]
     return getattr(module, "__all__", [name for name in own if not name.startswith("_")])
 
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from textwrap import fill
 
-from tilegrad.backends.fusion import INSTRUCTIONS
-from tilegrad.backends.native import NATIVE
+from tilegrad.backends.cpu.fusion import INSTRUCTIONS
+from tilegrad.backends.cpu.native import NATIVE
 from tilegrad_compiler.core.values import OPERATORS
 from tilegrad_compiler.functions.registry import FAMILIES
 from tilegrad_compiler.operators.updates import UPDATES

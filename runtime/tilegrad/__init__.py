@@ -4,34 +4,10 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
-from tilegrad.enums import (
-    AutoStage,
-    CommGroupType,
-    ConnectionType,
-    DataLoaderMode,
-    HalfFloatCastingBehavior,
-    Liveness,
-    MatMulSerializationMode,
-    MeanReductionStrategy,
-    MultiConvPlanType,
-    OutputMode,
-    OverlapMode,
-    ReductionType,
-    SharingStrategy,
-    SyncPattern,
-    VariableRetrievalMode,
-)
-from tilegrad.executor import PoplarExecutor, inferenceModel, trainingModel
-from tilegrad.extensions import (
-    ICustomArgParser,
-    registerCustomArgParser,
-    registerPostCompileHook,
-    registerPreCompileHook,
-)
-from tilegrad.hardware import ipuHardwareIsAvailable, ipuHardwareVersion
+from tilegrad import aliases, enums, options  # noqa: F401
+from tilegrad.custom_operators import register_host_operator, register_operator
 from tilegrad.interchange.differentiation import differentiate
 from tilegrad.logs import setLogLevel
-from tilegrad.operators import register_host_operator, register_operator
 from tilegrad.ops import (
     CPU,
     Attribute,
@@ -59,8 +35,33 @@ from tilegrad.ops import (
     set_overlap_for_input,
     set_overlap_for_output,
 )
-from tilegrad.options import Options
-from tilegrad.placement import (
+from tilegrad.poptorch.enums import (
+    AutoStage,
+    CommGroupType,
+    ConnectionType,
+    DataLoaderMode,
+    HalfFloatCastingBehavior,
+    Liveness,
+    MatMulSerializationMode,
+    MeanReductionStrategy,
+    MultiConvPlanType,
+    OutputMode,
+    OverlapMode,
+    ReductionType,
+    SharingStrategy,
+    SyncPattern,
+    VariableRetrievalMode,
+)
+from tilegrad.poptorch.executor import PoplarExecutor, inferenceModel, trainingModel
+from tilegrad.poptorch.extensions import (
+    ICustomArgParser,
+    registerCustomArgParser,
+    registerPostCompileHook,
+    registerPreCompileHook,
+)
+from tilegrad.poptorch.hardware import ipuHardwareIsAvailable, ipuHardwareVersion
+from tilegrad.poptorch.options import Options
+from tilegrad.poptorch.placement import (
     ParallelPhasedExecution,
     Phase,
     PipelinedExecution,
@@ -68,9 +69,9 @@ from tilegrad.placement import (
     ShardedExecution,
     Stage,
 )
+from tilegrad.poptorch.saved_executables import load
+from tilegrad.poptorch.settings.groups import TensorLocationSettings
 from tilegrad.poptorch_core import RecoverableError, UnrecoverableError
-from tilegrad.saving import load
-from tilegrad.settings.groups import TensorLocationSettings
 from tilegrad.simulation import OutOfMemoryError, Plan, Report, Target, estimate, plan
 from tilegrad.verification import MismatchError, Verification, verify
 from tilegrad_compiler.errors import Error
@@ -160,5 +161,5 @@ def __getattr__(name: str) -> Any:
     if name in ("eager", "optim", "popdist", "profiling", "xl"):
         return import_module(f"{__name__}.{name}")
     if name in ("AsynchronousDataAccessor", "DataLoader"):
-        return getattr(import_module(f"{__name__}.loading"), name)
+        return getattr(import_module(f"{__name__}.poptorch.data_loader"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

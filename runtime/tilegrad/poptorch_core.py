@@ -1,15 +1,6 @@
 """PopTorch's errors, where scripts look for them."""
 
+from tilegrad.poptorch.errors import RecoverableError, UnrecoverableError
 from tilegrad_compiler.errors import Error
 
 __all__ = ["Error", "RecoverableError", "UnrecoverableError"]
-
-
-class RecoverableError(Error):
-    """A hardware fault that a reset cures. With no hardware, it is never raised."""
-
-    recovery_action = ""
-
-
-class UnrecoverableError(Error):
-    """A hardware fault that no reset cures. With no hardware, it is never raised."""

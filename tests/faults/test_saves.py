@@ -19,8 +19,8 @@ import tilegrad
 from tests.faults.confinement import command, complaint, confined, start
 from tests.runtime.interchange.onnx_models import SquaredError, model_of, normal
 from tilegrad import eager
-from tilegrad.interchange import writing
 from tilegrad.session import session
+from tilegrad.storage import onnx_models as writing
 
 TEXT = "g (float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }"
 OUT, DRAFT = Path("out"), ".tilegrad-draft-"

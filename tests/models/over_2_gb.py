@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 import tilegrad
 from tests.runtime.interchange.onnx_models import SquaredError, model_of, normal, run
 from tilegrad import eager
-from tilegrad.interchange.writing import write_model
+from tilegrad.storage.onnx_models import write_model
 
 WIDTH = 5000  # 100 MB a layer
 

@@ -7,10 +7,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 from graphs import build, on_cpu, on_numpy
-from tilegrad.backends import kernels
-from tilegrad.backends.cpu import CpuExecutable, lower_for_cpu
-from tilegrad.backends.fusion import INSTRUCTIONS
-from tilegrad.backends.native import NATIVE
+from tilegrad._native import instruction_sets
+from tilegrad.backends.cpu.executable import CpuExecutable
+from tilegrad.backends.cpu.fusion import INSTRUCTIONS
+from tilegrad.backends.cpu.lowering import lower_for_cpu
+from tilegrad.backends.cpu.native import NATIVE
 from tilegrad_compiler.autodiff.walk import pull_back_function
 from tilegrad_compiler.core.values import Array, apply, op
 from tilegrad_compiler.errors import Error
@@ -18,7 +19,7 @@ from tilegrad_compiler.operators.updates import UPDATES
 from tilegrad_compiler.operators.windows import Windows
 
 SEEDS = int(os.environ.get("KERNEL_SEEDS", 8))
-pytestmark = pytest.mark.parametrize("instruction_set", kernels.instruction_sets())
+pytestmark = pytest.mark.parametrize("instruction_set", instruction_sets())
 
 
 def floats(random, *shape):

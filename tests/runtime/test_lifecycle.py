@@ -17,7 +17,8 @@ from torch.testing import assert_close
 
 import tilegrad
 from judges import Model, Summed, batched
-from tilegrad.session import session, strict
+from tilegrad.poptorch import strict
+from tilegrad.session import session
 
 
 def noisy(m, x):

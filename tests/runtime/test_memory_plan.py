@@ -9,8 +9,9 @@ from torch.nn import functional as F
 
 import tilegrad
 from judges import check_training, regression
-from tilegrad.backends import cpu, forgetting
-from tilegrad.backends.bundling import bundled
+from tilegrad.backends.cpu import executable as cpu
+from tilegrad.backends.cpu import forgetting
+from tilegrad.backends.cpu.bundling import bundled
 
 
 class Residual(nn.Module):

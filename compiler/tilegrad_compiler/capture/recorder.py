@@ -25,7 +25,7 @@ from tilegrad_compiler.core.dtypes import BOOL, NDArray
 from tilegrad_compiler.core.values import Placement, Value, current_interpreter, interpreting, op
 from tilegrad_compiler.errors import Error, as_our_error, unsupported_operators
 from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.graph.nodes import Traced, origin_of, producer
+from tilegrad_compiler.graph.nodes import GraphValue, origin_of, producer
 from tilegrad_compiler.operators.assertions import confirmed
 from tilegrad_compiler.training.loss import LossMark
 
@@ -174,7 +174,7 @@ class Recorder(ABC):
     def hint_producer(self, tensor: Tensor, key: str, value: Any) -> None:
         """Hints the nearest product, convolution or lookup before a tensor."""
         x = self.read(tensor)
-        waiting = deque([x.source] if isinstance(x, Traced) else [])
+        waiting = deque([x.source] if isinstance(x, GraphValue) else [])
         seen = set(waiting)
         while waiting:
             if node := waiting.popleft().producer():

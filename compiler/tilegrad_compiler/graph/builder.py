@@ -31,7 +31,7 @@ from tilegrad_compiler.errors import Error
 from tilegrad_compiler.graph.nodes import (
     DOMAIN,
     OPSET,
-    Traced,
+    GraphValue,
     attribute_of,
     domain_of,
     evaluate,
@@ -59,9 +59,9 @@ class GraphBuilder(Interpreter):
         self._names = {value.name for value in (*graph.inputs, *graph.outputs)}
         self._constants = {_content(value_of(c)): c for c in graph.initializers.values()}
 
-    def input(self, name: str, like: Value) -> Traced:
+    def input(self, name: str, like: Value) -> GraphValue:
         """A new graph input. A name that is taken gets a suffix."""
-        value = Traced(ir.Value(name=self._unique(name)), like)
+        value = GraphValue(ir.Value(name=self._unique(name)), like)
         self.graph.inputs.append(value.source)
         return value
 
@@ -74,14 +74,14 @@ class GraphBuilder(Interpreter):
         return name
 
     def lift(self, value: Value) -> ir.Value:
-        if isinstance(value, Traced) and value.source.graph is self.graph:
+        if isinstance(value, GraphValue) and value.source.graph is self.graph:
             return value.source
         if not isinstance(value, Array):
             raise Error("A tensor from an earlier trace was used. Don't keep tensors of `forward`.")
         key = _content(value)
         if key not in self._constants:
             source = ir.Value(const_value=ir.Tensor(np.asarray(value.data, order="C")))
-            Traced(source, value)
+            GraphValue(source, value)
             source.meta["value"] = Array(value.data)
             self.graph.meta["constants"] = count = self.graph.meta.get("constants", 0) + 1
             source.name = self._unique(f"constant_{count}")
@@ -104,7 +104,7 @@ class GraphBuilder(Interpreter):
         else:
             self.graph.insert_after(self.cursor, node)
             self.cursor = node
-        return [Traced(y, like) for y, like in zip(node.outputs, types, strict=True)]
+        return [GraphValue(y, like) for y, like in zip(node.outputs, types, strict=True)]
 
     def known(self, value: Value) -> NDArray | None:
         return evaluate(value)

@@ -29,7 +29,7 @@ DOMAIN = "tilegrad"
 _NO_ORIGIN = Origin()
 
 
-class Traced(Value):
+class GraphValue(Value):
     """A value of a graph."""
 
     __slots__ = ("source",)
@@ -53,7 +53,7 @@ def value_of(source: ir.Value) -> Value:
     if source.shape is None or source.dtype is None:
         raise Error(f"The value {source.name} has no declared type.")
     dims = [d if isinstance(d, int) else Symbol.parse(str(d)) for d in source.shape]
-    return Traced(source, Value(dims, source.dtype.numpy()))
+    return GraphValue(source, Value(dims, source.dtype.numpy()))
 
 
 def domain_of(operator: Operator) -> str:
@@ -87,7 +87,7 @@ def steps_of(graph: ir.Graph) -> list[Step]:
 
 def producer(value: Value | None, name: str) -> Step | None:
     """The step that makes `value`, if it applies the named operator."""
-    node = value.source.producer() if isinstance(value, Traced) else None
+    node = value.source.producer() if isinstance(value, GraphValue) else None
     return step_of(node) if node is not None and node.op_type == name else None
 
 
@@ -137,7 +137,7 @@ def ancestors(values: Sequence[ir.Value]) -> set[ir.Node]:
 
 def evaluate(value: Value) -> NDArray | None:
     """The elements of a value that depends on constants alone."""
-    if not isinstance(value, Traced):
+    if not isinstance(value, GraphValue):
         return value.data if isinstance(value, Array) else None
     needed = ancestors([value.source])
     known: dict[Value | None, Value | None] = {None: None}

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from tilegrad_compiler.core.shapes import Shape, broadcast
 from tilegrad_compiler.core.values import Array, Step, Value, op
-from tilegrad_compiler.graph.nodes import Traced, producer
+from tilegrad_compiler.graph.nodes import GraphValue, producer
 from tilegrad_compiler.passes.rewriting import rewrite
 
 
@@ -37,7 +37,11 @@ def _unchanged(step: Step, x: Value, **_: Any) -> Value | None:
 def _reshape(step: Step, x: Value, *, shape: Shape) -> Value | None:
     if inner := producer(x, "Reshape"):
         return _operand(inner).reshape(*shape)
-    if (total := producer(x, "ReduceSum")) and isinstance(x, Traced) and len(x.source.uses()) == 1:
+    if (
+        (total := producer(x, "ReduceSum"))
+        and isinstance(x, GraphValue)
+        and len(x.source.uses()) == 1
+    ):
         terms, axes = _operand(total), total.attributes["axes"]
         if shape == tuple(size for axis, size in enumerate(terms.shape) if axis not in axes):
             return terms.sum(axes, keepdims=False)
@@ -51,7 +55,7 @@ def _transpose(step: Step, x: Value, *, perm: tuple[int, ...]) -> Value | None:
     if moved == sorted(moved):
         return x.reshape(*step.outputs[0].shape)
     gemm = producer(x, "Gemm")
-    if gemm and len(gemm.inputs) == 2 and isinstance(x, Traced) and len(x.source.uses()) == 1:
+    if gemm and len(gemm.inputs) == 2 and isinstance(x, GraphValue) and len(x.source.uses()) == 1:
         flags = {"transA": not gemm.attributes["transB"], "transB": not gemm.attributes["transA"]}
         return op.Gemm(*reversed(gemm.inputs), **flags)
     return None
@@ -103,7 +107,7 @@ def _concat(step: Step, *parts: Value, axis: int) -> Value | None:
     def pieces(x: Value) -> Sequence[Value | None]:
         inner, is_only_use = (
             producer(x, "Concat"),
-            isinstance(x, Traced) and len(x.source.uses()) == 1,
+            isinstance(x, GraphValue) and len(x.source.uses()) == 1,
         )
         return inner.inputs if inner and is_only_use and inner.attributes["axis"] == axis else [x]
 

@@ -8,7 +8,7 @@ from tilegrad_compiler.core.dtypes import FLOAT32, FLOAT64, INT64
 from tilegrad_compiler.core.values import Origin, Value, constant, interpreting, op
 from tilegrad_compiler.functions.shaping import select
 from tilegrad_compiler.graph.builder import RANDOM_STATE, GraphBuilder
-from tilegrad_compiler.graph.nodes import Traced
+from tilegrad_compiler.graph.nodes import GraphValue
 from tilegrad_compiler.operators.layout import narrow
 from tilegrad_compiler.training import gradients as processing
 from tilegrad_compiler.training.batching import Batching, MicroBatches, Outcome
@@ -56,7 +56,7 @@ class _Assembly:
         self.builder = GraphBuilder()
         self.program = Program(self.builder.graph, list(step.arguments))
         self.state = {k: self._input(k, s.value, HostTensor(s.host)) for k, s in step.state.items()}
-        self.next: dict[Traced, Value] = {}
+        self.next: dict[GraphValue, Value] = {}
         self.loops = batching.accumulation * batching.replicas > 1
 
     def build(self, peers: Peers | None) -> Program:
@@ -77,14 +77,14 @@ class _Assembly:
             outcome.outputs[name] = self._for_each_micro_batch(name, self.next[self.state[weight]])
         for name, value in outcome.outputs.items():
             self._output(name, value)
-        if isinstance(random_state := builder.random_state, Traced):
+        if isinstance(random_state := builder.random_state, GraphValue):
             self.program.state[RANDOM_STATE] = RandomState()
             self.next[random_state] = random_state + constant([0, 1], INT64)
         for old, new in self.next.items():
             builder.output(f"{old.source.name}{NEXT}", new)
         return self.program
 
-    def _input(self, name: str, like: Value, slot: Slot) -> Traced:
+    def _input(self, name: str, like: Value, slot: Slot) -> GraphValue:
         value = self.builder.input(name, like)
         self.program.state[str(value.source.name)] = slot
         return value
@@ -121,7 +121,7 @@ class _Assembly:
                 self.next[others] = narrow(value, 0, 1, self.batching.replicas)
         return outcome._replace(changed={k: select(x, 0, 0) for k, x in outcome.changed.items()})
 
-    def _replica_copies(self, name: str) -> Traced | None:
+    def _replica_copies(self, name: str) -> GraphValue | None:
         """Buffers that are not shared go their own ways. Weights are always shared."""
         (host, x), count = self.step.state[name], self.batching.replicas - 1
         if self.batching.shares_buffers or not count or name in self.step.gradients:
@@ -177,7 +177,12 @@ class _Assembly:
         self.builder.origin = Origin(phase="update")
 
     def _update_one(
-        self, name: str, rule: UpdateRule, g: Value, settings: list[Traced], condition: Value | None
+        self,
+        name: str,
+        rule: UpdateRule,
+        g: Value,
+        settings: list[GraphValue],
+        condition: Value | None,
     ) -> None:
         self.builder.origin = Origin(name, phase="update")
         weight, host = self.state[name], self.step.state[name].host

@@ -1,51 +1,24 @@
-"""Which nodes the CPU has a kernel for: one of onnxruntime's, or one of our library's."""
+"""Which nodes onnxruntime has a kernel for."""
 
 from __future__ import annotations
 
-import os
 from functools import cache
 from operator import ge
-from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
-from tilegrad.backends import _native, probing
-from tilegrad.backends.fusion import is_fusable
-from tilegrad.backends.native import native_form
+from tilegrad.backends import probing
 from tilegrad_compiler.core.dtypes import BOOL, FLOAT32, HALVES, INT64, DType
-from tilegrad_compiler.core.values import Step, Value
-from tilegrad_compiler.graph.nodes import OPSET, Traced
-from tilegrad_compiler.operators.updates import UPDATES
-from tilegrad_compiler.training.program import NEXT
-
-instruction_sets = _native.instruction_sets
+from tilegrad_compiler.core.values import Step
+from tilegrad_compiler.graph.nodes import OPSET
 
 # onnxruntime's approximation gives 0 below about -18, where a logarithm of it then overflows.
 _INACCURATE = frozenset({"Sigmoid"})
 _MOVES_ONLY = frozenset(
     {"Cast", "Identity", "Reshape", "Shape", "Transpose", "Concat", "Slice", "Gather"}
 )
-
-
-def library_path(instruction_set: str) -> Path:
-    folder = os.environ.get("TILEGRAD_KERNELS") or Path(_native.__file__).parent  # for test builds
-    return Path(folder, f"kernels_{instruction_set}.so")
-
-
-def has_native_kernel(step: Step) -> bool:
-    name, types = step.operator.name, tuple(x and x.dtype for x in step.inputs)
-    if name in UPDATES:  # these work in place, so they need the stored state itself
-        state = [step.inputs[0], *step.inputs[2:]]
-        is_stored = all(isinstance(x, Traced) and x.source.is_graph_input() for x in state)
-        return is_stored and types[0] == FLOAT32 and all(map(_is_only_stored, step.outputs))
-    return is_fusable(step) or native_form(step) is not None
-
-
-def _is_only_stored(y: Value) -> bool:
-    readers = y.source.consumers() if isinstance(y, Traced) else ()
-    return all(str(node.outputs[0].name).endswith(NEXT) for node in readers)
 
 
 def has_standard_kernel(step: Step) -> bool:

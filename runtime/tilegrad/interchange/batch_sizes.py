@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
+from tilegrad.backends.standard import lower_to_standard
 from tilegrad.frontends.interface import Frontend
 from tilegrad.interchange import standard
 from tilegrad.interchange.free_batch import generalized, require_same_steps
@@ -104,7 +105,7 @@ class _Batches:
 
 
 def _session(graph: ir.Graph) -> onnxruntime.InferenceSession:
-    standard.lower_to_standard(graph)
+    lower_to_standard(graph)
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4

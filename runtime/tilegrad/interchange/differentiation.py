@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tilegrad.interchange.writing import embed
+from tilegrad.storage.onnx_models import embed
 from tilegrad_compiler.core.dtypes import FLOATS
 from tilegrad_compiler.core.values import Array, Value, full, interpreting, zeros_like
 from tilegrad_compiler.errors import Error
@@ -29,7 +29,8 @@ def differentiate(onnx_model: Source, of: str, wrt: str | Sequence[str]) -> onnx
 
 
 def _with_gradients(onnx_model: Source, of: str, wrt: Sequence[str]) -> onnx.ModelProto:
-    from tilegrad.interchange import standard  # these bring in onnx
+    from tilegrad.backends.standard import lower_to_standard  # these bring in onnx
+    from tilegrad.interchange import standard
     from tilegrad_compiler.capture.onnx_files.file import OnnxFile
     from tilegrad_compiler.graph.builder import GraphBuilder
 
@@ -57,7 +58,7 @@ def _with_gradients(onnx_model: Source, of: str, wrt: Sequence[str]) -> onnx.Mod
             outputs[label] = gradients.get(given[name]) or zeros_like(given[name])
     for name, y in outputs.items():
         builder.output(name, y)
-    standard.lower_to_standard(builder.graph)
+    lower_to_standard(builder.graph)
     model, tensors = standard.with_stored_inputs(standard.as_model(builder.graph), stored)
     if builder.random_state:
         standard.draw_random_state(model, str(builder.lift(builder.random_state).name))

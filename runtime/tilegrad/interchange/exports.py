@@ -11,16 +11,19 @@ from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
-from tilegrad.interchange import checkpoints, serving, standard
+from tilegrad.backends.standard import lower_to_standard
+from tilegrad.interchange import serving, standard
 from tilegrad.interchange.batch_sizes import Recording, for_any_batch
-from tilegrad.interchange.writing import StrPath, replacing, write_model
+from tilegrad.jit.arguments import bind_call
 from tilegrad.logs import logger
-from tilegrad.session.arguments import bind_call
 from tilegrad.session.state import StateBinding
 from tilegrad.session.tracing import batching_of, cut_to_micro_batch, output_modes, trace
+from tilegrad.storage.onnx_models import write_model
+from tilegrad.training import checkpoints
 from tilegrad_compiler.core.dtypes import FLOATS
 from tilegrad_compiler.core.values import Array
 from tilegrad_compiler.errors import Error, UsageError
+from tilegrad_compiler.files import StrPath, replacing
 from tilegrad_compiler.graph.builder import RANDOM_STATE, GraphBuilder
 from tilegrad_compiler.graph.nodes import ancestors, value_of
 from tilegrad_compiler.interrupts import holding_ctrl_c
@@ -64,7 +67,7 @@ def export_step(session: Session, path: StrPath, args: Arguments, kwargs: Keywor
     for name, x in state.items():
         if not _is_written(graph, name):
             builder.output(name + NEXT, inputs.get(name) or builder.input(name, Array(x)))
-    standard.lower_to_standard(graph)
+    lower_to_standard(graph)
     constants = {name: x for name, x in traced.state.items() if name not in state}
     with replacing(beside) as draft:
         checkpoints.write(session, state, draft)

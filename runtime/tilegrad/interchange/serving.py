@@ -7,10 +7,10 @@ from typing import Any
 import onnx_ir as ir
 
 from tilegrad.backends.kernels import has_standard_kernel
-from tilegrad.interchange.standard import lower_to_standard
+from tilegrad.backends.standard import lower_to_standard
 from tilegrad_compiler.core.dtypes import FLOAT32
 from tilegrad_compiler.core.values import Step
-from tilegrad_compiler.graph.nodes import DOMAIN, Traced, step_of
+from tilegrad_compiler.graph.nodes import DOMAIN, GraphValue, step_of
 
 
 def lower_for_serving(graph: ir.Graph) -> None:
@@ -25,7 +25,7 @@ def lower_for_serving(graph: ir.Graph) -> None:
 
 def _counterpart(step: Step) -> tuple[str, dict[str, Any]] | None:
     name, attributes, (y, *others) = step.operator.name, dict(step.attributes), step.outputs
-    if y.dtype != FLOAT32 or any(isinstance(x, Traced) and x.source.uses() for x in others):
+    if y.dtype != FLOAT32 or any(isinstance(x, GraphValue) and x.source.uses() for x in others):
         return None
     if name == "Gelu":
         return name, attributes

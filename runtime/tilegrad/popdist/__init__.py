@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection
 from importlib import import_module
 from typing import Any
 
-from tilegrad.settings.base import environment_number
-from tilegrad.settings.groups import DistributedOptions
+from tilegrad.poptorch.settings.base import environment_number
+from tilegrad.poptorch.settings.groups import DistributedOptions
 
 
 def isPopdistEnvSet() -> bool:
@@ -44,7 +44,7 @@ def getNumIpusPerReplica() -> int:
 def init() -> None:
     """Joins the other processes, if there are any."""
     if getNumInstances() > 1:
-        import_module("tilegrad.distributed").join(getInstanceIndex(), getNumInstances())
+        import_module("tilegrad.training.distributed").join(getInstanceIndex(), getNumInstances())
 
 
 def execute_on_instances(

@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import tilegrad
 from tilegrad import popdist
-from tilegrad.settings.groups import DistributedOptions
+from tilegrad.poptorch import options
+from tilegrad.poptorch.settings.groups import DistributedOptions
+from tilegrad_compiler.errors import Error
 
 
 def _refusing(name: str) -> Callable[..., Any]:
     def refuse(*args: Any, **kwargs: Any) -> Any:
         """Raises, for the launcher decides this."""
-        raise tilegrad.Error(
-            f"Cannot call `{name}` with popdist.poptorch.Options: the launcher decides."
-        )
+        raise Error(f"Cannot call `{name}` with popdist.poptorch.Options: the launcher decides.")
 
     return refuse
 
@@ -26,7 +25,7 @@ class _FixedDistribution(DistributedOptions):
     disable = _refusing("disable")
 
 
-class Options(tilegrad.Options):
+class Options(options.Options):
     """`ipus_per_replica` is only recorded: a model's blocks say how many IPUs it takes."""
 
     useIpuId = _refusing("useIpuId")

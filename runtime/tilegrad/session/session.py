@@ -13,24 +13,26 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad.backends._native import traits_key, watch
-from tilegrad.backends.cpu import CpuExecutable, lower_for_cpu
-from tilegrad.backends.iteration import iterated
-from tilegrad.backends.providers import ProviderExecutable
+from tilegrad._native import traits_key, watch
+from tilegrad.backends.cpu.executable import CpuExecutable
+from tilegrad.backends.cpu.iteration import iterated
+from tilegrad.backends.cpu.lowering import lower_for_cpu
+from tilegrad.backends.provider import ProviderExecutable
 from tilegrad.backends.residence import Residence
 from tilegrad.frontends.interface import Frontend, Tensor
+from tilegrad.jit import disk_cache as cache
+from tilegrad.jit.arguments import bind_call
+from tilegrad.jit.garbage import collecting_at_the_end
 from tilegrad.logs import logger
-from tilegrad.options import Options
-from tilegrad.session import cache, strict
-from tilegrad.session.arguments import bind_call
-from tilegrad.session.garbage import collecting_at_the_end
-from tilegrad.session.optimizer import OptimizerLink
-from tilegrad.session.progress import showing_progress
+from tilegrad.poptorch import strict
+from tilegrad.poptorch.options import Options
+from tilegrad.poptorch.progress import showing_progress
 from tilegrad.session.state import Stores
 from tilegrad.session.tracing import batching_of, cut_to_micro_batch, output_modes, trace
 from tilegrad.session.variant import Variant
 from tilegrad.session.watch import traits
 from tilegrad.simulation import executing
+from tilegrad.training.optimizers import OptimizerLink
 from tilegrad_compiler.capture.attributes import MEMBER_TABLES
 from tilegrad_compiler.capture.recorder import tracing_lock
 from tilegrad_compiler.capture.trees import flatten
@@ -171,7 +173,7 @@ class Session:
             and options.Distributed.numProcesses > 1
             and not (self._peers or options.offline_target)
         ):
-            from tilegrad.distributed import peers_of
+            from tilegrad.training.distributed import peers_of
 
             peers = peers_of(options)
             for array in map(

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilegrad.backends._native import watch
+from tilegrad._native import watch
 from tilegrad.frontends.interface import Frontend, Tensor
-from tilegrad.session.optimizer import OptimizerLink
+from tilegrad.training.optimizers import OptimizerLink
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.training.program import (
     HostTensor,

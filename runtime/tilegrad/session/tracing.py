@@ -5,12 +5,12 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from tilegrad.enums import CommGroupType, MeanReductionStrategy, OutputMode, ReductionType
-from tilegrad.extensions import POST_COMPILE_HOOKS, PRE_COMPILE_HOOKS
 from tilegrad.frontends.interface import Frontend, Tensor
-from tilegrad.in_forward.context import Trace, current_trace
-from tilegrad.options import Options
-from tilegrad.session.strict import check_stage_order
+from tilegrad.poptorch.enums import CommGroupType, MeanReductionStrategy, OutputMode, ReductionType
+from tilegrad.poptorch.extensions import POST_COMPILE_HOOKS, PRE_COMPILE_HOOKS
+from tilegrad.poptorch.in_forward.context import Trace, current_trace
+from tilegrad.poptorch.options import Options
+from tilegrad.poptorch.strict import check_stage_order
 from tilegrad_compiler.capture.trees import flatten, tensor_names, unflatten
 from tilegrad_compiler.core.dtypes import FLOAT16
 from tilegrad_compiler.errors import UsageError

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad.backends._native import Buffers
-from tilegrad.backends.cpu import CpuExecutable
-from tilegrad.backends.iteration import TURNS
-from tilegrad.backends.providers import ProviderExecutable
+from tilegrad._native import Buffers
+from tilegrad.backends.cpu.executable import CpuExecutable
+from tilegrad.backends.cpu.iteration import TURNS
+from tilegrad.backends.provider import ProviderExecutable
 from tilegrad.frontends.interface import Frontend, Tensor
 from tilegrad.session.state import StateBinding, Stores
 from tilegrad.session.watch import TraceWatch

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilegrad.backends._native import watch
+from tilegrad._native import watch
 from tilegrad.frontends.interface import Tensor
 from tilegrad_compiler.capture.attributes import Read
 

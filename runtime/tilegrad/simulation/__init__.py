@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilegrad.options import Options, given_options
+from tilegrad.poptorch.options import Options, given_options
 from tilegrad.simulation.plans import Plan
 from tilegrad_sim.report.report import OutOfMemoryError, Report
 from tilegrad_sim.targets.target import Target

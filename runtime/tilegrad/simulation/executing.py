@@ -5,9 +5,9 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from tilegrad.in_forward.context import Trace
-from tilegrad.options import Options
-from tilegrad.simulation.settings import formats_of
+from tilegrad.poptorch.in_forward.context import Trace
+from tilegrad.poptorch.options import Options
+from tilegrad.poptorch.simulator_settings import formats_of
 from tilegrad.simulation.workloads import Workload
 from tilegrad_compiler.capture.trees import flatten, unflatten
 from tilegrad_compiler.core.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, NDArray

@@ -9,16 +9,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tilegrad.enums import AutoStage
-from tilegrad.executor import PoplarExecutor
 from tilegrad.frontends import frontend_of, is_tensor
-from tilegrad.in_forward.blocks import BeginBlock
-from tilegrad.in_forward.context import Hinting
-from tilegrad.options import Options
-from tilegrad.placement import ShardedExecution
-from tilegrad.settings.base import typed
+from tilegrad.poptorch.enums import AutoStage
+from tilegrad.poptorch.executor import PoplarExecutor
+from tilegrad.poptorch.in_forward.blocks import BeginBlock
+from tilegrad.poptorch.in_forward.context import Hinting
+from tilegrad.poptorch.options import Options
+from tilegrad.poptorch.placement import ShardedExecution
+from tilegrad.poptorch.settings.base import typed
+from tilegrad.poptorch.simulator_settings import settings_of
 from tilegrad.simulation.plans import Choices, Plan, checkpoint_result, unmark
-from tilegrad.simulation.settings import settings_of
 from tilegrad.simulation.workloads import Workload
 from tilegrad_compiler.errors import Error, UsageError
 from tilegrad_sim.planning.search import Search

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from keyword import iskeyword
 from typing import Any
 
-from tilegrad.enums import AutoStage
-from tilegrad.in_forward.blocks import BeginBlock, removeBlocks
-from tilegrad.in_forward.hints import recomputationCheckpoint
-from tilegrad.options import Options
-from tilegrad.placement import PipelinedExecution
-from tilegrad.settings.groups import TensorLocationSettings
+from tilegrad.poptorch.enums import AutoStage
+from tilegrad.poptorch.in_forward.blocks import BeginBlock, removeBlocks
+from tilegrad.poptorch.in_forward.hints import recomputationCheckpoint
+from tilegrad.poptorch.options import Options
+from tilegrad.poptorch.placement import PipelinedExecution
+from tilegrad.poptorch.settings.groups import TensorLocationSettings
 from tilegrad_compiler.errors import Error
 from tilegrad_sim.report.report import Report
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tilegrad.executor import PoplarExecutor
 from tilegrad.frontends import frontend_of
-from tilegrad.in_forward.context import Trace
-from tilegrad.options import Options
-from tilegrad.session.arguments import bind_call
-from tilegrad.session.optimizer import OptimizerLink
+from tilegrad.jit.arguments import bind_call
+from tilegrad.poptorch.executor import PoplarExecutor
+from tilegrad.poptorch.in_forward.context import Trace
+from tilegrad.poptorch.options import Options
+from tilegrad.poptorch.simulator_settings import settings_of
 from tilegrad.session.tracing import trace
-from tilegrad.simulation.settings import settings_of
+from tilegrad.training.optimizers import OptimizerLink
 from tilegrad_compiler.core.shapes import fixed
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.training.assembly import assemble

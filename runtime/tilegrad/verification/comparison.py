@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilegrad.enums import OutputMode
-from tilegrad.executor import PoplarExecutor
 from tilegrad.frontends import frontend_of
 from tilegrad.frontends.interface import Frontend, Tensor
-from tilegrad.options import Options, given_options
-from tilegrad.session.arguments import bind_call
-from tilegrad.settings.groups import DistributedOptions
+from tilegrad.jit.arguments import bind_call
+from tilegrad.poptorch.enums import OutputMode
+from tilegrad.poptorch.executor import PoplarExecutor
+from tilegrad.poptorch.options import Options, given_options
+from tilegrad.poptorch.settings.groups import DistributedOptions
 from tilegrad.verification.probes import Probes, gradient_of, is_gradient
 from tilegrad_compiler.capture.active import noting_losses
 from tilegrad_compiler.capture.trees import flatten

@@ -8,9 +8,10 @@ from functools import cache
 
 import onnx_ir as ir
 
-from tilegrad.backends.cpu import CpuExecutable, allowed_cpus, lower_for_cpu
-from tilegrad.backends.image import Image
-from tilegrad.options import Options
+from tilegrad.backends.cpu.executable import CpuExecutable, allowed_cpus
+from tilegrad.backends.cpu.image import Image
+from tilegrad.backends.cpu.lowering import lower_for_cpu
+from tilegrad.poptorch.options import Options
 from tilegrad.simulation import OutOfMemoryError
 from tilegrad.simulation.workloads import Workload
 from tilegrad.xl.errors import check

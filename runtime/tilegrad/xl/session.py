@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad.session.locking import Locked
+from tilegrad.locking import Locked
 from tilegrad.xl import devices, dtypes
 from tilegrad.xl.errors import check, check_type
 from tilegrad.xl.ir import Ir

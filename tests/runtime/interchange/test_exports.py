@@ -21,7 +21,7 @@ from tests.runtime.interchange.onnx_models import (
 )
 from tests.runtime.interchange.trainers import batch, continued, losses, trainer
 from tilegrad import eager
-from tilegrad.interchange import writing
+from tilegrad.storage import onnx_models as writing
 
 
 def names(items):

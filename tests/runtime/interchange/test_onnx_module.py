@@ -28,7 +28,7 @@ from tests.runtime.interchange.onnx_models import (
 )
 from tilegrad import eager
 from tilegrad.eager.nn import OnnxModule
-from tilegrad.interchange import writing
+from tilegrad.storage import onnx_models as writing
 
 LINEAR = "g (float[N,3] x) => (float[N,2] y) { y = Gemm(x, w, b) }"
 

@@ -1,3 +1,3 @@
-from tilegrad_tools.aliases import alias
+from tilegrad.aliases import alias
 
 alias(__name__, "tilegrad.xl")

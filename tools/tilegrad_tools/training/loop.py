@@ -12,7 +12,7 @@ import numpy as np
 
 import tilegrad
 from tilegrad import eager
-from tilegrad.interchange import checkpoints
+from tilegrad.training import checkpoints
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_tools.training.objective import Objective
 

@@ -11,7 +11,7 @@ from tokenize import TokenError
 
 from numpy.lib import format as npy
 
-from tilegrad.interchange.archives import opened_archive
+from tilegrad.storage.archives import opened_archive
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.values import Value
 from tilegrad_compiler.memory import require_memory

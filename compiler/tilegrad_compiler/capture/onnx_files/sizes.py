@@ -27,7 +27,7 @@ from tilegrad_compiler.core.values import (
     op,
 )
 from tilegrad_compiler.errors import Error, UnsupportedError
-from tilegrad_compiler.graph.nodes import Traced, ancestors, value_of
+from tilegrad_compiler.graph.nodes import GraphValue, ancestors, value_of
 
 Integers = Value | Sequence[int] | int
 """A setting that old opsets give as an attribute, and new ones as an input."""
@@ -69,7 +69,7 @@ class SizeFollower(Interpreter):
         return self._holding(np.array(symbol, object), Value((), INT64))
 
     def known(self, value: Value) -> NDArray | None:
-        nodes = ancestors([value.source]) if isinstance(value, Traced) else ()
+        nodes = ancestors([value.source]) if isinstance(value, GraphValue) else ()
         for y in (y for node in nodes for y in node.outputs):  # finding out may compute them
             limits.check_tensor(value_of(y), is_computed=True)
         return self.inner.known(value)

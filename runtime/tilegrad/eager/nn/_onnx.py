@@ -15,7 +15,7 @@ from tilegrad.eager._core.types import DTYPES
 from tilegrad.eager._ops.interchange import as_tensor
 from tilegrad.eager.nn._module import Module
 from tilegrad.eager.nn._parameter import Parameter
-from tilegrad.interchange.writing import write_model
+from tilegrad.storage.onnx_models import write_model
 from tilegrad_compiler.core.dtypes import FLOATS
 from tilegrad_compiler.core.shapes import fixed
 from tilegrad_compiler.core.values import Value

@@ -1,0 +1,1 @@
+"""onnxruntime's CPU provider, with our own kernels."""

@@ -1,0 +1,45 @@
+"""The passes that take a step to the CPU's kernels."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from tilegrad.backends.cpu.forgetting import forget_cheap_values
+from tilegrad.backends.cpu.fusion import fuse_elementwise, is_fusable
+from tilegrad.backends.cpu.in_place import write_state_in_place
+from tilegrad.backends.cpu.native import native_form, use_native_kernels
+from tilegrad.backends.kernels import has_standard_kernel
+from tilegrad_compiler.core.dtypes import FLOAT32
+from tilegrad_compiler.core.values import Step, Value
+from tilegrad_compiler.graph.nodes import GraphValue
+from tilegrad_compiler.operators.updates import UPDATES
+from tilegrad_compiler.passes import loops
+from tilegrad_compiler.passes.pipeline import Observer, passes_for, run_passes
+from tilegrad_compiler.training.program import NEXT
+
+
+def lower_for_cpu(graph: ir.Graph, native: bool, observe: Observer) -> None:
+    def has_kernel(step: Step) -> bool:
+        return (native and has_native_kernel(step)) or has_standard_kernel(step)
+
+    def lower_loops(graph: ir.Graph) -> None:
+        loops.lower_loops(graph, lambda body: run_passes(body, for_bodies, lambda *_: None))
+
+    ours = [forget_cheap_values, use_native_kernels, fuse_elementwise]
+    passes = [*passes_for(has_kernel), *ours * native]
+    for_bodies = [*passes, lower_loops]
+    run_passes(graph, [*passes, write_state_in_place, lower_loops], observe)
+
+
+def has_native_kernel(step: Step) -> bool:
+    name, types = step.operator.name, tuple(x and x.dtype for x in step.inputs)
+    if name in UPDATES:  # these work in place, so they need the stored state itself
+        state = [step.inputs[0], *step.inputs[2:]]
+        is_stored = all(isinstance(x, GraphValue) and x.source.is_graph_input() for x in state)
+        return is_stored and types[0] == FLOAT32 and all(map(_is_only_stored, step.outputs))
+    return is_fusable(step) or native_form(step) is not None
+
+
+def _is_only_stored(y: Value) -> bool:
+    readers = y.source.consumers() if isinstance(y, GraphValue) else ()
+    return all(str(node.outputs[0].name).endswith(NEXT) for node in readers)

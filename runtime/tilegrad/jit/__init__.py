@@ -1,0 +1,1 @@
+"""A compiled function: its programs, their guards, and the cache on disk."""

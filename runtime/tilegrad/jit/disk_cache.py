@@ -1,0 +1,107 @@
+"""Keeps lowered programs on disk, by a hash of all that decides them.
+
+The model is traced every time, so no change to it can go unseen. What is saved is the passes.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+
+import onnx_ir as ir
+import onnxruntime
+
+from tilegrad.backends.cpu.image import Image
+from tilegrad.logs import logger
+from tilegrad_compiler.core.routines import Routine
+from tilegrad_compiler.core.values import Array, Step, Value
+from tilegrad_compiler.errors import Error
+from tilegrad_compiler.files import read_whole, write_whole
+from tilegrad_compiler.graph.nodes import steps_of, value_of
+
+_DIGEST_SIZE = hashlib.sha256().digest_size
+_MOST_BYTES = 2**31  # protobuf stops there
+
+
+class _CallsHost(Exception):
+    """A Python function cannot be stored."""
+
+
+@cache
+def _version() -> str:
+    """Of the very code, so that an edited checkout is another version too."""
+    digest = hashlib.sha256(onnxruntime.__version__.encode())
+    for name in ("tilegrad", "tilegrad_compiler"):
+        for path in sorted(Path(str(sys.modules[name].__file__)).parent.rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _described(
+    inputs: Iterable[Value], steps: Sequence[Step], outputs: Iterable[Value]
+) -> Iterator[object]:
+    numbers: dict[Value | None, int] = {x: i for i, x in enumerate((None, *inputs))}
+    yield list(numbers)
+    for step in steps:
+        if step.operator.name == "HostCall":
+            raise _CallsHost
+        yield step.operator.name, tuple(step.origin)
+        for x in step.inputs:
+            yield numbers[x] if x in numbers else (x, hashlib.sha256(_bytes_of(x)).digest())
+        for name, attribute in sorted(step.attributes.items()):
+            yield name, attribute
+            if isinstance(attribute, Routine):
+                yield from _described(attribute.inputs, attribute.steps, attribute.outputs)
+        for y in step.outputs:
+            numbers[y] = len(numbers)
+    yield [numbers[y] for y in outputs]
+
+
+def _bytes_of(constant: Value | None) -> bytes:
+    assert isinstance(constant, Array)
+    return constant.data.tobytes()
+
+
+def key_of(graph: ir.Graph, *settings: object) -> str | None:
+    """None for a graph that calls the host."""
+    names = [x.name for x in (*graph.inputs, *graph.outputs)]
+    parts = _described(map(value_of, graph.inputs), steps_of(graph), map(value_of, graph.outputs))
+    try:
+        return hashlib.sha256(repr([_version(), settings, names, *parts]).encode()).hexdigest()
+    except _CallsHost:
+        return None
+
+
+def _seal(key: str, payload: bytes | memoryview) -> bytes:
+    digest = hashlib.sha256(key.encode())
+    digest.update(payload)
+    return digest.digest()
+
+
+def sealed(key: str, image: Image) -> bytes:
+    payload = image.to_bytes()
+    return _seal(key, payload) + payload
+
+
+def unsealed(key: str, entry: bytes | bytearray) -> Image | None:
+    """None if the entry is damaged, or another key's."""
+    payload = memoryview(entry)[_DIGEST_SIZE:]
+    return Image.from_bytes(bytes(payload)) if entry.startswith(_seal(key, payload)) else None
+
+
+def read_entry(folder: str, key: str) -> Image | None:
+    try:
+        return unsealed(key, read_whole(Path(folder, f"{key}.tilegrad"), _MOST_BYTES))
+    except Error:
+        return None
+
+
+def write_entry(folder: str, key: str, image: Image) -> None:
+    """No lock is needed: processes that race write the same program, and each writes it whole."""
+    try:
+        write_whole(Path(folder, f"{key}.tilegrad"), sealed(key, image))
+    except Error as error:
+        logger.warning("The compiled program could not be cached: %s", error)

@@ -1,0 +1,1 @@
+"""What exists because PopTorch has it. Users reach it through the top-level modules."""

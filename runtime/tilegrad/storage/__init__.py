@@ -1,0 +1,1 @@
+"""Reading and writing the kinds of file that several parts share."""

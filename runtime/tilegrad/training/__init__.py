@@ -1,0 +1,1 @@
+"""A model's step, its optimizer, its state and its checkpoints."""

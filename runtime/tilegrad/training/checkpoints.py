@@ -1,0 +1,173 @@
+"""The state file: safetensors, keyed by the names of the training graph's inputs.
+
+docs/files.md has the format. Files of every earlier version must go on loading.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from tilegrad.training import optimizer_state
+from tilegrad_compiler.core.dtypes import BY_NAME, NDArray
+from tilegrad_compiler.core.values import Array, Value
+from tilegrad_compiler.errors import Error
+from tilegrad_compiler.files import StrPath, accessing, flush, replacing
+from tilegrad_compiler.graph.builder import RANDOM_STATE
+from tilegrad_compiler.interrupts import holding_ctrl_c
+from tilegrad_compiler.training.gradients import FIRST_ADAPTATION
+
+if TYPE_CHECKING:
+    from tilegrad.session.session import Session
+
+FORMAT, VERSION = "tilegrad", 1
+_REPLICAS, _LOSS_SCALE = ".replicas", "optimizer.loss_scale_adaptation"
+_STEPS_OF_A_PROCESS = 2**40
+_TYPES = {  # by safetensors' names, such as F32 and U8
+    name.replace("float", "f").replace("uint", "u").replace("int", "i").upper(): dtype
+    for name, dtype in BY_NAME.items()
+}
+
+Tensors = dict[str, NDArray]
+
+
+def members(model: Any) -> dict[str, Any]:
+    """Parameters and buffers, each under the first of its names, as a trace has them."""
+    found: dict[int, tuple[str, Any]] = {}
+    for path, module in model.named_modules():
+        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None:
+                found.setdefault(id(tensor), (f"{path}.{key}".lstrip("."), tensor))
+    return dict(found.values())
+
+
+def state_of(session: Session) -> Tensors:
+    """The arrays share storage with the model and the optimizer."""
+    tensors = members(session._model)
+    state = {name: session._frontend.to_numpy(x) for name, x in tensors.items()}
+    if link := session._link:
+        state |= optimizer_state.settings(link) | optimizer_state.moments(link, tensors)
+    state |= {RANDOM_STATE: session.random_state, **session.stores.own}
+    return {name: np.asarray(x, order="C") for name, x in state.items()}
+
+
+def save(session: Session, path: StrPath, notes: Mapping[str, str] | None = None) -> None:
+    with replacing(path) as draft:
+        write(session, state_of(session), draft, notes)
+
+
+def write(
+    session: Session, state: Tensors, path: Path, notes: Mapping[str, str] | None = None
+) -> None:
+    optimizer = optimizer_state.described(session._link) if session._link else ""
+    header = {"format": FORMAT, "version": str(VERSION), "optimizer": optimizer}
+    try:
+        save_file(state, path, {**(notes or {}), **header})
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    flush(path)  # before a training graph is put in place beside it
+
+
+@contextmanager
+def _opened(path: StrPath) -> Iterator[Any]:
+    with accessing("read", path):
+        if Path(path).exists() and not Path(path).is_file():
+            raise Error(f"{path} is a folder or a device, and no safetensors file.")
+        Path(path).open("rb").close()  # safetensors would not say why it cannot
+        try:
+            with safe_open(path, "np") as file:
+                yield file
+        except SafetensorError as error:
+            raise Error(f"{path} is truncated, damaged or no safetensors file ({error}).") from None
+
+
+def _check_version(path: StrPath, header: Mapping[str, str]) -> None:
+    """A file without a version, as plain safetensors writes it, is of version 1."""
+    version = header.get("version", "1") if header.get("format") == FORMAT else "1"
+    if version not in map(str, range(1, VERSION + 1)):
+        raise Error(
+            f"{path} has format version {version[:20]}, and this tilegrad reads up to "
+            f"{VERSION}. Upgrade tilegrad: the file is from a newer one."
+        )
+
+
+def _types_in(path: StrPath, file: Any) -> dict[str, Value]:
+    types = {}
+    for name in file.keys():  # noqa: SIM118
+        if (code := (tensor := file.get_slice(name)).get_dtype()) not in _TYPES:
+            raise Error(f"{path} has {name} in the type {code}, which no state can have.")
+        types[name] = Value(tensor.get_shape(), _TYPES[code])
+    return types
+
+
+def _read(session: Session, path: StrPath, file: Any) -> tuple[Tensors, list[str]]:
+    """The state, and the names of the session's own in it. Only a tensor that fits is read."""
+    _check_version(path, header := file.metadata() or {})
+    link, tensors, found = session._link, members(session._model), _types_in(path, file)
+    to_numpy, count = session._frontend.to_numpy, session._options.replication_factor - 1
+    expected: dict[str, Value] = {k: Array(to_numpy(x)) for k, x in tensors.items()}
+    own = {k + _REPLICAS: Value((count, *x.shape), x.dtype) for k, x in expected.items()}
+    own[_LOSS_SCALE] = Array(FIRST_ADAPTATION)
+    expected[RANDOM_STATE] = Array(session.random_state)
+    if link is None:  # inference takes the weights of any training
+        unused = {k for k in found if k in own or k.startswith("optimizer.")} - expected.keys()
+        found = {name: like for name, like in found.items() if name not in unused}
+    else:
+        settings = optimizer_state.settings(link)
+        expected |= {name: Array(x) for name, x in settings.items()}
+        ours = optimizer_state.described(link)
+        if (theirs := header.get("optimizer") or ours) != ours:
+            raise Error(f"{path} is for the optimizer '{theirs[:200]}', and this one is '{ours}'.")
+        _check(path, {name: like for name, like in found.items() if name in expected}, expected)
+        stored = {name: file.get_tensor(name) for name in settings}
+        for types in optimizer_state.types_under(link, tensors, stored):
+            expected |= types if types.keys() & found else {}  # a frozen weight has none
+    own = {name: like for name, like in own.items() if name in found}
+    _check(path, found, expected | own)
+    return {name: file.get_tensor(name) for name in found}, list(own)
+
+
+@holding_ctrl_c()
+def load(session: Session, path: StrPath) -> dict[str, str]:
+    """Checks everything before it changes anything. Gives the file's metadata."""
+    with _opened(path) as file:
+        (state, own), header = _read(session, path, file), file.metadata() or {}
+    frontend, link, tensors = session._frontend, session._link, members(session._model)
+    for name, tensor in tensors.items():
+        frontend.to_numpy(tensor)[...] = state[name]
+    frontend.mark_written(list(tensors.values()))
+    if link:
+        optimizer_state.restore(link, tensors, state)
+    session.random_state[:] = state[RANDOM_STATE]
+    if (processes := session._options.Distributed).numProcesses > 1:
+        session.random_state[1] %= _STEPS_OF_A_PROCESS
+        session.random_state[1] += processes.processId * _STEPS_OF_A_PROCESS
+    if session.stores.own.keys() - own:  # they start anew, and programs are bound to them
+        session.stores.own.clear()
+        session.variants.clear()
+    for name in own:
+        session.stores.kept(name, state[name])[...] = state[name]
+    return header
+
+
+def _check(path: StrPath, found: Mapping[str, Value], expected: Mapping[str, Value]) -> None:
+    def some(names: Collection[str]) -> str:
+        return ", ".join(sorted(names)[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+    faults = [
+        f"{name} is {found[name]} there and {like} here"
+        for name, like in expected.items()
+        if name in found and (found[name].shape, found[name].dtype) != (like.shape, like.dtype)
+    ][:3]
+    if missing := expected.keys() - found:
+        faults.append(f"missing are {some(missing)}")
+    if unexpected := found.keys() - expected:
+        faults.append(f"unexpected are {some(unexpected)}")
+    if faults:
+        raise Error(f"{path} does not match this model and optimizer: {'; '.join(faults)}.")
