@@ -12,7 +12,7 @@ add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${TILEGRAD_WERROR}>:-Werror>
 set(PYBIND11_FINDPYTHON ON)
 find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_native runtime/csrc/module.cpp)
-install(TARGETS _native DESTINATION tilegrad)
+install(TARGETS _native DESTINATION tilegrad/native)
 
 pybind11_add_module(simulator device_sim/csrc/module.cpp device_sim/csrc/planner.cpp
                     device_sim/csrc/tiles.cpp)
@@ -28,7 +28,7 @@ function(add_kernels instruction_set)
   set_target_properties(${name} PROPERTIES PREFIX "" SUFFIX ".so")
   target_include_directories(${name} PRIVATE runtime/csrc)
   target_compile_options(${name} PRIVATE -O3 -fno-math-errno -fno-trapping-math -ffp-contract=fast ${ARGN})
-  install(TARGETS ${name} DESTINATION tilegrad)
+  install(TARGETS ${name} DESTINATION tilegrad/native)
 endfunction()
 
 add_kernels(baseline) # SSE2 on x86-64, NEON on Arm

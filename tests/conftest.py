@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from graphs import Verifier
-from tilegrad.session import session
+from tilegrad.backends import interface
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # each core has a worker, and idle threads would spin
     torch.set_num_threads(1)
@@ -26,4 +26,4 @@ def gradients_stay_on():
 @pytest.fixture(autouse=True)
 def verified_stages(monkeypatch):
     """Every graph that a test compiles is verified after every pass."""
-    monkeypatch.setattr(session, "unobserved", Verifier())
+    monkeypatch.setattr(interface, "unobserved", Verifier())

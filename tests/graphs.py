@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from tilegrad.backends.cpu.backend import image_of
 from tilegrad.backends.cpu.executable import CpuExecutable
 from tilegrad.backends.cpu.lowering import lower_for_cpu
 from tilegrad_compiler.core.values import Array, interpreting
 from tilegrad_compiler.graph.builder import GraphBuilder
 from tilegrad_compiler.graph.checks import verify_graph
+from tilegrad_compiler.training.program import Program
 
 BACK_END_STAGES = ("use_native_kernels", "fuse_elementwise", "write_state_in_place", "lower_loops")
 """After these a graph has nodes that the operator table lacks."""
@@ -46,7 +48,7 @@ def build(function, types):
 def on_cpu(function, arrays, native=True, instruction_set=None, threads=2):
     graph, names = build(function, map(Array, arrays))
     lower_for_cpu(graph, native, Verifier())
-    executable = CpuExecutable(graph, threads, instruction_set)
+    executable = CpuExecutable(image_of(Program(graph)), threads, instruction_set)
     executable.bind({f"x{i}": np.array(x, order="C") for i, x in enumerate(arrays)})
-    results = executable.run()
+    results = executable.run([], None)
     return [results[name] for name in names]

@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 
 export TILEGRAD_KERNELS="$PWD/build/sanitized"
 mkdir -p "$TILEGRAD_KERNELS"
-for name in $(.venv/bin/python -c 'from tilegrad._native import *; print(*instruction_sets())'); do
+for name in $(.venv/bin/python -c 'from tilegrad.native._native import *; print(*instruction_sets())'); do
     case $name in
         avx512) flags="-mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma" ;;
         avx2) flags="-mavx2 -mfma" ;;

@@ -1,4 +1,4 @@
-// What the runtime's Python needs from C++. _native.pyi describes each name.
+// What the runtime's Python needs from C++. native/_native.pyi describes each name.
 
 #include <pybind11/pybind11.h>
 

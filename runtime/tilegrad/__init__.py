@@ -52,7 +52,7 @@ from tilegrad.poptorch.enums import (
     SyncPattern,
     VariableRetrievalMode,
 )
-from tilegrad.poptorch.executor import PoplarExecutor, inferenceModel, trainingModel
+from tilegrad.poptorch.executor import PoplarExecutor, inferenceModel, load, trainingModel
 from tilegrad.poptorch.extensions import (
     ICustomArgParser,
     registerCustomArgParser,
@@ -69,7 +69,6 @@ from tilegrad.poptorch.placement import (
     ShardedExecution,
     Stage,
 )
-from tilegrad.poptorch.saved_executables import load
 from tilegrad.poptorch.settings.groups import TensorLocationSettings
 from tilegrad.poptorch_core import RecoverableError, UnrecoverableError
 from tilegrad.simulation import OutOfMemoryError, Plan, Report, Target, estimate, plan

@@ -10,7 +10,7 @@ from torch import nn
 
 import tilegrad
 from judges import regression
-from tilegrad.session import session
+from tilegrad.backends import interface
 
 pytestmark = pytest.mark.parametrize("on_simulator", [False, True])
 MEGABYTE = 2**20
@@ -38,7 +38,7 @@ def test_100_000_steps(on_simulator):
 
 
 def test_200_rounds_of_compile_and_destroy(on_simulator, monkeypatch):
-    monkeypatch.setattr(session, "unobserved", lambda *_: None)
+    monkeypatch.setattr(interface, "unobserved", lambda *_: None)
     options, x = tilegrad.Options().useIpuModel(on_simulator), torch.randn(1, 256)
 
     def one_round():

@@ -19,7 +19,8 @@ import tilegrad
 from tests.faults.confinement import command, complaint, confined, start
 from tests.runtime.interchange.onnx_models import SquaredError, model_of, normal
 from tilegrad import eager
-from tilegrad.session import session
+from tilegrad.backends.cpu import backend
+from tilegrad.jit import disk_cache
 from tilegrad.storage import onnx_models as writing
 
 TEXT = "g (float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }"
@@ -199,19 +200,21 @@ def test_a_fault_while_caching_costs_only_the_entry():
 
 
 def test_processes_share_one_cache(monkeypatch):
+    cache = disk_cache.DiskCache(str(OUT))
+
     def write():
         for _ in range(30):
-            session.cache.write_entry(str(OUT), entry.stem, image)
+            cache.put(entry.stem, image)
 
     def read():
-        return [session.cache.read_entry(str(OUT), entry.stem) == image for _ in range(300)]
+        return [cache.get(entry.stem) == image for _ in range(300)]
 
     expected = executor(0)(*BATCH).item()
     assert [wait() for wait in [start(cached_loss) for _ in range(3)]] == [expected] * 3
     (entry,) = OUT.iterdir()
-    image = session.cache.read_entry(str(OUT), entry.stem)
-    monkeypatch.setattr(session, "lower_for_cpu", None)  # from here on, a miss fails
-    monkeypatch.setattr(session.cache, "logger", None)  # and so does a write that is given up
+    image = cache.get(entry.stem)
+    monkeypatch.setattr(backend, "lower_for_cpu", None)  # from here on, a miss fails
+    monkeypatch.setattr(disk_cache, "logger", None)  # and so does a write that is given up
     waits = [start(job) for job in (write, write, read, cached_loss)]
     assert [wait() for wait in waits] == [None, None, [True] * 300, expected]
     assert list(OUT.iterdir()) == [entry]

@@ -82,14 +82,14 @@ def test_a_short_last_batch_shares_the_state():
     twins = Twins(network(), torch.optim.Adam)
     for size in (8, 8, 3, 8, 3):
         twins.check(*batch(size))
-    assert len(twins.step._session.variants) == 2
+    assert len(twins.step._jitted.programs) == 2
 
 
 def test_constant_recompiling_warns_and_stays_bounded():
     step = tilegrad.inferenceModel(Model(lambda m, x, k: x * k))
-    with pytest.warns(UserWarning, match="compiled 17 times"):
+    with pytest.warns(UserWarning, match=r"(?s)compiled 17 times.*expected 15 but got 16"):
         assert [step(torch.tensor(2.0), k).item() for k in range(20)] == list(range(0, 40, 2))
-    assert len(step._session.variants) == 16
+    assert len(step._jitted.programs) == 16
 
 
 def test_inputs_may_be_strided_and_are_written_back():
@@ -186,7 +186,7 @@ def test_a_step_is_one_run_on_the_hosts_own_storage(monkeypatch):
     )
     twins.check(*batch())
     assert len(runs) == 1
-    bound = twins.step._session.variants[0][1].executable._bound
+    bound = twins.step._jitted.programs[0].variant.executable._bound
     assert bound["body.0.weight"].ctypes.data == twins.model.body[0].weight.data_ptr()
 
 
@@ -283,3 +283,24 @@ def test_a_profile_names_layers_and_kernels_and_changes_nothing():
     assert sum(profile.layers.values()) == pytest.approx(sum(profile.kernels.values()))
     assert profile.kernels["Gemm"] > 0 and "Gemm" in str(profile)
     assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_explain_gives_each_program_with_its_cause_and_the_users_lines():
+    step = tilegrad.trainingModel(
+        model := Model(lambda m, x: (m.w * x).sum() * m.gain, w=torch.ones(()), gain=1)
+    )
+    assert step.explain() == "Nothing has been compiled."
+    step(torch.ones(2))
+    step(torch.ones(3))
+    model.gain = 2
+    step(torch.ones(3))
+    step.setOptimizer(torch.optim.Adam(model.parameters()))
+    step(torch.ones(3))
+    lines = step.explain().splitlines()
+    assert [line.split(",")[0] for line in lines if line[0] != " "] == [
+        f"Program {n}" for n in "1234"
+    ]
+    assert "test_executor.py" in lines[0] and lines[0].endswith("step(torch.ones(2))")
+    assert lines[2].endswith("expected torch.Size([2]) but got torch.Size([3]).")
+    assert "Model.gain: expected 1 but got 2" in lines[4] and "* m.gain" in lines[4]
+    assert "optimizer" in lines[6] and "AdamUpdate" in lines[6]

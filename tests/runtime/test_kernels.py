@@ -7,16 +7,18 @@ import pytest
 from numpy.testing import assert_allclose
 
 from graphs import build, on_cpu, on_numpy
-from tilegrad._native import instruction_sets
+from tilegrad.backends.cpu.backend import image_of
 from tilegrad.backends.cpu.executable import CpuExecutable
 from tilegrad.backends.cpu.fusion import INSTRUCTIONS
 from tilegrad.backends.cpu.lowering import lower_for_cpu
 from tilegrad.backends.cpu.native import NATIVE
+from tilegrad.native._native import instruction_sets
 from tilegrad_compiler.autodiff.walk import pull_back_function
 from tilegrad_compiler.core.values import Array, apply, op
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.operators.updates import UPDATES
 from tilegrad_compiler.operators.windows import Windows
+from tilegrad_compiler.training.program import Program
 
 SEEDS = int(os.environ.get("KERNEL_SEEDS", 8))
 pytestmark = pytest.mark.parametrize("instruction_set", instruction_sets())
@@ -320,9 +322,9 @@ def test_update_in_place_equals_its_expansion(name, size, instruction_set):
             output.name = f"x{position}.next"
         lower_for_cpu(graph, True, lambda *_: None)
         assert f"{name}InPlace" in [node.op_type for node in graph]
-        executable = CpuExecutable(graph, 2, instruction_set)
+        executable = CpuExecutable(image_of(Program(graph)), 2, instruction_set)
         executable.bind({f"x{i}": x for i, x in enumerate(arrays)})
-        executable.run()
+        executable.run([], None)
         for position, want in zip(state, expected, strict=True):
             assert_allclose(arrays[position], want, rtol=1e-5, atol=1e-6)
 

@@ -1,7 +1,6 @@
 """Attaching, random state, timing, hooks, parsers, caching and saved executables."""
 
 import gc
-import inspect
 import json
 import os
 import signal
@@ -17,8 +16,8 @@ from torch.testing import assert_close
 
 import tilegrad
 from judges import Model, Summed, batched
-from tilegrad.poptorch import strict
-from tilegrad.session import session
+from tilegrad.backends.cpu import backend
+from tilegrad.jit import disk_cache
 
 
 def noisy(m, x):
@@ -36,8 +35,8 @@ X = torch.ones(4, 3)
 
 @pytest.fixture
 def lowerings(monkeypatch):
-    count, lower = [], session.lower_for_cpu
-    monkeypatch.setattr(session, "lower_for_cpu", lambda *args: (count.append(1), lower(*args)))
+    count, lower = [], backend.lower_for_cpu
+    monkeypatch.setattr(backend, "lower_for_cpu", lambda *args: (count.append(1), lower(*args)))
     return count
 
 
@@ -162,7 +161,7 @@ def test_the_cache_hits_only_for_the_same_program(tmp_path, lowerings, monkeypat
     for entry in (tmp_path / "cache").iterdir():
         entry.write_bytes(entry.read_bytes()[:-5] + b"wrong")
     assert [run(), run(), len(lowerings)] == [4, 4, 4]
-    monkeypatch.setattr(session.cache, "_version", lambda: "another")
+    monkeypatch.setattr(disk_cache, "_version", lambda: "another")
     assert [run(), len(lowerings)] == [4, 5]
 
 
@@ -257,14 +256,15 @@ class Pair:
     ],
 )
 def test_an_ipu_runs_only_what_it_was_compiled_for(change, phrase):
-    def shape(**arguments):
-        call = inspect.signature(lambda x, pair, named, n=5: None).bind(**arguments)
-        return strict.CallShape(call, torch.Tensor)
+    class Taker(nn.Module):
+        def forward(self, x, pair, named, n=5):
+            return x * n
 
-    usual = {"x": torch.ones(1), "pair": (X, 1), "named": {"a": X[0], "b": Pair(X)}}
-    shape(**usual).check(shape(**usual | {"n": 5, "named": {"b": Pair(X), "a": X[1]}}))
+    step = tilegrad.inferenceModel(Taker(), tilegrad.Options().useIpuModel(True))
+    step(**(usual := {"x": torch.ones(1), "pair": (X, 1), "named": {"a": X[0], "b": Pair(X)}}))
+    assert step(**usual | {"n": 5, "named": {"b": Pair(X), "a": X[1]}}) == 5
     with pytest.raises(tilegrad.Error, match=phrase):
-        shape(**usual).check(shape(**usual | change))
+        step(**usual | change)
 
 
 def test_saving_needs_a_program_and_may_leave_the_random_state_out(tmp_path):

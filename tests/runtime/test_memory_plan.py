@@ -28,7 +28,9 @@ class Residual(nn.Module):
 def trained(model, x):
     step = tilegrad.trainingModel(copy.deepcopy(model))
     losses = [step(x, x) for _ in range(2)]
-    graph = onnx.ModelProto.FromString(bundled(step._session.variants[0][1].executable.image.model))
+    graph = onnx.ModelProto.FromString(
+        bundled(step._jitted.programs[0].variant.executable.image.model)
+    )
     sizes = [a.i for node in graph.graph.node for a in node.attribute if a.name == "block"]
     return (losses, step.state_dict()), sizes
 

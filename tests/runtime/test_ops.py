@@ -21,7 +21,7 @@ def origins(monkeypatch, model, *inputs, options=None):
     def observe(stage, graph):
         found.extend((node.op_type, origin_of(node)) for node in graph if stage == "update")
 
-    monkeypatch.setattr(tilegrad.session.session, "unobserved", observe)
+    monkeypatch.setattr(tilegrad.backends.interface, "unobserved", observe)
     tilegrad.inferenceModel(model, options)(*inputs)
     return found
 

@@ -63,7 +63,7 @@ def test_a_scheduler_never_recompiles(rate):
         train(twins, 1)
         for scheduler in schedulers:
             scheduler.step()
-    assert len(twins.step._session.variants) == 1
+    assert len(twins.step._jitted.programs) == 1
 
 
 def test_momentum_and_groups_can_be_added_later():

@@ -45,7 +45,7 @@ def main(options: argparse.Namespace) -> int:
     if options.freeze and not options.optimizer:
         raise tilegrad.Error("--freeze is for training. Add --optimizer.")
     model = eager.nn.OnnxModule(options.model)
-    types = {name: model._file.input_type(name) for name in model.input_names}
+    types = {name: model.file.input_type(name) for name in model.input_names}
     inputs = map(eager.from_numpy, _examples(types, options.batch_size, dict(options.dim)))
     optimizer = options.optimizer and optimizer_for(model, options.optimizer, options.freeze)
     report = tilegrad.estimate(

@@ -101,7 +101,7 @@ def _trainer(options: argparse.Namespace) -> Trainer:
     from tilegrad_tools.training.objective import Objective
 
     model = OnnxModule(options.model)
-    inputs = {name: model._file.input_type(name) for name in model.input_names}
+    inputs = {name: model.file.input_type(name) for name in model.input_names}
     columns = data.columns(options.data, inputs, options.input, options.target)
     fixed = next((n for x in inputs.values() for n in x.shape[:1] if isinstance(n, int)), None)
     size = options.batch_size or 32 + -32 % (fixed or 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -20,11 +20,12 @@ class Read(NamedTuple):
     table: Any
     key: Any
     value: Any
+    name: str
+    location: str
     module: Any = None
 
-    def holds(self) -> bool:
-        now = tuple(self.table) if isinstance(self.table, list) else self.table.get(self.key)
-        return _same(now, self.value)
+    def now(self) -> Any:
+        return tuple(self.table) if isinstance(self.table, list) else self.table.get(self.key)
 
 
 @contextmanager
@@ -41,14 +42,16 @@ def restored(modules: Iterable[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def noting_reads(module_type: type, modules: Iterable[Any]) -> Iterator[list[Read]]:
+def noting_reads(modules: Mapping[str, Any], here: Callable[[], object]) -> Iterator[list[Read]]:
     """Lists the attributes, such as `training`, that are read before they are assigned.
 
     One that the module itself lacks counts as None. What is read inside a dict, list or
     configuration object is listed at the end, unless `forward` has changed it.
     """
+    module_type = next(k for k in reversed(type(modules[""]).__mro__) if k.__name__ == "Module")
+    paths = {id(m): path or type(m).__name__ for path, m in modules.items()}
     internal = vars(module_type()).keys() - {"training"}
-    initial = {id(m): dict(vars(m)) for m in modules}
+    initial = {id(m): dict(vars(m)) for m in modules.values()}
     reads: list[Read] = []
     inner: list[Read] = []
     seen: set[tuple[Any, ...]] = set()
@@ -58,10 +61,11 @@ def noting_reads(module_type: type, modules: Iterable[Any]) -> Iterator[list[Rea
             table, value = vars(module), initial[id(module)].get(name)
             is_member = any(name in table.get(kind, ()) for kind in MEMBER_TABLES)
             if not is_member and table.get(name) is value:
+                read = Read(table, name, value, f"{paths[id(module)]}.{name}", str(here()), module)
                 if (id(module), name) not in seen:
-                    reads.append(Read(table, name, value, module))
+                    reads.append(read)
                 if (use := (id(module), name, code := sys._getframe(1).f_code)) not in seen:
-                    inner.extend(_reads_inside(value, {*code.co_names, *code.co_consts}))
+                    inner.extend(_reads_inside(read, {*code.co_names, *code.co_consts}))
                 seen.update((use, use[:2]))
         return object.__getattribute__(module, name)
 
@@ -70,27 +74,28 @@ def noting_reads(module_type: type, modules: Iterable[Any]) -> Iterator[list[Rea
         yield reads
     finally:
         del module_type.__getattribute__
-    reads += filter(Read.holds, inner)
+    reads += [read for read in inner if same(read.now(), read.value)]
 
 
-def _reads_inside(holder: Any, names: set[Any], depth: int = 3) -> Iterator[Read]:
+def _reads_inside(outer: Read, names: set[Any], depth: int = 3) -> Iterator[Read]:
     """No hook sees these, so they are the entries that the reading function names, or else all."""
+    holder, name, line = outer.value, outer.name, outer.location
     if isinstance(holder, (list, tuple)):
-        children = holder if len(holder) <= _MOST_ENTRIES else ()
-        if isinstance(holder, list) and children is holder:
-            yield Read(holder, None, tuple(holder))
+        items = holder if len(holder) <= _MOST_ENTRIES else ()
+        if isinstance(holder, list) and items is holder:
+            yield Read(holder, None, tuple(holder), f"{name}[:]", line)
+        children = [outer._replace(value=x, name=f"{name}[{i}]") for i, x in enumerate(items)]
     else:
         is_dict = isinstance(holder, dict)
         table = holder if is_dict else {} if callable(holder) else getattr(holder, "__dict__", {})
-        keys = [name for name in names if isinstance(name, str) and name in table]
+        keys = [key for key in names if isinstance(key, str) and key in table]
         keys = keys or (list(table) if is_dict and len(table) <= _MOST_ENTRIES else [])
-        yield from (Read(table, key, table[key]) for key in keys)
-        children = [table[key] for key in keys]
+        yield from (children := [Read(table, k, table[k], f"{name}.{k}", line) for k in keys])
     for child in children if depth > 1 else ():
         yield from _reads_inside(child, names, depth - 1)
 
 
-def _same(new: Any, old: Any) -> bool:
+def same(new: Any, old: Any) -> bool:
     if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
-        return all(map(_same, new, old))
+        return all(map(same, new, old))
     return new is old or (isinstance(old, _PLAIN) and Constant(new) == Constant(old))

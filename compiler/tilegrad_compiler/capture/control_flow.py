@@ -34,7 +34,7 @@ class _Bodies:
     def run(self, body: Body, inputs: Sequence[Value], outside: Sequence[Value]) -> list[Value]:
         """The written tensors' new values, whether all checks passed, and the body's results."""
         recorder = self._recorder
-        checks, losses, hooks = recorder.checks, list(recorder.losses), len(recorder.hooks)
+        checks, hooks = recorder.checks, len(recorder.hooks)
         recorder.checks = []
         try:
             with undone() as written:
@@ -44,7 +44,7 @@ class _Bodies:
                 new = [alias.read() for alias in self.written]
             passed = reduce(op.And, recorder.checks, constant(True))
         finally:
-            recorder.checks, recorder.losses = checks, losses
+            recorder.checks = checks
         if len(recorder.hooks) > hooks:
             raise Error("A tensor hook cannot be added inside for_loop or cond. Add it outside.")
         if more := [alias for alias in written if alias not in self.written]:

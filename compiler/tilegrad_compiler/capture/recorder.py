@@ -1,33 +1,24 @@
-"""What recording a model involves, whichever front end it is written for."""
+"""What recording a function involves, whichever front end it is written for."""
 
 from __future__ import annotations
 
-import os
-import threading
-import warnings
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from inspect import BoundArguments
 from typing import Any, ClassVar
 
-import onnx_ir as ir
-
-from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.capture.aliases import Alias, lasting
-from tilegrad_compiler.capture.attributes import Read, noting_reads, restored
+from tilegrad_compiler.capture.attributes import Read
 from tilegrad_compiler.capture.origins import current_origin
 from tilegrad_compiler.capture.validation import harmless_answer
 from tilegrad_compiler.core.dtypes import BOOL, NDArray
-from tilegrad_compiler.core.values import Placement, Value, current_interpreter, interpreting, op
-from tilegrad_compiler.errors import Error, as_our_error, unsupported_operators
+from tilegrad_compiler.core.values import Origin, Value, current_interpreter, op
+from tilegrad_compiler.errors import Error, unsupported_operators
 from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.graph.nodes import GraphValue, origin_of, producer
+from tilegrad_compiler.graph.nodes import producer
 from tilegrad_compiler.operators.assertions import confirmed
-from tilegrad_compiler.training.loss import LossMark
 
 Tensor = Any
 """A tensor of the front end: a real one on the host, or a stand-in for one while recording."""
@@ -36,12 +27,6 @@ VALUE_UNKNOWN = (
     "aten::item is only supported in eager mode: this reads a tensor's value, which is not known "
     "while the model is traced. Keep it a tensor (torch.where instead of `if`), or return it and "
     "read it outside the model."
-)
-tracing_lock = threading.RLock()  # recording patches classes that all threads share
-os.register_at_fork(
-    before=tracing_lock.acquire,
-    after_in_parent=tracing_lock.release,
-    after_in_child=tracing_lock.release,
 )
 
 
@@ -64,14 +49,12 @@ def _unmarked(x: Value) -> Value:
 
 class Recorder(ABC):
     tensor_type: ClassVar[type]
-    module_type: ClassVar[type]
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self) -> None:
         self.builder = GraphBuilder()
-        self.modules: dict[str, Any] = dict(model.named_modules())
+        self.arguments: list[Source] = []
         self.state: dict[int, Source] = {}
-        """Parameters, buffers and every other host tensor that was used, by identity."""
-        self.losses: list[LossMark] = []
+        """Every other host tensor that is used, by identity."""
         self.hooks: dict[Value, dict[Any, Callable[[Tensor], Tensor | None]]] = {}
         self.reads: list[Read] = []
         self.unsupported: dict[str, str] = {}
@@ -79,13 +62,11 @@ class Recorder(ABC):
         """Values that a step must compute, because doing so fails if a condition is broken."""
         self.update_conditions: dict[Value, Value] = {}
         self.reads_strides = False
-        self.placement: Placement | None = Placement()
-        """None after a block has ended."""
+        self.caller_names: Mapping[int, str] = {}
+        """What origins call the objects whose methods run, by identity."""
         self.excluded_paths: Sequence[str] = ()
-        self.names_have_modules = True
-        self.hints: tuple[tuple[str, Any], ...] = ()
+        self.annotate: Callable[[Origin], Origin] = lambda origin: origin
         self._sharing: dict[Alias, tuple[Alias, int]] = {}
-        self._paths = {id(module): path for path, module in self.modules.items()}
 
     @abstractmethod
     def type_of(self, tensor: Tensor) -> Value: ...
@@ -104,9 +85,6 @@ class Recorder(ABC):
     @abstractmethod
     def gradient_mode(self, enabled: bool) -> AbstractContextManager[Any]: ...
 
-    def prepare(self, call: BoundArguments) -> None:  # noqa: B027
-        """Does to the model what must last beyond the recording."""
-
     def differentiable(self, value: Value) -> Tensor:
         """A stand-in that the front end takes for the result of trainable weights."""
         return self.stand_in(op.Identity(value))
@@ -114,75 +92,23 @@ class Recorder(ABC):
     def hooks_of(self, host: Tensor) -> dict[Any, Any]:
         return dict(host._backward_hooks or {})
 
-    def check_gradient_paths(self, loss: Value) -> None:  # noqa: B027
+    def check_gradient_paths(self, root: Value) -> None:  # noqa: B027
         """Refuses what would change the gradients and was not recorded."""
-
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        """Puts stand-ins into the model, and leaves it as it was."""
-        modules = self.modules.values()
-        token = active_recorder.set(self)
-        try:
-            with tracing_lock, restored(modules), interpreting(self.builder), self.intercepting():
-                members = list(self._members())
-                for name, table, key in members:
-                    table[key] = self.state_of(table[key], name).stand_in
-                before = [table[key] for _, table, key in members]
-                with noting_reads(self.module_type, modules) as self.reads:
-                    yield
-                pairs = zip(members, before, strict=True)
-                changes = [(name, old, table.get(key)) for (name, table, key), old in pairs]
-                of_parameters = {id(module._parameters) for module in modules}
-                names = {name for name, table, _ in members if id(table) in of_parameters}
-                self._follow_assignments(changes, names)
-                self._check_attributes()
-                self._check_new_parameters([*before, *(new for _, _, new in changes)])
-        except Error as error:
-            self.raise_unsupported()  # the likelier cause
-            error.location = error.location or str(self.builder.origin)
-            raise
-        except Exception as error:  # such as PyTorch's complaint about a shape
-            raise as_our_error(error) from error.__cause__
-        finally:
-            active_recorder.reset(token)
-        self.raise_unsupported()
 
     def raise_unsupported(self) -> None:
         if self.unsupported:
             raise unsupported_operators(self.unsupported) from None
 
-    def locate(self, outside_blocks: bool = False) -> None:
+    def here(self) -> Origin:
+        return current_origin(self.caller_names, self.excluded_paths)
+
+    def locate(self) -> None:
         """Attributes the next nodes to the running line."""
-        before, origin = self.builder.origin, current_origin(self._paths, self.excluded_paths)
-        if before.phase != "forward":  # a hook or custom backward stays with its forward step
+        before, origin = self.builder.origin, self.here()
+        if before.phase == "forward":
+            self.builder.origin = self.annotate(origin)
+        else:  # a hook or custom backward stays with its forward step
             self.builder.origin = before._replace(module=origin.module, source=origin.source)
-        elif self.placement is None and not outside_blocks:
-            raise Error(
-                "No active Block: put this line in one, as the lines before it are.", str(origin)
-            )
-        else:
-            self.builder.origin = origin._replace(
-                placement=self.placement or before.placement, hints=self.hints
-            )
-
-    def add_hint(self, node: ir.Node, key: str, value: Any) -> None:
-        origin = origin_of(node)
-        node.meta["origin"] = origin._replace(
-            hints=tuple({**dict(origin.hints), key: value}.items())
-        )
-
-    def hint_producer(self, tensor: Tensor, key: str, value: Any) -> None:
-        """Hints the nearest product, convolution or lookup before a tensor."""
-        x = self.read(tensor)
-        waiting = deque([x.source] if isinstance(x, GraphValue) else [])
-        seen = set(waiting)
-        while waiting:
-            if node := waiting.popleft().producer():
-                if node.op_type.startswith(("Conv", "Gemm", "MatMul", "Gather", "Scatter")):
-                    return self.add_hint(node, key, value)
-                waiting += (new := [x for x in node.inputs if x and x not in seen])
-                seen.update(new)
-        return None
 
     def source(self, host: Tensor, name: str) -> Source:
         value = self.builder.input(name, self.type_of(host))
@@ -235,9 +161,18 @@ class Recorder(ABC):
         other = self.alias_of(assigned)
         self._sharing[alias] = other, other.root.version
 
-    def mark_loss(self, tensor: Tensor, explicit: bool) -> None:
-        self.locate(outside_blocks=True)
-        self.losses.append(LossMark(self.read(tensor), explicit, str(self.builder.origin)))
+    def check_sharing(self) -> None:
+        names = {source.alias: source.name for source in self.state.values()}
+        learning = {source.alias for source in self.state.values() if source.host.requires_grad}
+        for alias, (other, version) in self._sharing.items():
+            pair = {alias, other.root}
+            is_updated = pair <= names.keys() and not learning.isdisjoint(pair)
+            if len(pair) == 2 and (is_updated or other.root.version > version):
+                raise Error(
+                    f"{names.get(alias, 'A tensor')} is assigned the memory of "
+                    f"{names.get(other.root, 'another')}, and one of them changes later. "
+                    "Assign a clone()."
+                )
 
     def gradients(
         self,
@@ -263,66 +198,3 @@ class Recorder(ABC):
         if repr(changed := self.read(tensor)) != repr(gradient):
             raise Error(f"A hook turned a gradient of {gradient} into {changed}.")
         return changed
-
-    def _members(self) -> Iterator[tuple[str, dict[str, Any], str]]:
-        for path, module in self.modules.items():
-            for table in (module._parameters, module._buffers):
-                for key, tensor in table.items():
-                    if tensor is not None:
-                        yield f"{path}.{key}".lstrip("."), table, key
-
-    def _follow_assignments(
-        self, members: Iterable[tuple[str, Tensor, Tensor | None]], parameters: set[str]
-    ) -> None:
-        """A buffer that `forward` assigns anew carries its value to the next step."""
-        writes = []
-        for name, old, new in members:
-            if new is None or repr(self.type_of(new)) != repr(self.type_of(old)):
-                kind = "Parameter" if name in parameters else "Buffer"
-                how = "removed from" if new is None else "reassigned within"
-                raise Error(f"{kind} {name} is {how} the model. It must keep its shape and type.")
-            if new is not old:
-                self.note_sharing(self.alias_of(old), new)
-                writes.append((self.alias_of(old), self.read(new)))
-        self._check_sharing()
-        for alias, value in writes:  # after all reads, for buffers that trade places
-            alias.write(value, with_gradient=False)
-
-    def _check_sharing(self) -> None:
-        names = {source.alias: source.name for source in self.state.values()}
-        learning = {source.alias for source in self.state.values() if source.host.requires_grad}
-        for alias, (other, version) in self._sharing.items():
-            pair = {alias, other.root}
-            is_updated = pair <= names.keys() and not learning.isdisjoint(pair)
-            if len(pair) == 2 and (is_updated or other.root.version > version):
-                raise Error(
-                    f"{names.get(alias, 'A tensor')} is assigned the memory of "
-                    f"{names.get(other.root, 'another')}, and one of them changes later. "
-                    "Assign a clone()."
-                )
-
-    def _check_new_parameters(self, members: Sequence[Tensor]) -> None:
-        known = {id(x) for x in (*members, *(source.host for source in self.state.values()))}
-        for name, parameter in self.modules[""].named_parameters():
-            if id(parameter) not in known and self.builder.known(self.read(parameter)) is None:
-                raise Error(
-                    f"`forward` creates the parameter {name}, so every step would create it anew. "
-                    "Call the model once before making its optimizer, or use a lazy layer."
-                )
-
-    def _check_attributes(self) -> None:
-        for table, name, old, module in self.reads:
-            if module is None:  # an inner entry, which is listed only if it is unchanged
-                continue
-            new = table.get(name, module._buffers.get(name))
-            if isinstance(new, self.tensor_type):
-                changed = new is not old and self.builder.known(self.read(new)) is None
-            else:
-                changed = isinstance(new, (bool, int, float)) and new != old
-            if changed:
-                warnings.warn(
-                    f"forward reads and then changes {type(module).__name__}.{name}, but it is "
-                    "traced once, so every step sees the present value. Keep such state in a "
-                    "buffer (register_buffer).",
-                    stacklevel=2,
-                )

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+import reprlib
+from collections.abc import Callable, Iterable, Iterator
+from inspect import BoundArguments
 from itertools import islice
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -25,6 +27,9 @@ class Constant:
             and type(self.value) is type(other.value)
             and [self._identity] == [other._identity]
         )
+
+    def __repr__(self) -> str:
+        return reprlib.repr(self.value)
 
 
 class Branch(NamedTuple):
@@ -110,3 +115,15 @@ def tensor_names(tree: Tree, prefix: str) -> Iterator[str]:
     elif isinstance(tree, Branch):
         for key, child in (*tree.items, *tree.attributes):
             yield from tensor_names(child, f"{prefix}.{key}")
+
+
+def with_tensors(
+    call: BoundArguments, tensor_type: type, convert: Callable[[Any, str], Any]
+) -> BoundArguments:
+    """A call that has `convert(tensor, name)` in the place of each tensor."""
+    new = call.signature.bind_partial()
+    for name, argument in call.arguments.items():
+        tree = flatten(argument, tensor_type, tensors := list[Any]())
+        converted = map(convert, tensors, tensor_names(tree, name))
+        new.arguments[name] = unflatten(tree, converted) if tensors else argument
+    return new

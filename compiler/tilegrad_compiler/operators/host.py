@@ -19,6 +19,8 @@ class HostFunction:
     types: Sequence[Value]
     backward: Callable[[Inputs, Sequence[Value], Sequence[Value]], Inputs] | None = None
     """From the results' gradients, the inputs and the results, to the inputs' gradients."""
+    works_in_place: bool = False
+    """Otherwise it gets copies, which it may keep or change."""
 
     def __call__(self, *arrays: NDArray) -> tuple[NDArray, ...]:
         results = tuple(self.run(*arrays))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from functools import partial
 
-from tilegrad_compiler.core.dtypes import FLOAT32, FLOAT64, INT64
+from tilegrad_compiler.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64
 from tilegrad_compiler.core.values import Origin, Value, constant, interpreting, op
 from tilegrad_compiler.functions.shaping import select
 from tilegrad_compiler.graph.builder import RANDOM_STATE, GraphBuilder
@@ -13,12 +13,11 @@ from tilegrad_compiler.operators.layout import narrow
 from tilegrad_compiler.training import gradients as processing
 from tilegrad_compiler.training.batching import Batching, MicroBatches, Outcome
 from tilegrad_compiler.training.collectives import Exchanges, Peers
-from tilegrad_compiler.training.optimizers import SHARED_SETTINGS, Training, UpdateRule
+from tilegrad_compiler.training.optimizers import Training, UpdateRule
 from tilegrad_compiler.training.program import (
     NEXT,
     HostTensor,
     Hyperparameter,
-    Keeping,
     OptimizerState,
     Output,
     OwnState,
@@ -30,36 +29,34 @@ from tilegrad_compiler.training.program import (
 from tilegrad_compiler.training.step import TracedStep
 
 
-def assemble(
-    step: TracedStep,
-    training: Training | None,
-    batching: Batching | None = None,
-    keeping: Mapping[str, Keeping] | None = None,
-    peers: Peers | None = None,
-) -> Program:
-    """By default the program takes one micro-batch. `keeping` is by output, or else `all`."""
-    assembly = _Assembly(step, training, batching or Batching(), keeping or {})
+def assemble(step: TracedStep, batching: Batching | None = None) -> Program:
+    """By default the program takes one micro-batch."""
+    assembly = _Assembly(step, batching or Batching())
     with interpreting(assembly.builder):
-        return assembly.build(peers)
+        return assembly.build()
 
 
 class _Assembly:
-    def __init__(
-        self,
-        step: TracedStep,
-        training: Training | None,
-        batching: Batching,
-        keeping: Mapping[str, Keeping],
-    ) -> None:
-        self.step, self.training, self.batching = step, training, batching
-        self.keeping = {k: keeping.get(k, "all") for k in (*step.outputs, *step.updated_anchors)}
+    def __init__(self, step: TracedStep, batching: Batching) -> None:
+        if step.training and step.training.accumulator == FLOAT16:  # a total could overflow
+            batching = batching._replace(is_running_mean=True)
+        self.step, self.training, self.batching = step, step.training, batching
+        names = (*step.outputs, *step.updated_anchors)
+        self.keeping = {name: step.keeping.get(name, batching.keeping) for name in names}
         self.builder = GraphBuilder()
-        self.program = Program(self.builder.graph, list(step.arguments))
+        self.program = Program(
+            self.builder.graph,
+            list(step.arguments),
+            {RANDOM_STATE: RandomState()},
+            iterations=batching.iterations,
+            step=step,
+            micro_batch=None if batching == Batching() else partial(assemble, step),
+        )
         self.state = {k: self._input(k, s.value, HostTensor(s.host)) for k, s in step.state.items()}
         self.next: dict[GraphValue, Value] = {}
         self.loops = batching.accumulation * batching.replicas > 1
 
-    def build(self, peers: Peers | None) -> Program:
+    def build(self) -> Program:
         step, builder = self.step, self.builder
         inputs: dict[Value, Value] = {s.value: self.state[k] for k, s in step.state.items()}
         if step.random_state:
@@ -68,7 +65,7 @@ class _Assembly:
             inputs[step.loss_scale] = self._loss_scale()
         outcome = self._micro_batches(MicroBatches(step, self.batching, self.keeping, inputs))
         builder.origin = Origin(phase="update")
-        if peers:
+        if peers := self.batching.peers:
             outcome = self._exchanged(outcome, peers)
         self.next |= {self.state[name]: value for name, value in outcome.changed.items()}
         if self.training:
@@ -78,7 +75,6 @@ class _Assembly:
         for name, value in outcome.outputs.items():
             self._output(name, value)
         if isinstance(random_state := builder.random_state, GraphValue):
-            self.program.state[RANDOM_STATE] = RandomState()
             self.next[random_state] = random_state + constant([0, 1], INT64)
         for old, new in self.next.items():
             builder.output(f"{old.source.name}{NEXT}", new)
@@ -89,9 +85,8 @@ class _Assembly:
         self.program.state[str(value.source.name)] = slot
         return value
 
-    def _setting(self, name: str) -> Value:
-        slot = Hyperparameter(None, SHARED_SETTINGS.index(name))
-        return self._input(f"optimizer.{name}", Value((), FLOAT64), slot)
+    def _setting(self, key: str) -> Value:
+        return self._input(name := f"optimizer.{key}", Value((), FLOAT64), Hyperparameter(name))
 
     def _loss_scale(self) -> Value:
         scale = self._setting("loss_scaling").cast(FLOAT32)
@@ -137,7 +132,7 @@ class _Assembly:
     def _for_each_micro_batch(self, name: str, x: Value) -> Value:
         if not self.loops:
             return x
-        rounds, keeping = self.batching.accumulation, self.keeping[name]
+        rounds, keeping = self.batching.accumulation, self.keeping[name].mode
         x = x * rounds if keeping == "sum" else x
         return x.expand(*[rounds] * (keeping == "all"), self.batching.replicas, *x.shape)
 
@@ -165,12 +160,7 @@ class _Assembly:
             gradients = processing.clipped(gradients, self._setting("max_grad_norm"))
         names = {id(state.host): name for name, state in self.step.state.items()}
         for number, (rule, parameters) in enumerate(training.groups):
-            settings = [
-                self._input(
-                    f"optimizer.{number}.{key}", Value((), FLOAT64), Hyperparameter(number, i)
-                )
-                for i, key in enumerate(rule.hyperparameters)
-            ]
+            settings = [self._setting(f"{number}.{key}") for key in rule.hyperparameters]
             for name in dict.fromkeys(names.get(id(p), "") for p in parameters):
                 if name in gradients:
                     self._update_one(name, rule, gradients[name], settings, conditions.get(name))
@@ -181,7 +171,7 @@ class _Assembly:
         name: str,
         rule: UpdateRule,
         g: Value,
-        settings: list[GraphValue],
+        settings: list[Value],
         condition: Value | None,
     ) -> None:
         self.builder.origin = Origin(name, phase="update")
@@ -198,8 +188,8 @@ class _Assembly:
     def _output(self, name: str, value: Value) -> None:
         like = self.step.outputs.get(name) or self.state[self.step.updated_anchors[name]]
         keeping, before = self.keeping[name], None
-        if self.batching.iterations > 1 and keeping != "all":
+        if self.batching.iterations > 1 and keeping.mode != "all":
             before = self.builder.input(f"{name}.before", value)
             self.program.carried[name] = str(before.source.name)
-        self.builder.output(name, before + value if before and keeping == "sum" else value)
+        self.builder.output(name, before + value if before and keeping.mode == "sum" else value)
         self.program.outputs[name] = Output(keeping, Value(like.shape, like.dtype))

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilegrad_compiler.core.dtypes import FLOATS, INT64, DType, widened
 from tilegrad_compiler.core.routines import Routine
 from tilegrad_compiler.core.values import Value, constant, current_interpreter, full, op
+from tilegrad_compiler.errors import UsageError
 from tilegrad_compiler.functions.random import randn
 from tilegrad_compiler.operators.control_flow import Body, scan
 from tilegrad_compiler.operators.random import folded_in
-from tilegrad_compiler.training.program import Keeping
-from tilegrad_compiler.training.step import TracedStep
+from tilegrad_compiler.training.collectives import Peers
+from tilegrad_compiler.training.step import ALL, Keeping, TracedStep
 
 Named = dict[str, Value]
 
@@ -28,6 +29,9 @@ class Batching(NamedTuple):
     is_running_mean: bool = False
     shares_buffers: bool = True
     is_synthetic: bool = False
+    keeping: Keeping = ALL
+    """For the results."""
+    peers: Peers | None = None
 
     @property
     def replicas(self) -> int:
@@ -37,6 +41,23 @@ class Batching(NamedTuple):
     def pieces(self) -> int:
         """The micro-batches in the input of one update."""
         return self.accumulation * (max(self.chunks) + 1)
+
+    @property
+    def call_pieces(self) -> int:
+        return self.iterations * self.pieces
+
+
+def first_piece(x: Any, name: str, pieces: int) -> Any:
+    """Of a host tensor that a call is given."""
+    if pieces == 1:
+        return x
+    if not x.ndim or x.shape[0] % pieces:
+        raise UsageError(
+            f"Invalid batch dimension: {name} has the shape {tuple(x.shape)}, whose first size "
+            f"must be a multiple of {pieces}, the product of deviceIterations, "
+            "gradientAccumulation and replicationFactor. tilegrad.DataLoader sees to that."
+        )
+    return x.detach()[: len(x) // pieces].requires_grad_(x.requires_grad)
 
 
 class Outcome(NamedTuple):
@@ -81,7 +102,7 @@ class MicroBatches:
     def all(self, arguments: Sequence[Value], changed: Named, accumulator: DType | None) -> Outcome:
         """Outputs get an axis for the replicas, after one for the accumulation if all are kept."""
         step, batching, replicas = self._step, self._batching, self._batching.replicas
-        kept = [name for name in step.outputs if self._keeping[name] != "all"]
+        kept = [name for name in step.outputs if self._keeping[name].mode != "all"]
         stacked = [name for name in step.outputs if name not in kept]
         totals = [
             full(g.shape, 0, accumulator or widened(g.dtype)) for g in step.gradients.values()
@@ -107,7 +128,7 @@ class MicroBatches:
             old_totals, old_state, old_kept = _split(carries, len(totals), len(changed))
             new_totals, results = _repeat(each_replica, old_totals, [*rows, *old_state])
             state, new_kept, new_stacked = _split(results, len(changed), len(kept))
-            sums = [self._keeping[name] == "sum" for name in kept]
+            sums = [self._keeping[name].mode == "sum" for name in kept]
             new_kept = [a + b if s else b for a, b, s in zip(old_kept, new_kept, sums, strict=True)]
             return [*new_totals, *state, *new_kept], new_stacked
 

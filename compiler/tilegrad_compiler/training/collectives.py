@@ -21,6 +21,8 @@ class Peers(NamedTuple):
     processes: int
     add_up: Exchange
     take_first: Exchange
+    join: Callable[[], None]
+    """Is called before a program runs."""
 
 
 class Exchanges:

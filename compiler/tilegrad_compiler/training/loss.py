@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from tilegrad_compiler.autodiff.walk import downstream
 from tilegrad_compiler.core.dtypes import FLOATS
 from tilegrad_compiler.core.values import Step, Value
 from tilegrad_compiler.errors import Error, NoLossError
+from tilegrad_compiler.interrupts import Scoped
 
 
 class LossMark(NamedTuple):
@@ -21,6 +22,15 @@ class LossMark(NamedTuple):
 
 
 _ADVICE = "Pass the value to minimise through tilegrad.identity_loss."
+_listener: Scoped[Callable[[Any, bool], object]] = Scoped(lambda loss, explicit: None)
+noting_losses = _listener.using
+Tensor = TypeVar("Tensor")
+
+
+def note_loss(loss: Tensor, explicit: bool = False) -> Tensor:
+    """Tells whoever listens that this is the result of a loss function."""
+    _listener.get()(loss, explicit)
+    return loss
 
 
 def choose_loss(

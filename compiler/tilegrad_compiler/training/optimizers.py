@@ -32,6 +32,11 @@ class UpdateRule(NamedTuple):
     def state(self) -> tuple[str, ...]:
         return "step", *self.moments
 
+    @property
+    def stored_state(self) -> tuple[str, ...]:
+        """PyTorch stores no count for SGD, whose first step is the one without a buffer."""
+        return self.moments if self.operator == "SgdUpdate" else self.state
+
     def type_of(self, key: str, weight: Value) -> Value:
         if key in _SCALAR_STATE:
             return Value((), FLOAT32)

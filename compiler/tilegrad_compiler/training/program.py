@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.values import Value
+from tilegrad_compiler.training.step import Keeping, TracedStep
 
 NEXT = ".next"
 """The output `X.next` is the value of the input `X` for the next step."""
@@ -24,9 +26,7 @@ class OptimizerState(NamedTuple):
 
 
 class Hyperparameter(NamedTuple):
-    group: int | None
-    """None for a setting of the whole optimizer."""
-    position: int
+    name: str
 
 
 class RandomState(NamedTuple):
@@ -48,9 +48,6 @@ class ReplicaCopies(NamedTuple):
 
 Slot = HostTensor | OptimizerState | Hyperparameter | RandomState | OwnState | ReplicaCopies
 
-Keeping = Literal["all", "final", "sum"]
-"""What is kept of a tensor over a replica's micro-batches."""
-
 
 class Output(NamedTuple):
     """The graph gives it with axes for the kept micro-batches in front, if there are several."""
@@ -62,7 +59,7 @@ class Output(NamedTuple):
 
 @dataclass
 class Program:
-    """One weight update, or one iteration of inference."""
+    """One weight update, or one iteration of inference, which a call repeats."""
 
     graph: ir.Graph
     arguments: list[str] = field(default_factory=list)
@@ -72,3 +69,8 @@ class Program:
     outputs: dict[str, Output] = field(default_factory=dict)
     carried: dict[str, str] = field(default_factory=dict)
     """With several iterations: for an output, the input that takes its value from the last one."""
+    iterations: int = 1
+    step: TracedStep | None = None
+    """What it was assembled from, if it was traced."""
+    micro_batch: Callable[[], Program] | None = None
+    """Makes the program of one micro-batch on one replica, if this one is more."""

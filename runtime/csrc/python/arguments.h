@@ -10,7 +10,7 @@
 
 namespace tilegrad {
 
-inline pybind11::object traits_key(const pybind11::tuple& arguments) {
+inline pybind11::object traits_key(const pybind11::tuple& arguments, const pybind11::type& kind) {
   static PyObject* const kNeedsGradient = PyUnicode_InternFromString("requires_grad");
   static PyObject* const kHooks = PyUnicode_InternFromString("_backward_hooks");
   std::string key;
@@ -18,6 +18,9 @@ inline pybind11::object traits_key(const pybind11::tuple& arguments) {
     key.append(reinterpret_cast<const char*>(data), count * sizeof *data);
   };
   for (const auto argument : arguments) {
+    if (!PyObject_TypeCheck(argument.ptr(), reinterpret_cast<PyTypeObject*>(kind.ptr()))) {
+      return pybind11::none();
+    }
     const auto view = view_of(argument.ptr());
     if (!view || !pybind11::getattr(argument, kHooks, Py_False).is_none()) return pybind11::none();
     key += pybind11::getattr(argument, kNeedsGradient).is(pybind11::handle(Py_True));

@@ -1,11 +1,11 @@
-"""Asks whether onnxruntime has a CPU kernel by loading a node.
+"""Asks whether onnxruntime has a kernel by loading a node.
 
 Listing the kernels is quicker, but starts every provider, and crashes the OpenVINO build.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import onnx
@@ -13,7 +13,9 @@ import onnxruntime
 from onnx import helper
 from onnxruntime.capi import onnxruntime_pybind11_state as ort
 
-from tilegrad_compiler.core.dtypes import DType
+from tilegrad.backends.sessions import CPU, Session, session_options
+from tilegrad_compiler.core.dtypes import INT64, DType
+from tilegrad_compiler.core.values import Step
 from tilegrad_compiler.graph.nodes import IR_VERSION, OPSET
 
 _REQUIRED: dict[str, dict[str, Any]] = {
@@ -29,7 +31,15 @@ def can_list_kernels() -> bool:
     return plain.issuperset(onnxruntime.get_available_providers())
 
 
-def loads(name: str, types: Sequence[DType | None]) -> bool:
+def takes(provider: str, step: Step) -> bool:
+    types = [x and x.dtype for x in step.inputs]
+    for position in step.operator.static_inputs:
+        types.insert(position, INT64)
+    return loads(step.operator.name, tuple(types), provider)
+
+
+@cache
+def loads(name: str, types: tuple[DType | None, ...], provider: str = CPU) -> bool:
     given = {
         f"x{i}": helper.np_dtype_to_tensor_dtype(t) for i, t in enumerate(types) if t is not None
     }
@@ -43,11 +53,10 @@ def loads(name: str, types: Sequence[DType | None]) -> bool:
     )
     opsets = [helper.make_opsetid("", OPSET)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options = session_options()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     try:
-        onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        session = Session(model.SerializeToString(), options, [provider])
     except (ort.NotImplemented, ort.InvalidGraph):
         return False
-    return True
+    return all(part.ep_name == provider for part in session.get_provider_graph_assignment_info())

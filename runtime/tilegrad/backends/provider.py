@@ -1,139 +1,140 @@
-"""Runs the standard graph on any of onnxruntime's execution providers."""
+"""Runs the standard graph on any of onnxruntime's execution providers.
+
+Each update reads the host's storage, and its new state is written there once it has succeeded, so
+neither side is ever stale. The CPU's back end makes the calls: it has the loop over iterations.
+"""
 
 from __future__ import annotations
 
-import ctypes
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime
-from onnxruntime import OrtValue
 
-from tilegrad.backends import narrow_providers
-from tilegrad.backends.cpu.executable import allowed_cpus
-from tilegrad.backends.cpu.image import Image
-from tilegrad.backends.residence import Residence
+from tilegrad.backends import narrow_providers, probing
+from tilegrad.backends.cpu.backend import image_of
+from tilegrad.backends.cpu.executable import CpuExecutable
+from tilegrad.backends.cpu.in_place import DONE
+from tilegrad.backends.image import Image
+from tilegrad.backends.interface import FAILED, Backend, Executable, UpdateError
+from tilegrad.backends.kernels import has_standard_kernel
+from tilegrad.backends.sessions import CPU, Session, session_options
 from tilegrad.backends.standard import lower_to_standard
-from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad.backends.timeline import Profile
+from tilegrad_compiler.core.dtypes import FLOAT32, HALVES, NDArray, widened
+from tilegrad_compiler.core.values import Step, Value, interpreting
 from tilegrad_compiler.errors import Error
-from tilegrad_compiler.graph.builder import RANDOM_STATE
-from tilegrad_compiler.interrupts import answer_ctrl_c
+from tilegrad_compiler.graph.builder import RANDOM_STATE, GraphBuilder
+from tilegrad_compiler.graph.nodes import value_of
+from tilegrad_compiler.interrupts import holding_ctrl_c
+from tilegrad_compiler.operators.host import HostFunction, call_host
+from tilegrad_compiler.passes.pipeline import Observer
 from tilegrad_compiler.training.program import NEXT, Program
 
-Provider = tuple[str, Mapping[str, Any]]
+Choice = tuple[str, Mapping[str, Any]]
+"""A provider's name and settings."""
 
-CPU = "CPUExecutionProvider"
-_ON_CUDA = ("CUDAExecutionProvider", "TensorrtExecutionProvider")
 _FULL_PRECISION: dict[str, dict[str, Any]] = {"CUDAExecutionProvider": {"use_tf32": 0}}
 
 
-class ProviderExecutable:
-    """Has the interface of `CpuExecutable`. An update never writes where the old state lies."""
+class Provider(Backend):
+    def __init__(self, choices: Sequence[Choice], threads: Callable[[], int]) -> None:
+        self.settings, self._choices, self._threads = choices, choices, threads
 
+    def has_kernel(self, step: Step) -> bool:
+        """What it lacks falls to the CPU. Unlike the CPU, it may have 16-bit arithmetic."""
+        types, name = [x and x.dtype for x in step.inputs], self._choices[0][0]
+        if has_standard_kernel(step):
+            return True
+        if HALVES.isdisjoint(types) or name in (CPU, *narrow_providers.NARROW):
+            return False
+        wide = [x and Value(x.shape, widened(x.dtype)) for x in step.inputs]
+        return has_standard_kernel(step._replace(inputs=wide)) and probing.takes(name, step)
+
+    def lower(self, program: Program, observe: Observer) -> Image:
+        builder, graph = GraphBuilder(), program.graph
+        inputs = {str(x.name): builder.input(str(x.name), value_of(x)) for x in graph.inputs}
+        types = {str(y.name): value_of(y) for y in graph.outputs if y.name in program.outputs}
+        lower_to_standard(graph, self.has_kernel)
+        update = _Update(graph, self._choices, self._threads(), list(inputs), list(types))
+        types = {k: Value(y.shape, y.dtype) for k, y in types.items()} | {DONE: Value((), FLOAT32)}
+        function = HostFunction("A provider", update, list(types.values()), works_in_place=True)
+        with interpreting(builder):
+            for name, y in zip(types, call_host(function, *inputs.values()), strict=True):
+                builder.output(name, y)
+        return image_of(replace(program, graph=builder.graph))
+
+    def open(self, image: Image) -> Executable:
+        return _Caller(image, threads=1)
+
+
+class _Caller(CpuExecutable):
+    def profile(self, runs: int = 0) -> Profile:
+        raise Error("profile() times the kernels of the default CPU provider alone.")
+
+
+class _Update:
     def __init__(
         self,
-        program: Program,
-        iterations: int,
-        providers: Sequence[Provider],
+        graph: ir.Graph,
+        choices: Sequence[Choice],
         threads: int,
-        residence: Residence,
+        inputs: Sequence[str],
+        results: Sequence[str],
     ) -> None:
-        lower_to_standard(program.graph)
-        self._updated = {k + NEXT: k for k in program.state}
-        self._draws, self._drawn = None, list[str]()
-        for name in narrow_providers.NARROW.intersection(name for name, _ in providers):
-            narrow_providers.refuse_float64(program.graph, name)
-            if draws := narrow_providers.split_off_random_numbers(program.graph, name):
-                self._draws = _session(Image.of(draws).model, [(CPU, {})], threads)
-                self._drawn = [str(y.name) for y in draws.outputs]
-        self._results = {*program.outputs, *self._updated}
-        self.image, self._residence = Image.of(program.graph), residence
-        self._arguments, self._carried = program.arguments, program.carried
-        self._process = os.getpid()
-        self._iterations, self._bound = iterations, dict[str, NDArray]()
-        self._session = _session(self.image.model, providers, threads)
-        name, settings = providers[0]
-        self._device = "cuda" if name in _ON_CUDA else "cpu", int(settings.get("device_id", 0))
-        _LOADED.add(self)
+        self._inputs, self._results, self._draws = inputs, results, None
+        for name in narrow_providers.NARROW.intersection(name for name, _ in choices):
+            narrow_providers.refuse_float64(graph, name)
+            if draws := narrow_providers.split_off_random_numbers(graph, name):
+                self._draws = Session(Image.of(draws).model, session_options(threads))
+        self._image = Image.of(graph)
+        self._session = _session(self._image.model, choices, threads)
 
-    def uses(self, name: str) -> bool:
-        return name in self.image.inputs or (name == RANDOM_STATE and bool(self._drawn))
-
-    def bind(self, arrays: Mapping[str, NDArray]) -> None:
-        self._bound.update(arrays)
-
-    def feed(self, names: Sequence[str], arrays: Sequence[NDArray]) -> None:
-        self.bind({name: np.asarray(x, order="C") for name, x in zip(names, arrays, strict=True)})
-
-    def run(self) -> dict[str, NDArray]:
-        if os.getpid() != self._process:
+    @holding_ctrl_c()
+    def __call__(self, *arrays: NDArray) -> list[NDArray]:
+        if not self._session.is_usable:
             raise Error("A provider does not survive a fork. Make the executor in this process.")
-        if self._iterations == 1:
-            return self._update(self._bound)
-        arrays, turns = dict(self._bound), []
-        for i in range(self._iterations):
-            arrays |= {name: self._bound[name][i] for name in self._arguments}
-            turns.append(results := self._update(arrays))
-            arrays |= {before: results[name] for name, before in self._carried.items()}
-        stacked = turns[0].keys() - self._carried
-        return turns[-1] | {name: np.stack([turn[name] for turn in turns]) for name in stacked}
+        given = dict(zip(self._inputs, arrays, strict=True))
+        if self._draws:
+            drawn = self._draws.run(None, {RANDOM_STATE: given[RANDOM_STATE]})
+            given |= {y.name: x for y, x in zip(self._draws.get_outputs(), drawn, strict=True)}
+        found = given | self._run(given)
+        for name in self._inputs:
+            if name + NEXT in found:
+                given[name][...] = found[name + NEXT]
+        return [*(found[name] for name in self._results), np.zeros((), FLOAT32)]
 
-    def _update(self, arrays: Mapping[str, NDArray]) -> dict[str, NDArray]:
-        answer_ctrl_c()
-        binding, residence = self._session.io_binding(), self._residence
-        drawn = self._draws.run(None, {RANDOM_STATE: arrays[RANDOM_STATE]}) if self._draws else ()
-        early = dict(zip(self._drawn, drawn, strict=True))
-        given = {**arrays, **early}
-        values = [residence.value_of(given[name], self._device) for name in self.image.inputs]
-        for name, value in zip(self.image.inputs, values, strict=True):
-            binding.bind_ortvalue_input(name, value)
-        for name in self.image.outputs:
-            binding.bind_output(name, *(self._device if name in self._updated else ()))
+    def _run(self, given: Mapping[str, NDArray]) -> dict[str, NDArray]:
+        """Binds by address, since onnxruntime knows no numpy type for bfloat16."""
+        binding, found = self._session.io_binding(), {}
+        for name, number in self._image.inputs.items():
+            binding.bind_input(name, "cpu", 0, number, given[name].shape, given[name].ctypes.data)
+        for name, (number, shape) in self._image.outputs.items():
+            found[name] = np.empty(shape, ir.DataType(number).numpy())
+            binding.bind_output(name, "cpu", 0, number, shape, found[name].ctypes.data)
         try:
-            self._session.run_with_iobinding(binding)
+            if found:
+                self._session.run_with_iobinding(binding)
         except Exception as error:  # onnxruntime's errors share no base
-            raise Error(f"The update failed and changed nothing: {error}") from None
-        results: dict[str, OrtValue] = dict(
-            zip(self.image.outputs, binding.get_outputs(), strict=True)
-        )
-        results |= {k: OrtValue.ortvalue_from_numpy(early[k]) for k in early.keys() & self._results}
-        new = [(arrays[self._updated[y]], results.pop(y)) for y in self._updated.keys() & results]
-        residence.store(new)
-        return {name: np.array(value.numpy()) for name, value in results.items()}
+            raise UpdateError(f"{FAILED}: {error}") from None
+        return found
 
 
-_LOADED: WeakSet[ProviderExecutable] = WeakSet()
-
-
-def _abandon_all() -> None:
-    """In a forked child the sessions' threads are gone, so freeing them would hang."""
-    for executable in _LOADED:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(executable))
-
-
-os.register_at_fork(after_in_child=_abandon_all)
-
-
-def _session(
-    model: bytes, providers: Sequence[Provider], threads: int
-) -> onnxruntime.InferenceSession:
+def _session(model: bytes, providers: Sequence[Choice], threads: int) -> Session:
     names, available = [name for name, _ in providers], onnxruntime.get_available_providers()
     if missing := [name for name in names if name not in available]:
         raise Error(
             f"This onnxruntime has no {missing[0]}, only {', '.join(available)}. Install the "
             "build of onnxruntime that has it, in the place of this one."
         )
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = min(threads, allowed_cpus()), 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options = session_options(threads)
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     settings = [(name, _FULL_PRECISION.get(name, {}) | dict(given)) for name, given in providers]
     try:
-        session = onnxruntime.InferenceSession(model, options, settings, enable_fallback=0)
+        session = Session(model, options, settings)
     except Exception as error:
         raise Error(f"{names[0]} cannot load this step: {error}") from None
     if lost := [name for name in names if name not in session.get_providers()]:

@@ -25,10 +25,10 @@ class Loss(Tensor):
 class Eager(Frontend):
     library = eager
 
-    def recorder(self, model: eager.nn.Module) -> Any:
+    def recorder(self) -> Any:
         from tilegrad.eager._core.recording import EagerRecorder  # brings in onnx
 
-        return EagerRecorder(model)
+        return EagerRecorder()
 
     def to_numpy(self, tensor: Tensor) -> NDArray:
         return mode().elements(tensor)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
+from inspect import BoundArguments
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +34,10 @@ class Frontend(ABC):
     """Has `Tensor`, `nn`, `optim`, `no_grad` and `manual_seed`, as PyTorch does."""
 
     @abstractmethod
-    def recorder(self, model: Any) -> Recorder: ...
+    def recorder(self) -> Recorder: ...
+
+    def prepare(self, model: Any, call: BoundArguments) -> None:  # noqa: B027
+        """Does to a model what must last beyond its recording."""
 
     @abstractmethod
     def to_numpy(self, tensor: Tensor) -> NDArray:

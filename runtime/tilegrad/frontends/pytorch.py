@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from inspect import BoundArguments
 from typing import Any
 
 import torch
 
 from tilegrad.frontends.interface import Frontend, needless_backward
-from tilegrad.frontends.pytorch_chance import without_chance
+from tilegrad.frontends.pytorch_chance import LOSSES, without_chance
 from tilegrad_compiler.capture.pytorch import private, types
 from tilegrad_compiler.capture.pytorch.host_layers import record_layer_on_host
+from tilegrad_compiler.capture.pytorch.layers import initialize_lazy_layers
 from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.errors import Error
+from tilegrad_compiler.training.loss import note_loss
 
 
 class Loss(torch.Tensor):
@@ -43,8 +46,11 @@ class PyTorch(Frontend):
     mark_written = staticmethod(private.bump_versions)
     note_step = staticmethod(private.note_step)
 
-    def recorder(self, model: torch.nn.Module) -> TorchRecorder:
-        return TorchRecorder(model)
+    def recorder(self) -> TorchRecorder:
+        return TorchRecorder(dict.fromkeys(LOSSES, note_loss))
+
+    def prepare(self, model: torch.nn.Module, call: BoundArguments) -> None:
+        initialize_lazy_layers(model, call)
 
     def to_numpy(self, tensor: torch.Tensor) -> NDArray:
         try:

@@ -10,11 +10,16 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from tilegrad_compiler.capture.active import active_recorder, note_loss
+from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.capture.pytorch import private
-from tilegrad_compiler.capture.pytorch.calls import LOSSES
 from tilegrad_compiler.interrupts import answer_ctrl_c
+from tilegrad_compiler.training.loss import note_loss
 
+LOSSES = frozenset(
+    getattr(functional, name)
+    for name in dir(functional)
+    if name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"
+)
 _DRAWS = frozenset(
     "bernoulli binomial cauchy exponential geometric log_normal multinomial normal poisson rand "  # noqa: SIM905
     "rand_like randint randint_like randn randn_like random randperm uniform".split()

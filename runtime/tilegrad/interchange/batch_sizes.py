@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
 
+from tilegrad.backends.sessions import Session, session_options
 from tilegrad.backends.standard import lower_to_standard
 from tilegrad.frontends.interface import Frontend
 from tilegrad.interchange import standard
@@ -104,19 +104,15 @@ class _Batches:
         ]
 
 
-def _session(graph: ir.Graph) -> onnxruntime.InferenceSession:
+def _session(graph: ir.Graph) -> Session:
     lower_to_standard(graph)
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options = session_options()
     options.enable_cpu_mem_arena = False
     model = standard.as_model(graph).SerializeToString()
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    return Session(model, options)
 
 
-def _run(
-    session: onnxruntime.InferenceSession, feed: Mapping[str, NDArray]
-) -> list[tuple[list[int], NDArray]]:
+def _run(session: Session, feed: Mapping[str, NDArray]) -> list[tuple[list[int], NDArray]]:
     """The shape of each result, less what `squeeze` would drop, and a sample of its elements."""
     given = {x.name: np.asarray(feed[x.name], order="C") for x in session.get_inputs()}
     return [

@@ -1,13 +1,19 @@
-"""Matches a call to the signature of `forward`, with PopTorch's complaints."""
+"""A call's arguments: how they match the signature, and what a program depends on in them."""
 
 from __future__ import annotations
 
 import inspect
 import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tilegrad.frontends.interface import Tensor
+from tilegrad.jit.guards import Fact, Facts, Guard, Test
+from tilegrad.native import _native
+from tilegrad_compiler.capture.trees import Branch, Constant, Parsed, Tree, flatten
 from tilegrad_compiler.errors import Error, UsageError
 
+TRAITS = ("Data type", "Shape", "requires_grad", "Hook")
 _COMPLAINTS: dict[str, tuple[type[Error], str]] = {
     r"missing a required.*argument: '(.*)'": (Error, "Mandatory parameter {} missing"),
     r"too many positional arguments": (UsageError, "Too many arguments provided"),
@@ -28,3 +34,78 @@ def bind_call(
             if found := re.search(pattern, str(error)):
                 raise kind(f"{text.format(*found.groups())}: {advice}") from None
         raise UsageError(f"{error}: {advice}") from None
+
+
+def traits(tensors: Sequence[Tensor]) -> list[Any]:
+    """All that a trace can learn about tensors."""
+    return [(x.dtype, x.shape, x.requires_grad, tuple(x._backward_hooks or ())) for x in tensors]
+
+
+class _NoTensor:
+    """A default is no input, even if it is a tensor."""
+
+
+class Arguments:
+    """Those of the latest call."""
+
+    def __init__(self, signature: inspect.Signature, tensor_type: type) -> None:
+        self._signature, self._tensor_type = signature, tensor_type
+        self._args: tuple[Any, ...] = ()
+        self._kwargs: dict[str, Any] = {}
+        self._key: object = None
+        """Equal for calls with the same facts."""
+
+    def take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        """Gives their tensors, in the order of a program's inputs."""
+        if kwargs:
+            call = bind_call(self._signature, args, kwargs)
+            args, kwargs = call.args, call.kwargs
+        self._args, self._kwargs = args, kwargs
+        self._key = None if kwargs else _native.traits_key(args, self._tensor_type)
+        if self._key is not None:
+            return list(args)
+        tensors: list[Tensor] = []
+        trees = [flatten(x, self._tensor_type, tensors) for x in (*args, *kwargs.values())]
+        self._key = trees, traits(tensors), list(kwargs)
+        return tensors
+
+    def bound(self) -> inspect.BoundArguments:
+        return bind_call(self._signature, self._args, self._kwargs)
+
+    def guard(self) -> Guard:
+        def watched() -> Test:
+            first = self._key
+            return lambda: self._key == first
+
+        return Guard(self._facts, watched)
+
+    def _facts(self) -> Facts:
+        call, found = self.bound(), {}
+        for name, parameter in self._signature.parameters.items():
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                found["Number of positional arguments", name] = len(call.args)
+        given = set(call.arguments)
+        call.apply_defaults()
+        for name, argument in call.arguments.items():
+            tensors: list[Tensor] = []
+            tree = flatten(argument, self._tensor_type if name in given else _NoTensor, tensors)
+            found.update(self._described(name, tree, iter(traits(tensors))))
+        return {Fact(*key, is_of_argument=True): value for key, value in found.items()}
+
+    def _described(self, name: str, tree: Tree, rest: Iterator[Any]) -> Iterator[Any]:
+        if tree is None:
+            yield ("Type", name), self._tensor_type
+            yield from zip(((what, name) for what in TRAITS), next(rest), strict=True)
+        elif isinstance(tree, Constant):
+            yield from ((("Type", name), type(tree.value)), (("Value", name), tree))
+        elif isinstance(tree, Parsed):
+            yield from ((("Type", name), type(tree.original)), (("Value", name), tree))
+            for i in range(tree.count):
+                yield from self._described(f"{name}[{i}]", None, rest)
+        elif isinstance(tree, Branch):
+            keys = [key for key, _ in (*tree.items, *tree.attributes)]
+            yield ("Type", name), tree.kind
+            yield ("Length", name), None if issubclass(tree.kind, dict) else len(tree.items)
+            yield from ((("Keys", name), set(keys)), (("Order", name), keys))
+            for key, child in (*tree.items, *tree.attributes):
+                yield from self._described(f"{name}[{key!s}]", child, rest)

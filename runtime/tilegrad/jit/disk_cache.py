@@ -8,13 +8,15 @@ from __future__ import annotations
 import hashlib
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import onnx_ir as ir
 import onnxruntime
 
-from tilegrad.backends.cpu.image import Image
+from tilegrad.backends.image import Image
 from tilegrad.logs import logger
 from tilegrad_compiler.core.routines import Routine
 from tilegrad_compiler.core.values import Array, Step, Value
@@ -81,27 +83,38 @@ def _seal(key: str, payload: bytes | memoryview) -> bytes:
     return digest.digest()
 
 
-def sealed(key: str, image: Image) -> bytes:
+def sealed(key: str | None, image: Image) -> bytes:
+    """Nothing, for a program that calls the host."""
+    if key is None or image.call_sites:
+        return b""
     payload = image.to_bytes()
     return _seal(key, payload) + payload
 
 
-def unsealed(key: str, entry: bytes | bytearray) -> Image | None:
+def _unsealed(key: str, entry: bytes | bytearray) -> Image | None:
     """None if the entry is damaged, or another key's."""
     payload = memoryview(entry)[_DIGEST_SIZE:]
     return Image.from_bytes(bytes(payload)) if entry.startswith(_seal(key, payload)) else None
 
 
-def read_entry(folder: str, key: str) -> Image | None:
-    try:
-        return unsealed(key, read_whole(Path(folder, f"{key}.tilegrad"), _MOST_BYTES))
-    except Error:
-        return None
+@dataclass
+class DiskCache:
+    folder: str | None = None
+    given: bytes = b""
+    """An entry from a saved executable."""
 
+    def get(self, key: str | None) -> Image | None:
+        image = _unsealed(key, self.given) if key else None
+        if key and self.folder and not image:
+            with suppress(Error):
+                return _unsealed(key, read_whole(Path(self.folder, f"{key}.tilegrad"), _MOST_BYTES))
+        return image
 
-def write_entry(folder: str, key: str, image: Image) -> None:
-    """No lock is needed: processes that race write the same program, and each writes it whole."""
-    try:
-        write_whole(Path(folder, f"{key}.tilegrad"), sealed(key, image))
-    except Error as error:
-        logger.warning("The compiled program could not be cached: %s", error)
+    def put(self, key: str | None, image: Image) -> Image:
+        """Needs no lock: processes that race write the same program, and each writes it whole."""
+        try:
+            if self.folder and (entry := sealed(key, image)):
+                write_whole(Path(self.folder, f"{key}.tilegrad"), entry)
+        except Error as error:
+            logger.warning("The compiled program could not be cached: %s", error)
+        return image

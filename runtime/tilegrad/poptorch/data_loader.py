@@ -12,7 +12,7 @@ import torch
 from torch.utils import data
 
 from tilegrad.poptorch.enums import DataLoaderMode, SharingStrategy
-from tilegrad.poptorch.options import Options, given_options
+from tilegrad.poptorch.options import Options, frozen, given_options
 from tilegrad_compiler.errors import Error, UsageError
 
 
@@ -108,7 +108,7 @@ class DataLoader(data.DataLoader[Any]):
         batch_sampler: Any = None,
         **kwargs: Any,
     ) -> None:
-        (options := given_options(options))._freeze()
+        frozen(options := given_options(options))
         self.options, self.mode, self._drops_last = options, DataLoaderMode(mode), drop_last
         pieces = options.device_iterations * options.Training.gradient_accumulation
         pieces *= options.replication_factor // options.input_group_size

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from tilegrad.frontends import frontend_of
 from tilegrad.locking import Locked
-from tilegrad.poptorch import claims
-from tilegrad.poptorch import saved_executables as saving
+from tilegrad.poptorch import claims, saved_executables
 from tilegrad.poptorch.enums import ConnectionType
 from tilegrad.poptorch.in_forward.blocks import repr_with_blocks
-from tilegrad.poptorch.options import Options, given_options
+from tilegrad.poptorch.options import Options, frozen, given_options, with_values
 from tilegrad.poptorch.timing import Timed
-from tilegrad.training.optimizers import OptimizerLink
+from tilegrad.training.state import State
 from tilegrad_compiler.errors import Error, UsageError
-from tilegrad_compiler.interrupts import holding_ctrl_c
+from tilegrad_compiler.files import StrPath
 
-if TYPE_CHECKING:
-    from tilegrad.backends.cpu.timeline import Profile
-    from tilegrad.session.session import Session
-    from tilegrad.session.variant import Variant
-    from tilegrad.simulation import Report
+if TYPE_CHECKING:  # these bring in onnx, which is slow to import
+    from tilegrad.backends.timeline import Profile
+    from tilegrad.jit.function import Compiled, Jitted
+    from tilegrad.jit.variant import Variant
+    from tilegrad_sim.report.report import Report
 
 
 def trainingModel(
@@ -41,6 +40,43 @@ def inferenceModel(model: Any, options: Options | None = None) -> PoplarExecutor
     return PoplarExecutor(model, options, training=False)
 
 
+def load(
+    filename: StrPath, edit_opts_fn: Callable[[Options], object] | None = None
+) -> PoplarExecutor:
+    """The executor that `save` or `compileAndExport` wrote.
+
+    This unpickles the model, which can run any code, so load only a file that you trust.
+    """
+    model, optimizer, saved, own_state = saved_executables.read_parts(filename)
+    options = with_values(saved, offline_target=False)
+    if saved.offline_target:
+        options.connectionType(ConnectionType.Always)
+    if edit_opts_fn:
+        edit_opts_fn(options)
+    executor = PoplarExecutor(model, options, optimizer is not None, optimizer)
+    executor._state.own.update(own_state)
+    executor.loadExecutable(filename)
+    return executor
+
+
+def state_of(model: Any, options: Options, optimizer: Any) -> State:
+    """For a model, or the model of an executor."""
+    model, processes = (
+        model.model if isinstance(model, PoplarExecutor) else model,
+        options.Distributed,
+    )
+    state = State(
+        model,
+        frontend_of(model),
+        seed=getattr(options, "random_seed", None),
+        process=processes.processId if processes.numProcesses > 1 else None,
+        replicas=options.replication_factor,
+    )
+    if optimizer is not None:
+        state.follow(optimizer)
+    return state
+
+
 class PoplarExecutor(Locked, Timed):
     """A compiled model. Attributes that it lacks are read from the model."""
 
@@ -51,21 +87,17 @@ class PoplarExecutor(Locked, Timed):
         if not training and options.Training.gradient_accumulation != 1:
             raise Error("There are no gradients in inference: set gradientAccumulation to 1.")
         super().__init__()
-        self._model = model.model if isinstance(model, PoplarExecutor) else model
-        self._frontend = frontend_of(self._model)
-        self._link: OptimizerLink | None = None
-        self._session: Session | None = None
-        self._is_attached = False
+        self._state = state = state_of(model, options, optimizer if training else None)
+        self._model, self._is_attached = state.model, False
+        self._jitted: Jitted | None = None
         if training:
             if optimizer is None:
                 if not (parameters := list(self._model.parameters())):
                     raise Error("The model has no parameters to train. Use inferenceModel.")
-                optimizer = self._frontend.library.optim.SGD(parameters, lr=0.01)
-            self._link = OptimizerLink(optimizer, self._frontend)
+                state.follow(state.frontend.library.optim.SGD(parameters, lr=0.01))
             claims.claim(self._model, self)
-        self._options = options._freeze(training)
+        self._options = frozen(options, training)
         self._may_run = options.connection_type != ConnectionType.Never
-        self._residence = self._open().residence if options.execution_providers else None
         self._rounds = options.device_iterations * options.Training.gradient_accumulation
 
     @property
@@ -81,21 +113,15 @@ class PoplarExecutor(Locked, Timed):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the steps of one batch, and returns what `forward` returns before each update."""
         with self._lock:
-            if self._residence:
-                with holding_ctrl_c(), self._residence.in_use():
-                    return self._run(args, kwargs)
-            return self._run(args, kwargs)
-
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (session := self._session) and session.variants and self._may_run:
-            variant, tensors = session.prepare(args, kwargs)
-        else:
-            self._require_runnable()
-            variant, tensors = self._prepare(args, kwargs)
-        self._is_attached, start = True, perf_counter()
-        results = variant.run(tensors)
-        self._latest = start, perf_counter(), self._rounds, len(tensors), variant.result_count
-        return results
+            if (jitted := self._jitted) and jitted.programs and self._may_run:
+                variant, tensors = jitted.prepare(args, kwargs)
+            else:
+                self._require_runnable()
+                variant, tensors = self._prepare(args, kwargs)
+            self._is_attached, start = True, perf_counter()
+            results = variant.run(tensors)
+            self._latest = start, perf_counter(), self._rounds, len(tensors), variant.result_count
+            return results
 
     def __getattr__(self, name: str) -> Any:
         if name == "_model" or name.startswith("__"):
@@ -107,16 +133,18 @@ class PoplarExecutor(Locked, Timed):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy goes on as this one would, random numbers too, and compiles for itself."""
-        optimizer = self._link.optimizer if self._link else None
-        arguments = self._model, self._options, self._link is not None, optimizer
-        self.copyWeightsToHostIfNeeded()
-        stores = self._session and self._session.stores
-        return PoplarExecutor, arguments, stores and (stores.random_state, stores.own)
+        state = self._state
+        arguments = (
+            self._model,
+            self._options,
+            bool(state.link),
+            state.link and state.link.optimizer,
+        )
+        return PoplarExecutor, arguments, (state.random_state, state.own)
 
     def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
-        stores = self._open().stores
-        stores.random_state[:] = state[0]
-        stores.own.update({name: array.copy() for name, array in state[1].items()})
+        self._state.random_state[:] = state[0]
+        self._state.own.update({name: array.copy() for name, array in state[1].items()})
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compiles for these arguments without running a step."""
@@ -126,7 +154,11 @@ class PoplarExecutor(Locked, Timed):
 
     def isCompiled(self) -> bool:
         """False before the first call and after `destroy`."""
-        return bool(self._session and (self._session.variants or self._session.saved_entry))
+        return bool(self._jitted and (self._jitted.programs or self._jitted.cache.given))
+
+    def explain(self) -> str:
+        """Each program that was compiled, and what had changed to cause it."""
+        return self._open().explain()
 
     def compilationStages(self, *args: Any, **kwargs: Any) -> list[tuple[str, str]]:
         """Compiles for these arguments, and gives the name and text of the graph at every stage."""
@@ -134,8 +166,9 @@ class PoplarExecutor(Locked, Timed):
 
         stages: list[tuple[str, str]] = []
         with self._lock:
-            self._open().compile(
-                args, kwargs, lambda name, g: stages.append((name, format_graph(g)))
+            (jitted := self._open()).arguments.take(args, kwargs)
+            jitted.compile(
+                jitted.arguments.bound(), lambda k, x: stages.append((k, format_graph(x)))
             )
         return stages
 
@@ -148,13 +181,9 @@ class PoplarExecutor(Locked, Timed):
     def profile(self) -> Profile:
         """Times the latest call's kernels, by layer, by repeating it on copies of the state."""
         with self._lock:
-            executable = self._variant("profile").executable
-            if (
-                not (self._latest and hasattr(executable, "profile"))
-                or not executable.image.outputs
-            ):
-                raise Error("profile() needs a call that has run, on the default CPU provider.")
-            return executable.profile()
+            if not self._latest:
+                raise Error("profile() needs a call that has run.")
+            return self._program("profile").variant.executable.profile()
 
     def cycleCount(self) -> int:
         """The simulator's estimate of the latest call's cycles."""
@@ -166,17 +195,17 @@ class PoplarExecutor(Locked, Timed):
 
     def report(self) -> Report:
         """The simulator's findings for the compiled program."""
-        if (report := self._variant("report").report) is None:
+        if (report := self._program("report").report) is None:
             raise Error("Only the simulator counts cycles. Turn it on with useIpuModel(True).")
         return report
 
     def getTensorNames(self) -> list[str]:
         """The names that `Options.anchorTensor` takes."""
-        return list(self._variant("getTensorNames").tensor_names)
+        return list(self._program("getTensorNames").variant.tensor_names)
 
     def getAnchoredTensor(self, short_name: str) -> Any:
         """An anchored tensor's value in the latest call."""
-        if short_name not in (anchored := self._variant("getAnchoredTensor").anchored):
+        if short_name not in (anchored := self._program("getAnchoredTensor").variant.anchored):
             raise UsageError(
                 f"No tensor {short_name!r} has been fetched. Anchor it, and run the model."
             )
@@ -186,7 +215,7 @@ class PoplarExecutor(Locked, Timed):
     def rng_state(self) -> list[int]:
         """The seed, then the count of steps. Assigning an earlier value replays the draws."""
         self._require_compiled()
-        return [int(number) for number in self._open().random_state]
+        return [int(number) for number in self._state.random_state]
 
     @rng_state.setter
     def rng_state(self, state: Sequence[int]) -> None:
@@ -194,34 +223,34 @@ class PoplarExecutor(Locked, Timed):
         if len(state) != 2 or not all(0 <= number < 2**63 for number in state):
             raise UsageError("rng_state takes two numbers from 0, as reading it gives.")
         with self._lock:
-            self._open().random_state[:] = state
+            self._state.random_state[:] = state
 
     def setOptimizer(self, optimizer: Any) -> None:
         """Changes the optimizer. Edits to the present one reach the next call without this."""
-        if self._link is None:
+        if self._state.link is None:
             raise Error("An inferenceModel has no optimizer. Use trainingModel.")
         with self._lock:
-            self._link.follow(optimizer)
+            self._state.follow(optimizer)
+            if self.isCompiled():
+                self._state.tell_names()
 
     def copyWeightsToHost(self) -> None:
-        """Makes the model show the current weights, which on the CPU it always does."""
+        """Has nothing to do: the model always shows the current weights."""
         self._require_compiled()
-        self.copyWeightsToHostIfNeeded()
 
     def copyWeightsToHostIfNeeded(self) -> bool:
-        """Whether weights had to be copied, which on the CPU they never have."""
-        return bool(self._residence and self._residence.fetch_all())
+        """Whether weights had to be copied, which they never have."""
+        return False
 
     def copyWeightsToDevice(self) -> None:
-        """Makes the next call use the model's weights, which on the CPU it always does."""
-        self.copyWeightsToHost()  # which keeps the host's edits
+        """Has nothing to do: each call uses the model's weights."""
+        self._require_compiled()
 
     def copyNamedBuffersToDevice(self) -> None:
         """`copyWeightsToDevice`, for the buffers in `Options.updatableNamedBuffers`."""
         self._require_compiled()
         if not self._options.updatable_named_buffers:
             raise Error("No named buffers marked as updatable. List them in updatableNamedBuffers.")
-        self.copyWeightsToDevice()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Loads weights into the model, between two steps."""
@@ -237,7 +266,6 @@ class PoplarExecutor(Locked, Timed):
         self._require_compiled()
         if not self._is_attached:
             raise Error("Device is not attached.")
-        self.copyWeightsToHostIfNeeded()
         self._is_attached = False
 
     def attachToDevice(self) -> None:
@@ -249,65 +277,77 @@ class PoplarExecutor(Locked, Timed):
         self._is_attached = True
 
     def save(
-        self, filename: saving.Filename, export_model: bool = True, save_rng_state: bool = True
+        self, filename: StrPath, export_model: bool = True, save_rng_state: bool = True
     ) -> None:
         """Writes the compiled program, and with `export_model` all that `tilegrad.load` needs."""
+        from tilegrad.jit.disk_cache import sealed
+
         self._require_compiled()
         with self._lock:
-            saving.save(self, filename, export_model, save_rng_state)
+            state, jitted = self._state, self._open()
+            program, rng_state = jitted.cache.given, self.rng_state if save_rng_state else None
+            if jitted.programs:
+                program = sealed(
+                    jitted.programs[0].key, jitted.programs[0].variant.executable.image
+                )
+            parts = self._model, state.link and state.link.optimizer, self._options, state.own
+            saved_executables.write(filename, program, rng_state, export_model and parts)
 
     def compileAndExport(
-        self, filename: saving.Filename, *args: Any, export_model: bool = True, **kwargs: Any
+        self, filename: StrPath, *args: Any, export_model: bool = True, **kwargs: Any
     ) -> None:
         """`compile`, then `save`."""
         self.compile(*args, **kwargs)
         self.save(filename, export_model)
 
-    def loadExecutable(self, filename: saving.Filename) -> None:
+    def loadExecutable(self, filename: StrPath) -> None:
         """Takes the program and the random state from a saved file, and keeps its own weights."""
         with self._lock:
-            saving.install(self, filename)
+            rng_state, program = saved_executables.read(filename, "program")
+            self._open().cache.given, self._is_attached = program or b"none", self._may_run
+            if rng_state:
+                self.rng_state = rng_state
 
-    def exportOnnx(self, path: saving.Filename, /, *inputs: Any, **keywords: Any) -> None:
+    def exportOnnx(self, path: StrPath, /, *inputs: Any, **keywords: Any) -> None:
         """Writes the model for serving: in eval mode, without the loss. Inputs are examples."""
-        from tilegrad.interchange.exports import export_model
+        from tilegrad.poptorch.exporting import export_model
 
         with self._lock:
-            export_model(self._open(), path, inputs, keywords)
+            export_model(self._open(), self._options, path, (inputs, keywords))
 
-    def exportTrainingGraph(self, path: saving.Filename, /, *inputs: Any, **keywords: Any) -> None:
+    def exportTrainingGraph(self, path: StrPath, /, *inputs: Any, **keywords: Any) -> None:
         """Writes one update in standard ONNX, and the state beside it as `<stem>.safetensors`."""
-        from tilegrad.interchange.exports import export_step
+        from tilegrad.poptorch.exporting import export_step
 
         with self._lock:
-            export_step(self._open(), path, inputs, keywords)
+            export_step(self._open(), self._options, path, (inputs, keywords))
 
-    def saveCheckpoint(self, path: saving.Filename) -> None:
-        """Writes weights, buffers, optimizer state and random state, as safetensors."""
+    def saveCheckpoint(self, path: StrPath, notes: Mapping[str, str] | None = None) -> None:
+        """Writes weights, buffers, optimizer state, random state and notes, as safetensors."""
         from tilegrad.training import checkpoints
 
         with self._lock:
-            checkpoints.save(self._open(), path)
+            checkpoints.save(self._state, path, notes)
 
-    def loadCheckpoint(self, path: saving.Filename) -> None:
-        """Continues from a checkpoint, or from a training graph's state. All or nothing."""
+    def loadCheckpoint(self, path: StrPath) -> dict[str, str]:
+        """Continues from a checkpoint or a training graph's state, and gives its notes."""
         from tilegrad.training import checkpoints
 
         with self._lock:
-            checkpoints.load(self._open(), path)
+            return checkpoints.load(self._state, path)
 
     def destroy(self) -> None:
         """Frees the compiled programs, and the model for another `trainingModel`."""
         with self._lock:
-            self.copyWeightsToHostIfNeeded()
-            if self._session:
-                self._session.clear()
+            if self._jitted:
+                self._jitted.programs.clear()
+                self._jitted.cache.given = b""
             self._is_attached = False
             claims.release(self._model, self)
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Variant, list[Any]]:
-        was_compiled = bool(self._session and self._session.variants)
-        if self._link:
+        was_compiled = bool(self._jitted and self._jitted.programs)
+        if self._state.link:
             claims.claim(self._model, self)
         try:
             return self._open().prepare(args, kwargs)
@@ -316,17 +356,16 @@ class PoplarExecutor(Locked, Timed):
                 claims.release(self._model, self)
             raise
 
-    def _open(self) -> Session:
-        from tilegrad.session.session import Session  # brings in onnx, which is slow to import
+    def _open(self) -> Jitted:
+        from tilegrad.poptorch.lowering import JittedModel
 
-        if self._session is None:
-            self._session = Session(self._model, self._frontend, self._options, self._link)
-        return self._session
+        self._jitted = self._jitted or JittedModel(self._state, self._options)
+        return self._jitted
 
-    def _variant(self, purpose: str) -> Variant:
-        if not (self._session and self._session.variants):
+    def _program(self, purpose: str) -> Compiled:
+        if not (self._jitted and self._jitted.programs):
             raise UsageError(f"The model must be compiled before {purpose}. Call it first.")
-        return self._session.variants[0][1]
+        return self._jitted.programs[0]
 
     def _require_compiled(self) -> None:
         if not self.isCompiled():

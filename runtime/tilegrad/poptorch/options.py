@@ -295,17 +295,25 @@ class Options(Settings):
         """Has no effect: Python shows each warning once."""
         return self._set("max_repeat_logs", max_lines, int | None)
 
-    def _freeze(self, training: bool | None = None) -> Self:
-        """Also gives a frozen copy, in which an executor's default output mode is resolved."""
-        self._set_frozen(True)
-        twin = copy.deepcopy(self)
-        if training is not None and twin.defaultOutputMode():
-            twin._values["output_mode"] = OutputMode.Final if training else OutputMode.All
-        return twin
-
 
 def given_options(options: Options | None) -> Options:
     """What a caller passed as `options`, where None stands for the defaults."""
     if not isinstance(options, Options | None):
         raise UsageError(f"Invalid type {type(options).__name__} for options: expected Options.")
     return options or Options()
+
+
+def frozen(options: Options, training: bool | None = None) -> Options:
+    """Freezes them, and gives a frozen copy in which an executor's output mode is resolved."""
+    twin = options.clone()
+    if training is not None and twin.defaultOutputMode():
+        twin.outputMode(OutputMode.Final if training else OutputMode.All)
+    for each in (options, twin):
+        each._set_frozen(True)
+    return twin
+
+
+def with_values(options: Options, **values: Any) -> Options:
+    """An editable copy, with values that no setter gives or that a subclass refuses to set."""
+    (twin := options.clone())._values |= values
+    return twin

@@ -9,20 +9,14 @@ from __future__ import annotations
 import json
 import pickle
 import zipfile
-from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from tilegrad.poptorch.enums import ConnectionType
-from tilegrad.poptorch.options import Options
 from tilegrad.storage.archives import opened_archive
 from tilegrad_compiler.errors import Error, UsageError
 from tilegrad_compiler.files import StrPath, accessing, replacing
 from tilegrad_compiler.memory import require_memory
-
-if TYPE_CHECKING:
-    from tilegrad.poptorch.executor import PoplarExecutor
 
 FORMAT = 1
 Filename = StrPath
@@ -34,24 +28,15 @@ def _path_of(filename: Filename) -> Path:
     return Path(filename, "model.poptorch") if Path(filename).is_dir() else Path(filename)
 
 
-def save(
-    executor: PoplarExecutor, filename: Filename, export_model: bool, save_rng_state: bool
-) -> None:
-    from tilegrad.jit import disk_cache as cache
-
-    session, link = executor._open(), executor._link
-    entry = session.saved_entry
-    if session.variants and (variant := session.variants[0][1]).key:
-        entry = cache.sealed(variant.key, variant.executable.image)
-    about = {"format": FORMAT, "tilegrad": version("tilegrad")}
-    about["rng_state"] = executor.rng_state if save_rng_state else None
+def write(filename: Filename, program: bytes, rng_state: list[int] | None, parts: Any) -> None:
+    """`parts` are the model, the optimizer, the options and our own state, or None."""
+    about = {"format": FORMAT, "tilegrad": version("tilegrad"), "rng_state": rng_state}
     with accessing("write", path := _path_of(filename)):
         path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         archive.writestr("about.json", json.dumps(about))
-        archive.writestr("program", entry)
-        if export_model:
-            parts = executor.model, link and link.optimizer, executor.options, session.stores.own
+        archive.writestr("program", program)
+        if parts:
             try:
                 archive.writestr("model.pickle", pickle.dumps(parts))
             except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -60,7 +45,7 @@ def save(
                 ) from None
 
 
-def _read(filename: Filename, name: str) -> tuple[list[int] | None, bytes]:
+def read(filename: Filename, name: str) -> tuple[list[int] | None, bytes]:
     """The random state, and the member with this name, if there is one."""
     with opened_archive(path := _path_of(filename), "an executable that tilegrad saved") as archive:
 
@@ -83,38 +68,13 @@ def _read(filename: Filename, name: str) -> tuple[list[int] | None, bytes]:
         return state, content(name, most_bytes) if name in archive.namelist() else b""
 
 
-def install(executor: PoplarExecutor, filename: Filename) -> None:
-    rng_state, program = _read(filename, "program")
-    executor._open().saved_entry = program or b"none"
-    executor._is_attached = executor.options.connection_type != ConnectionType.Never
-    if rng_state:
-        executor.rng_state = rng_state
-
-
-def load(
-    filename: Filename, edit_opts_fn: Callable[[Options], object] | None = None
-) -> PoplarExecutor:
-    """The executor that `save` or `compileAndExport` wrote.
-
-    This unpickles the model, which can run any code, so load only a file that you trust.
-    """
-    from tilegrad.poptorch.executor import PoplarExecutor
-
-    if not (pickled := _read(filename, "model.pickle")[1]):
+def read_parts(filename: Filename) -> Any:
+    if not (pickled := read(filename, "model.pickle")[1]):
         raise UsageError(f"{filename} was saved with export_model=False. Use loadExecutable.")
     try:
-        model, optimizer, frozen, own_state = pickle.loads(pickled)
+        return pickle.loads(pickled)
     except Exception as error:  # the pickle decides what runs
         raise Error(
             f"The model in {filename} cannot be unpickled ({type(error).__name__}: {error}). "
             "Import or define its classes first, or build it and use loadExecutable."
         ) from error
-    options = frozen.clone()
-    if options.offline_target:
-        options._set("offline_target", False).connectionType(ConnectionType.Always)
-    if edit_opts_fn:
-        edit_opts_fn(options)
-    executor = PoplarExecutor(model, options, optimizer is not None, optimizer)
-    executor._open().stores.own.update(own_state)
-    install(executor, filename)
-    return executor

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 from tilegrad.poptorch.enums import Liveness, OutputMode
 from tilegrad.poptorch.options import Options
 from tilegrad.poptorch.placement import (
@@ -13,7 +11,6 @@ from tilegrad.poptorch.placement import (
 )
 from tilegrad_compiler.core.dtypes import FLOAT16
 from tilegrad_compiler.errors import Error
-from tilegrad_compiler.training.optimizers import Training
 from tilegrad_sim.numerics.formats import Formats
 from tilegrad_sim.settings import Execution, Location, Role, Settings
 from tilegrad_sim.targets.target import Target
@@ -37,17 +34,14 @@ def formats_of(options: Options) -> Formats:
     )
 
 
-def settings_of(
-    options: Options, training: Training | None, overlaps: Collection[str] = ()
-) -> Settings:
-    """`overlaps` has "FromHost" and "ToHost" if the model asks for those transfers to overlap."""
+def settings_of(options: Options, training: bool) -> Settings:
     target, strategy = Target.load(options.ipu_target), options.execution_strategy
     if options.small_model:
         target = target.replace(tiles=_SMALL_MODEL_TILES)
     if (io_tiles := options.TensorLocations.num_io_tiles) >= target.tiles:
         raise Error(f"numIOTiles({io_tiles}) leaves none of {target.tiles} tiles to compute.")
     execution = Execution.SHARDED if isinstance(strategy, ShardedExecution) else Execution.PIPELINED
-    overlapped = set(overlaps if io_tiles else ())
+    overlapped = set()
     leaving: tuple[Role, ...] = ()
     if isinstance(strategy, SerialPhasedExecution | ParallelPhasedExecution):
         execution = Execution.PHASED
@@ -77,7 +71,6 @@ def settings_of(
         replicas=options.replication_factor * options.Distributed.numProcesses,
         returned=returned.get(options.output_mode, 1),
         half_partials=formats_of(options).half_partials,
-        accumulator_bytes=2 if training and training.accumulator == FLOAT16 else 4,
         proportions=options.available_memory_proportion,
         execution=execution,
         recompute=options._Popart.options.get("autoRecomputation", 1) != 0,

@@ -3,92 +3,45 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
+from tilegrad.jit.guards import Change
 from tilegrad.poptorch.enums import OutputMode
 from tilegrad.poptorch.in_forward.context import Trace
 from tilegrad.poptorch.options import Options
 from tilegrad.poptorch.placement import PipelinedExecution
-from tilegrad_compiler.capture.trees import Branch, Constant, Parsed, Tree, flatten
+from tilegrad_compiler.capture.trees import flatten
 from tilegrad_compiler.core.values import Value
 from tilegrad_compiler.errors import Error
-from tilegrad_compiler.graph.nodes import steps_of, value_of
+from tilegrad_compiler.graph.nodes import steps_of
 from tilegrad_compiler.training.step import TracedStep
 
 MOST_IPUS = 64
-Types = Iterator[tuple[Any, Any]]
+_COMPILED_IN = (
+    "Number of positional arguments",
+    "Type",
+    "Length",
+    "Keys",
+    "Value",
+    "Data type",
+    "Shape",
+)
 
 
-class CallShape:
-    """All that PopTorch compiles in of a call's arguments."""
-
-    def __init__(self, call: inspect.BoundArguments, tensor_type: type) -> None:
-        call.apply_defaults()
-        self._trees: dict[str, tuple[Tree, list[tuple[Any, Any]]]] = {}
-        self._tensor_type = tensor_type
-        parameters = call.signature.parameters.values()
-        self._rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
-        self._positional = len(call.args)
-        for name, argument in call.arguments.items():
-            tensors: list[Any] = []
-            tree = flatten(argument, tensor_type, tensors)
-            self._trees[name] = tree, [(x.shape, x.dtype) for x in tensors]
-            if empty := [list(x.shape) for x in tensors if 0 in x.shape]:
-                raise Error(f"Zero-sized tensors are unsupported (Got shape {empty[0]}) in {name}.")
-
-    def check(self, new: CallShape) -> None:
-        """Raises PopTorch's error for the first way in which a new call differs."""
-        if self._rest and new._positional != self._positional:
-            counts = f"expected {self._positional} arguments but got {new._positional}"
-            raise Error(f"Number of positional arguments mismatch: {counts}.")
-        for name, (tree, types) in self._trees.items():
-            self._compare(name, tree, iter(types), new._trees[name][0], iter(new._trees[name][1]))
-
-    def _kind(self, tree: Tree) -> type:
-        if isinstance(tree, (Constant, Parsed)):
-            return type(tree.value if isinstance(tree, Constant) else tree.original)
-        return tree.kind if tree else self._tensor_type
-
-    def _compare(self, name: str, old: Tree, olds: Types, new: Tree, news: Types) -> None:
-        _expect("Type", name, self._kind(old), self._kind(new))
-        if isinstance(old, Branch) and isinstance(new, Branch):
-            if not issubclass(old.kind, dict):
-                _expect("Length", name, len(old.items), len(new.items))
-            was, now = (dict((*tree.items, *tree.attributes)) for tree in (old, new))
-            keys = {"Missing": was.keys() - now.keys(), "Unexpected": now.keys() - was.keys()}
-            if faults := [
-                f"{k} arguments: {', '.join(sorted(map(str, x)))}." for k, x in keys.items() if x
-            ]:
-                raise Error(f"The keys of {name} have changed. {' '.join(faults)}")
-            theirs = {key: [next(news) for _ in _leaves(child)] for key, child in now.items()}
-            for key, child in was.items():
-                self._compare(f"{name}[{key}]", child, olds, now[key], iter(theirs[key]))
-        elif old != new:
-            raise _mismatch("Value", name, getattr(old, "value", old), getattr(new, "value", new))
-        else:
-            for _, was_type, now_type in zip(_leaves(old), olds, news, strict=False):
-                _expect("Data type", name, was_type[1], now_type[1])
-                _expect("Shape", name, was_type[0], now_type[0])
-
-
-def _leaves(tree: Tree) -> range:
-    if isinstance(tree, Branch):
-        return range(sum(len(_leaves(child)) for _, child in (*tree.items, *tree.attributes)))
-    return range(tree.count if isinstance(tree, Parsed) else tree is None)
-
-
-def _expect(what: str, name: str, expected: Any, got: Any) -> None:
-    if expected != got:
-        raise _mismatch(what, name, expected, got)
-
-
-def _mismatch(what: str, name: str, expected: Any, got: Any) -> Error:
-    return Error(
-        f"{what} mismatch for {name}: expected {expected} but got {got}. An IPU runs only what "
-        "it was compiled for: keep the arguments alike, or call destroy() to compile again."
-    )
+def check_call(call: inspect.BoundArguments, tensor_type: type, causes: Sequence[Change]) -> None:
+    """`causes` are how the call differs from the nearest that has been compiled."""
+    for name, argument in call.arguments.items():
+        flatten(argument, tensor_type, tensors := list[Any]())
+        if empty := [list(x.shape) for x in tensors if 0 in x.shape]:
+            raise Error(f"Zero-sized tensors are unsupported (Got shape {empty[0]}) in {name}.")
+    for cause in causes:
+        if cause.fact.is_of_argument and cause.fact.what in _COMPILED_IN:
+            raise Error(
+                f"{cause} An IPU runs only what it was compiled for: keep the arguments alike, or "
+                "call destroy() to compile again."
+            )
 
 
 def _forward_ipus(step: TracedStep) -> list[int]:
@@ -114,13 +67,13 @@ def check_stage_order(step: TracedStep, options: Options) -> None:
         stages |= dict.fromkeys(s.outputs, stage)
 
 
-def check_for_ipu(step: TracedStep, context: Trace, training: bool) -> None:
+def check_for_ipu(step: TracedStep, context: Trace) -> None:
     """Checks the pipeline's depth, the number of IPUs, and overlapped transfers."""
     options, ipus = context.options, _forward_ipus(step)
     stages = len(list(groupby(ipus)))
     is_pipelined = isinstance(options.execution_strategy, PipelinedExecution) and stages > 1
     name, depth, needed = "deviceIterations", options.device_iterations, stages
-    if training:
+    if step.training:
         name, depth, needed = (
             "gradientAccumulation",
             options.Training.gradient_accumulation,
@@ -157,15 +110,13 @@ def _check_overlaps(step: TracedStep, context: Trace, is_pipelined: bool) -> Non
     for x in context.overlapped_inputs:
         if x not in names:
             raise Error("set_overlap_for_input takes only the model's inputs, as they arrive.")
-        if sum(x in s.inputs for s in steps) > 1:
+        if sum(x in s.inputs for s in steps) > 1 or x in step.results:
             raise Error(
                 f"set_overlap_for_input must be the only op applied to an input, but {names[x]} "
                 "has another use. Use the tensor that it returns in its place."
             )
-    sources = {y: s.inputs[0] for s in steps for y in s.outputs if s.operator.name == "Identity"}
-    returned = {y.name: sources.get(value_of(y), value_of(y)) for y in graph.outputs}
     for y in context.overlapped_outputs:
-        if (count := sum(returned[name] is y for name in step.results)) != 1:
+        if (count := sum(result is y for result in step.results)) != 1:
             raise Error(
                 f"A tensor of set_overlap_for_output must be returned once, not {count} times. "
                 "Call it on the results, just before they are returned."

@@ -20,9 +20,10 @@ def estimate(
     The inputs are one micro-batch. They and the model may be on the `meta` device. Without an
     optimizer the model is taken to infer. Lack of memory shows in `Report.fits`, not as an error.
     """
-    from tilegrad.simulation.workloads import Workload
+    from tilegrad.simulation.workloads import lowered
 
-    return Workload.traced(model, inputs, named, given_options(options), optimizer).report()
+    simulator, program = lowered(model, inputs, named, optimizer, given_options(options))
+    return simulator.estimate(program)
 
 
 def plan(

@@ -9,17 +9,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from tilegrad.backends.cpu.backend import Cpu
+from tilegrad.backends.ipu import Ipu
 from tilegrad.frontends import frontend_of, is_tensor
 from tilegrad.poptorch.enums import AutoStage
 from tilegrad.poptorch.executor import PoplarExecutor
 from tilegrad.poptorch.in_forward.blocks import BeginBlock
 from tilegrad.poptorch.in_forward.context import Hinting
+from tilegrad.poptorch.lowering import simulator_of
 from tilegrad.poptorch.options import Options
 from tilegrad.poptorch.placement import ShardedExecution
 from tilegrad.poptorch.settings.base import typed
-from tilegrad.poptorch.simulator_settings import settings_of
 from tilegrad.simulation.plans import Choices, Plan, checkpoint_result, unmark
-from tilegrad.simulation.workloads import Workload
+from tilegrad.simulation.workloads import lowered
 from tilegrad_compiler.errors import Error, UsageError
 from tilegrad_sim.planning.search import Search
 from tilegrad_sim.report.report import OutOfMemoryError
@@ -40,27 +42,28 @@ def find_plan(
         raise UsageError(f"ipus must be at least 1, not {ipus}.")
     model = model.model if isinstance(model, PoplarExecutor) else model
     frontend_of(model)
-    traced = partial(Workload.traced, model, inputs, named, optimizer=optimizer)
+    traced = partial(lowered, model, inputs, named, optimizer)
     apart = options.clone()
     apart.setExecutionStrategy(ShardedExecution(AutoStage.AutoIncrement))
     layers = dict(_layers(model, "", _weight(model) / max(ipus, 2)))
     while True:
         with _hooks_restored(model):
             calls = _mark_each(model, layers)
-            workload = traced(apart)
+            _, program = traced(apart)
         if max(calls.values(), default=1) == 1:
             break
         layers = {path: layers[path] for path in calls if calls[path] == 1}  # a stage runs once
-    blocks = {step.origin.placement.block for step in workload.step.steps}
+    trains = optimizer is not None
+    flat, settings = simulator_of(options, Cpu(), trains).workload(program)
+    blocks = {step.origin.placement.block for step in flat.steps}
     if own := blocks - {"", *layers}:
         raise Error(
             f"The model opens the Block {min(own)!r} itself. plan needs one without blocks."
         )
 
-    trains, settings = optimizer is not None, settings_of(options, workload.training)
     settings = replace(settings, replicas=options.replication_factor)  # of this process alone
     names = [path for path in calls if path in blocks] or [""]
-    scheme, stages, simulation = Search(workload.step, settings, names, trains).best(int(ipus))
+    scheme, stages, simulation = Search(flat, settings, names, trains).best(int(ipus))
     found = simulation.settings
     choices = Choices(
         stages=stages if len(stages) > 1 else {},
@@ -74,7 +77,7 @@ def find_plan(
     )
     with _hooks_restored(model):  # so that the report is what `apply` leads to
         choices.mark(model)
-        report = traced(choices.options(options)).report()
+        report = Ipu.estimate(*traced(choices.options(options)))
     if not report.fits:
         preface = (
             f"No placement on {ipus} IPU{'s' * (ipus > 1)} fits. This one needs least memory.\n"

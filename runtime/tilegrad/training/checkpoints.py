@@ -8,13 +8,15 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from tilegrad.training import optimizer_state
+from tilegrad.training.state import STEPS_OF_A_PROCESS, State
+from tilegrad_compiler.capture.modules import members
 from tilegrad_compiler.core.dtypes import BY_NAME, NDArray
 from tilegrad_compiler.core.values import Array, Value
 from tilegrad_compiler.errors import Error
@@ -23,12 +25,8 @@ from tilegrad_compiler.graph.builder import RANDOM_STATE
 from tilegrad_compiler.interrupts import holding_ctrl_c
 from tilegrad_compiler.training.gradients import FIRST_ADAPTATION
 
-if TYPE_CHECKING:
-    from tilegrad.session.session import Session
-
 FORMAT, VERSION = "tilegrad", 1
 _REPLICAS, _LOSS_SCALE = ".replicas", "optimizer.loss_scale_adaptation"
-_STEPS_OF_A_PROCESS = 2**40
 _TYPES = {  # by safetensors' names, such as F32 and U8
     name.replace("float", "f").replace("uint", "u").replace("int", "i").upper(): dtype
     for name, dtype in BY_NAME.items()
@@ -37,35 +35,23 @@ _TYPES = {  # by safetensors' names, such as F32 and U8
 Tensors = dict[str, NDArray]
 
 
-def members(model: Any) -> dict[str, Any]:
-    """Parameters and buffers, each under the first of its names, as a trace has them."""
-    found: dict[int, tuple[str, Any]] = {}
-    for path, module in model.named_modules():
-        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None:
-                found.setdefault(id(tensor), (f"{path}.{key}".lstrip("."), tensor))
-    return dict(found.values())
-
-
-def state_of(session: Session) -> Tensors:
+def state_of(owner: State) -> Tensors:
     """The arrays share storage with the model and the optimizer."""
-    tensors = members(session._model)
-    state = {name: session._frontend.to_numpy(x) for name, x in tensors.items()}
-    if link := session._link:
+    tensors = members(owner.model)
+    state = {name: owner.frontend.to_numpy(x) for name, x in tensors.items()}
+    if link := owner.link:
         state |= optimizer_state.settings(link) | optimizer_state.moments(link, tensors)
-    state |= {RANDOM_STATE: session.random_state, **session.stores.own}
+    state |= {RANDOM_STATE: owner.random_state, **owner.own}
     return {name: np.asarray(x, order="C") for name, x in state.items()}
 
 
-def save(session: Session, path: StrPath, notes: Mapping[str, str] | None = None) -> None:
+def save(owner: State, path: StrPath, notes: Mapping[str, str] | None = None) -> None:
     with replacing(path) as draft:
-        write(session, state_of(session), draft, notes)
+        write(owner, state_of(owner), draft, notes)
 
 
-def write(
-    session: Session, state: Tensors, path: Path, notes: Mapping[str, str] | None = None
-) -> None:
-    optimizer = optimizer_state.described(session._link) if session._link else ""
+def write(owner: State, state: Tensors, path: Path, notes: Mapping[str, str] | None = None) -> None:
+    optimizer = optimizer_state.described(owner.link) if owner.link else ""
     header = {"format": FORMAT, "version": str(VERSION), "optimizer": optimizer}
     try:
         save_file(state, path, {**(notes or {}), **header})
@@ -106,15 +92,15 @@ def _types_in(path: StrPath, file: Any) -> dict[str, Value]:
     return types
 
 
-def _read(session: Session, path: StrPath, file: Any) -> tuple[Tensors, list[str]]:
-    """The state, and the names of the session's own in it. Only a tensor that fits is read."""
+def _read(owner: State, path: StrPath, file: Any) -> tuple[Tensors, list[str]]:
+    """The state, and the names of what is our own in it. Only a tensor that fits is read."""
     _check_version(path, header := file.metadata() or {})
-    link, tensors, found = session._link, members(session._model), _types_in(path, file)
-    to_numpy, count = session._frontend.to_numpy, session._options.replication_factor - 1
+    link, tensors, found = owner.link, members(owner.model), _types_in(path, file)
+    to_numpy, count = owner.frontend.to_numpy, owner.replicas - 1
     expected: dict[str, Value] = {k: Array(to_numpy(x)) for k, x in tensors.items()}
     own = {k + _REPLICAS: Value((count, *x.shape), x.dtype) for k, x in expected.items()}
     own[_LOSS_SCALE] = Array(FIRST_ADAPTATION)
-    expected[RANDOM_STATE] = Array(session.random_state)
+    expected[RANDOM_STATE] = Array(owner.random_state)
     if link is None:  # inference takes the weights of any training
         unused = {k for k in found if k in own or k.startswith("optimizer.")} - expected.keys()
         found = {name: like for name, like in found.items() if name not in unused}
@@ -134,26 +120,27 @@ def _read(session: Session, path: StrPath, file: Any) -> tuple[Tensors, list[str
 
 
 @holding_ctrl_c()
-def load(session: Session, path: StrPath) -> dict[str, str]:
-    """Checks everything before it changes anything. Gives the file's metadata."""
+def load(owner: State, path: StrPath) -> dict[str, str]:
+    """Checks everything before it changes anything. Gives the file's notes."""
     with _opened(path) as file:
-        (state, own), header = _read(session, path, file), file.metadata() or {}
-    frontend, link, tensors = session._frontend, session._link, members(session._model)
+        (state, own), header = _read(owner, path, file), file.metadata() or {}
+    frontend, link, tensors = owner.frontend, owner.link, members(owner.model)
     for name, tensor in tensors.items():
         frontend.to_numpy(tensor)[...] = state[name]
     frontend.mark_written(list(tensors.values()))
     if link:
         optimizer_state.restore(link, tensors, state)
-    session.random_state[:] = state[RANDOM_STATE]
-    if (processes := session._options.Distributed).numProcesses > 1:
-        session.random_state[1] %= _STEPS_OF_A_PROCESS
-        session.random_state[1] += processes.processId * _STEPS_OF_A_PROCESS
-    if session.stores.own.keys() - own:  # they start anew, and programs are bound to them
-        session.stores.own.clear()
-        session.variants.clear()
+    owner.random_state[:] = state[RANDOM_STATE]
+    if owner.process is not None:
+        owner.random_state[1] %= STEPS_OF_A_PROCESS
+        owner.random_state[1] += owner.process * STEPS_OF_A_PROCESS
+    for name in owner.own.keys() - own:  # they start anew
+        del owner.own[name]
     for name in own:
-        session.stores.kept(name, state[name])[...] = state[name]
-    return header
+        owner.kept(name, state[name])[...] = state[name]
+    return {
+        key: text for key, text in header.items() if key not in ("format", "version", "optimizer")
+    }
 
 
 def _check(path: StrPath, found: Mapping[str, Value], expected: Mapping[str, Value]) -> None:

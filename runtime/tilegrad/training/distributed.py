@@ -7,13 +7,14 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import distributed
 
-from tilegrad.poptorch.options import Options
+from tilegrad.training.state import State
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.errors import Error, InvalidValueError
 from tilegrad_compiler.training.collectives import Peers
@@ -67,7 +68,13 @@ def take_first(array: NDArray) -> NDArray:
     return copy
 
 
-def peers_of(options: Options) -> Peers:
-    """Joins the other processes, and gives the collectives over them."""
-    join(options.Distributed.processId, options.Distributed.numProcesses)
-    return Peers(options.Distributed.numProcesses, _add_up, take_first)
+def peers_of(state: State, rank: int, count: int) -> Peers:
+    """When they first join, all processes take the first one's weights."""
+
+    @cache
+    def join_once() -> None:
+        join(rank, count)
+        for x in map(state.frontend.to_numpy, (*state.model.parameters(), *state.model.buffers())):
+            x[...] = take_first(x)
+
+    return Peers(count, _add_up, take_first, join_once)

@@ -14,17 +14,16 @@ import numpy as np
 
 from tilegrad.frontends import frontend_of
 from tilegrad.frontends.interface import Frontend, Tensor
-from tilegrad.jit.arguments import bind_call
 from tilegrad.poptorch.enums import OutputMode
-from tilegrad.poptorch.executor import PoplarExecutor
-from tilegrad.poptorch.options import Options, given_options
+from tilegrad.poptorch.executor import PoplarExecutor, state_of
+from tilegrad.poptorch.options import Options, given_options, with_values
 from tilegrad.poptorch.settings.groups import DistributedOptions
 from tilegrad.verification.probes import Probes, gradient_of, is_gradient
-from tilegrad_compiler.capture.active import noting_losses
-from tilegrad_compiler.capture.trees import flatten
+from tilegrad_compiler.capture.trees import flatten, with_tensors
 from tilegrad_compiler.core.dtypes import FLOAT32, FLOAT64, FLOATS, NDArray, float_limits
 from tilegrad_compiler.errors import Error, NoLossError
 from tilegrad_compiler.interrupts import holding_ctrl_c
+from tilegrad_compiler.training.loss import noting_losses
 
 if TYPE_CHECKING:
     from tilegrad_compiler.training.step import LossPlace
@@ -63,19 +62,19 @@ def verify(
     Without an optimizer it trains with SGD, or compares the forward pass if there is no loss.
     The inputs are those of a call, of which it takes the first micro-batch.
     """
-    from tilegrad.session.tracing import batching_of, cut_to_micro_batch  # brings in onnx
+    from tilegrad.jit.arguments import bind_call  # these bring in onnx
+    from tilegrad.poptorch.lowering import batching_of
+    from tilegrad_compiler.training.batching import first_piece
 
     model = model.model if isinstance(model, PoplarExecutor) else model
-    frontend, options = frontend_of(model), given_options(options).clone()
-    bound, batching = (
-        bind_call(inspect.signature(model.forward), inputs, keywords),
-        batching_of(options, None),
-    )
-    cut_to_micro_batch(bound, frontend.library.Tensor, batching.iterations * batching.pieces)
+    frontend, options = frontend_of(model), given_options(options)
+    cut = partial(first_piece, pieces=batching_of(options).call_pieces)
+    bound = bind_call(inspect.signature(model.forward), inputs, keywords)
+    bound = with_tensors(bound, frontend.library.Tensor, cut)
     call = bound.args, bound.kwargs
-    options._values |= {"device_iterations": 1, "replication_factor": 1, "input_group_size": 1}
+    counts = dict.fromkeys(("device_iterations", "replication_factor", "input_group_size"), 1)
+    options = with_values(options, **counts, Distributed=DistributedOptions().disable())
     options.outputMode(OutputMode.All).Training.gradientAccumulation(1)
-    options._set("Distributed", DistributedOptions().disable())
     if optimizer is None and (parameters := list(model.parameters())):
         try:
             sgd = frontend.library.optim.SGD(parameters, lr=0.01)
@@ -110,15 +109,17 @@ class _Trial:
         self._frontend, self._trains = frontend, optimizer is not None
         self._new_side = partial(_Side, frontend, model, optimizer, draws)
         self._eager, self._compiled = self._new_side(), self._new_side()
-        self._options = options.clone()
+        self._options = options
 
     def run(self, call: Any) -> Verification:
         """Makes the step both ways, and raises `MismatchError` if they differ."""
+        from tilegrad.poptorch.lowering import JittedModel
+
         compiled, losses = self._compiled, self._forward(self._eager, call)
-        step = PoplarExecutor(compiled.model, self._options, self._trains, compiled.optimizer)
-        args, kwargs = copy.deepcopy(call)
-        step(*args, **kwargs)
-        place = step._variant("verify").loss_place
+        state = state_of(compiled.model, self._options, compiled.optimizer)
+        variant, tensors = JittedModel(state, self._options).prepare(*copy.deepcopy(call))
+        variant.run(tensors)
+        place = variant.loss_place
         if place:
             losses[place.is_result][place.position].backward()
         expected = self._arrays(self._eager.probes.seen)
@@ -146,7 +147,11 @@ class _Trial:
         """The results of an eager run's loss functions, and of the run."""
         args, kwargs = copy.deepcopy(call)
         results: list[Tensor] = []
-        with noting_losses() as marks, self._frontend.library.enable_grad():
+        marks: list[Tensor] = []
+        with (
+            noting_losses(lambda loss, _: marks.append(loss)),
+            self._frontend.library.enable_grad(),
+        ):
             flatten(side.model(*args, **kwargs), self._frontend.library.Tensor, results)
         return marks, results
 

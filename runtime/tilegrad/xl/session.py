@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,15 @@ from tilegrad.xl.streams import DeviceToHostStream, HostToDeviceStream
 from tilegrad.xl.tensor import Constant, Tensor, Variable
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.errors import InvalidTypeError, InvalidValueError
+from tilegrad_compiler.training.program import Program
+
+
+def _share(ir: Ir) -> Program:
+    """What one IPU holds: one replica, and one transfer of each stream at a time."""
+    one = copy.copy(ir)
+    one.replication_factor = one.num_host_transfers = 1
+    lowered = lower(one)
+    return Program(lowered.builder.graph, list(lowered.loads.values()))
 
 
 class Session(Locked):
@@ -30,10 +41,11 @@ class Session(Locked):
         self._download_on_exit = weights_to_host_on_exit
         self._leading = (ir.num_host_transfers, ir.replication_factor)
         self._depth = 0
-        devices.require_fit(ir, device_desc)
-        program = lower(ir)
+        backend, program = devices.backend_of(device_desc), lower(ir)
         self._loads, self._stores = program.loads, program.stores
-        self._executable = devices.load(program.builder.graph, device_desc)
+        self._executable = backend.load(
+            Program(program.builder.graph, micro_batch=partial(_share, ir))
+        )
         self._host = {t: t._value.data for t in program.variables}  # replaced, never written to
         self._replica_names = program.variables
         self._allocate()
@@ -52,7 +64,7 @@ class Session(Locked):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__init__()
-        vars(self).update(state, _executable=devices.reload(state["_executable"]))
+        vars(self).update(state, _executable=devices.backend_of("cpu").open(state["_executable"]))
         self._allocate()
 
     def __enter__(self) -> Session:
@@ -90,7 +102,7 @@ class Session(Locked):
         fed = {name: self._fed(s, inputs[s], downcast_inputs) for s, name in self._loads.items()}
         with self._lock:
             self._executable.bind(fed)
-            results = self._executable.run()
+            results = self._executable.run([], np.asarray)
         return {
             stream: results[name].reshape(self._full_input_shape(stream.shape))
             for stream, name in self._stores.items()

@@ -11,13 +11,15 @@ import pytest
 import torch
 
 import tilegrad
+from judges import check_training, regression
 from tests.runtime.interchange.onnx_models import arrays, assert_same
 from tests.runtime.interchange.test_checkpoints import ROWS, Noisy
 from tests.runtime.interchange.trainers import batch, losses, trainer
 from tilegrad import eager
 from tilegrad.backends import kernels, probing
-from tilegrad_compiler.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64
-from tilegrad_compiler.core.values import OPERATORS
+from tilegrad.backends.provider import Provider
+from tilegrad_compiler.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64
+from tilegrad_compiler.core.values import OPERATORS, Step, Value
 from tilegrad_compiler.graph.nodes import OPSET
 
 
@@ -33,19 +35,41 @@ def pair():
     return step, twin, optimizer, its_optimizer
 
 
-def test_state_stays_on_the_device_until_the_host_looks(pair):
+def test_the_host_is_never_stale_and_its_tensors_keep_their_class(pair):
     step, twin, optimizer, its_optimizer = pair
-    view = step.model.head.weight.detach()
-    before = view.clone()
+    views = step.model.state_dict()
     for size in (6, 5, 6):  # two programs on one state
         assert losses(step, [0], size) == pytest.approx(losses(twin, [0], size), rel=1e-5)
-    assert view.equal(before)
-    assert step.copyWeightsToHostIfNeeded() and not step.copyWeightsToHostIfNeeded()
-    losses(step, [0]), losses(twin, [0])
-    torch.testing.assert_close(torch.cat([step.model.head.weight]), twin.model.head.weight)
-    assert not view.equal(before) and type(step.model.head.weight) is torch.nn.Parameter
-    losses(step, [0]), losses(twin, [0])
+        assert type(step.model.head.weight) is torch.nn.Parameter
+        torch.testing.assert_close(views, twin.model.state_dict())
+    assert not step.copyWeightsToHostIfNeeded()
     torch.testing.assert_close(optimizer.state_dict()["state"], its_optimizer.state_dict()["state"])
+
+
+def test_a_write_through_an_earlier_state_dict_keeps_the_training(pair):
+    for each in pair[:2]:
+        views = each.model.state_dict()
+        losses(each, range(2))
+        views["head.weight"][0] = 1
+        losses(each, range(2))
+    torch.testing.assert_close(pair[0].state_dict(), pair[1].state_dict())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_weights_arguments_and_results(dtype):
+    model, x = regression(torch.nn.Linear(3, 3)).to(dtype), torch.randn(4, 3, dtype=dtype)
+    check_training(model, x, x, options=standard(), rtol=2e-2, atol=1e-2)
+
+
+def test_a_provider_keeps_the_16_bit_arithmetic_that_it_has(monkeypatch):
+    def has_kernel(provider, name):
+        x = Value((2, 2), FLOAT16)
+        return Provider([(provider, {})], int).has_kernel(Step(OPERATORS[name], [x, x], {}, [x]))
+
+    monkeypatch.setattr(probing, "takes", lambda _, step: step.operator.name == "MatMul")
+    assert has_kernel("CUDAExecutionProvider", "MatMul")
+    assert not has_kernel("CUDAExecutionProvider", "Add")
+    assert not has_kernel("CPUExecutionProvider", "MatMul")
 
 
 def test_every_reader_sees_the_trained_weights(pair):

@@ -1,8 +1,6 @@
 import pytest
 
 import tilegrad.xl as xl
-from graphs import Verifier
-from tilegrad.xl import devices
 
 
 @pytest.fixture
@@ -11,8 +9,3 @@ def ir():
     program = xl.Ir()
     with program.main_graph:
         yield program
-
-
-@pytest.fixture(autouse=True)
-def verified_programs(monkeypatch):
-    monkeypatch.setattr(devices, "unobserved", Verifier())

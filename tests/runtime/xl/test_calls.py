@@ -5,7 +5,8 @@ import pytest
 
 import tilegrad.xl as xl
 from runtime.xl.programs import assert_all_close, evaluate, fed, normal, spec
-from tilegrad.xl import devices, ops
+from tilegrad.backends import interface
+from tilegrad.xl import ops
 
 
 def test_only_inputs_by_reference_change_the_callers_tensor(ir):
@@ -145,7 +146,7 @@ def test_the_graph_does_not_grow_with_the_count(monkeypatch):
                 sum(c.const_value.size for c in graph.initializers.values()),
             )
 
-        monkeypatch.setattr(devices, "unobserved", measure)
+        monkeypatch.setattr(interface, "unobserved", measure)
         with xl.Ir().main_graph:
             t = xl.variable(0)
             return evaluate(*ops.repeat(xl.gir().create_graph(lambda x: x + 1, t), count, t))

@@ -12,7 +12,6 @@ import numpy as np
 
 import tilegrad
 from tilegrad import eager
-from tilegrad.training import checkpoints
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_tools.training.objective import Objective
 
@@ -45,11 +44,11 @@ class Trainer:
         self._predict = tilegrad.inferenceModel(objective.model)
 
     def save(self, path: Path, epochs: int) -> None:
-        checkpoints.save(self.step._open(), path, {"epochs": str(epochs), "split": self._split})
+        self.step.saveCheckpoint(path, {"epochs": str(epochs), "split": self._split})
 
     def resume(self, path: Path) -> int:
         """Gives the count of epochs that are done."""
-        notes = checkpoints.load(self.step._open(), path)
+        notes = self.step.loadCheckpoint(path)
         done, split = notes.get("epochs", ""), notes.get("split", self._split)
         if split != self._split and len(self.held_out):
             warning = f"{path} is from {split}, so it may have trained on what is held out now."

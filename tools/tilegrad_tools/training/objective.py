@@ -18,7 +18,7 @@ class Objective(nn.Module):
         if output not in model.output_names:
             raise Error(f"No output '{output}': the model has {', '.join(model.output_names)}.")
         self.model, self.kind, self.output = model, loss, output
-        makers = (node.op_type for node in model._file.nodes if output in node.output)
+        makers = (node.op_type for node in model.file.nodes if output in node.output)
         self.gives_probabilities = next(makers, "") in ("Softmax", "Sigmoid")
 
     def forward(self, *columns: Tensor) -> Tensor:

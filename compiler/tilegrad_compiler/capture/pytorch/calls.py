@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,30 +17,23 @@ from torch.utils.hooks import RemovableHandle
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.coarse import COARSE, record_whole
 from tilegrad_compiler.capture.pytorch.custom_gradients import inner_gradients
+from tilegrad_compiler.capture.pytorch.lowering import LoweringMode
 from tilegrad_compiler.capture.pytorch.raw_data import get_data, set_data, split_unsafely
+from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.capture.recorder import VALUE_UNKNOWN
 from tilegrad_compiler.core.values import op
 from tilegrad_compiler.errors import Error
 
-if TYPE_CHECKING:
-    from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
-
-LOSSES = frozenset(
-    getattr(functional, name)
-    for name in dir(functional)
-    if name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"
-)
-
 
 class CallMode(TorchFunctionMode):
-    def __init__(self, recorder: TorchRecorder) -> None:
+    def __init__(self, lowering: LoweringMode, listeners: Mapping[Any, Callable[..., Any]]) -> None:
         super().__init__()
-        self.recorder = recorder
+        self._lowering, self._listeners = lowering, listeners
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        recorder = self.recorder
+        recorder = self._lowering.recorder
         if private.in_function_transform():  # torch.func unwraps its tensors below this mode
             return func(*args, **kwargs or {})
         args, kwargs = recorder.faked(args), recorder.faked(kwargs or {})
@@ -48,7 +41,7 @@ class CallMode(TorchFunctionMode):
             recorder.locate()
             return _SPECIAL[func](recorder, *args, **kwargs)
         if func in COARSE:
-            return record_whole(recorder, func, args, kwargs)
+            return record_whole(self._lowering, func, args, kwargs)
         prefix, _, name = getattr(func, "__name__", "").partition("_foreach_")
         if not prefix and hasattr(Tensor, name):
             return _for_each(name, args, kwargs)
@@ -56,8 +49,8 @@ class CallMode(TorchFunctionMode):
             return _called(func, args, kwargs)
         with self:  # PyTorch turns the mode off for the call, and we want to see inside
             result = redispatch_function(func, types, args, kwargs)
-        if func in LOSSES:
-            recorder.mark_loss(result, explicit=False)
+        if func in self._listeners:
+            self._listeners[func](result)
         return result
 
 
@@ -70,7 +63,7 @@ def _called(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise
 
 
-def _register_hook(recorder: TorchRecorder, x: Tensor, hook: Callable[..., Any]) -> RemovableHandle:
+def _register_hook(recorder: StandIns, x: Tensor, hook: Callable[..., Any]) -> RemovableHandle:
     if not x.requires_grad:
         raise Error("cannot register a hook on a tensor that doesn't require gradient")
     hooks = recorder.hooks.setdefault(recorder.read(x), OrderedDict())
@@ -79,7 +72,7 @@ def _register_hook(recorder: TorchRecorder, x: Tensor, hook: Callable[..., Any])
     return handle
 
 
-def _require_grad(recorder: TorchRecorder, x: Tensor, requires_grad: bool = True) -> Tensor:
+def _require_grad(recorder: StandIns, x: Tensor, requires_grad: bool = True) -> Tensor:
     """Only later uses count towards the gradient, so they get a value of their own."""
     if x.requires_grad != requires_grad:
         alias = recorder.alias_of(x)
@@ -93,7 +86,7 @@ def _require_grad(recorder: TorchRecorder, x: Tensor, requires_grad: bool = True
     return x.requires_grad_(requires_grad)
 
 
-def _detach_in_place(recorder: TorchRecorder, x: Tensor) -> Tensor:
+def _detach_in_place(recorder: StandIns, x: Tensor) -> Tensor:
     """Autograd does this by itself, so no operator reaches the dispatch mode."""
     if x.is_leaf:
         return _require_grad(recorder, x, False).detach_()
@@ -102,17 +95,17 @@ def _detach_in_place(recorder: TorchRecorder, x: Tensor) -> Tensor:
     return x.detach_()
 
 
-def _set_gradient(recorder: TorchRecorder, x: Tensor, gradient: Tensor | None) -> None:
+def _set_gradient(recorder: StandIns, x: Tensor, gradient: Tensor | None) -> None:
     if gradient is not None and x.requires_grad and x.is_leaf:
         raise Error("Assigning to `.grad` cannot be traced. Change a gradient with register_hook.")
     x.grad = gradient
 
 
-def _deep_copy(recorder: TorchRecorder, x: Tensor, memo: Any) -> Tensor:
+def _deep_copy(recorder: StandIns, x: Tensor, memo: Any) -> Tensor:
     return _require_grad(recorder, x.detach().clone(), x.requires_grad)
 
 
-def _numpy(recorder: TorchRecorder, x: Tensor, force: bool = False) -> Any:
+def _numpy(recorder: StandIns, x: Tensor, force: bool = False) -> Any:
     elements = recorder.elements(x)
     recorder.numpy_copies.append((array := elements.copy(), elements))
     return array
@@ -128,7 +121,7 @@ def _for_each(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Te
     return results
 
 
-def _scalar(recorder: TorchRecorder, x: Tensor) -> Any:
+def _scalar(recorder: StandIns, x: Tensor) -> Any:
     if x.numel() != 1:
         raise Error(f"A tensor with {x.numel()} elements cannot be converted to a scalar.")
     return recorder.scalar(x)
@@ -141,7 +134,7 @@ def _refusing(message: str) -> Callable[..., None]:
     return refuse
 
 
-def _multilabel_margin_loss(_: TorchRecorder, x: Tensor, *args: Any) -> Tensor:
+def _multilabel_margin_loss(_: StandIns, x: Tensor, *args: Any) -> Tensor:
     """On fake tensors, PyTorch gives a single sample's loss a dimension too many."""
     loss: Tensor = private.multilabel_margin_loss(x, *args)
     return loss.reshape(()) if x.ndim < 2 else loss

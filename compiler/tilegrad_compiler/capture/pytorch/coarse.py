@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from tilegrad_compiler.capture.pytorch import private
-from tilegrad_compiler.capture.pytorch.lowering import Call
+from tilegrad_compiler.capture.pytorch.lowering import Call, LoweringMode
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.functions.registry import FUNCTIONS
-
-if TYPE_CHECKING:
-    from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
 
 
 def _plainly(func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -79,9 +76,9 @@ COARSE: dict[Any, _Coarse] = {
 
 
 def record_whole(
-    recorder: TorchRecorder, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    lowering: LoweringMode, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    (name, parameters, fake), kwargs = COARSE[func], dict(kwargs)
+    recorder, (name, parameters, fake), kwargs = lowering.recorder, COARSE[func], dict(kwargs)
     args = [*args, *(kwargs.pop(p) for p in parameters.split()[len(args) :] if p in kwargs)]
     recorder.locate()
     with recorder.paused():
@@ -90,7 +87,7 @@ def record_whole(
         cast = partial(_as_float, (result[0] if isinstance(result, tuple) else result).dtype)
         args, kwargs = recorder.each_tensor((args, kwargs), cast)
     with recorder.paused():
-        return recorder.lowering.record(FUNCTIONS[name], Call(name, args, kwargs, lambda: result))
+        return lowering.record(FUNCTIONS[name], Call(name, args, kwargs, lambda: result))
 
 
 def _no_view(args: Sequence[Any], y: Tensor) -> Tensor:

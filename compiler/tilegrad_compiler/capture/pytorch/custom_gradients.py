@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,24 +13,18 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from tilegrad_compiler.autodiff.walk import sum_to
 from tilegrad_compiler.capture.active import active_recorder
-from tilegrad_compiler.capture.aliases import Alias
 from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.core.values import Value, apply, full, op, zeros_like
 from tilegrad_compiler.errors import Error
-
-if TYPE_CHECKING:
-    from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
 
 
 class CustomFunctions:
     """Records an `autograd.Function`'s forward at once, and its backward when it is due."""
 
-    def __init__(self, recorder: TorchRecorder) -> None:
+    def __init__(self, recorder: StandIns) -> None:
         self.recorder = recorder
         self.contexts: set[Any] = set()
-        self.wants_zeros: dict[Any, bool] = {}
-        """By context: whether an unused output's gradient is zeros, or None."""
-        self._running: tuple[Any, dict[int, Value]] | None = None
 
     def apply(self, kind: type, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         recorder = self.recorder
@@ -63,14 +57,6 @@ class CustomFunctions:
                 recorder.alias_of(y).value = value
         return result
 
-    def saved_output(self, tensor: Tensor) -> Alias | None:
-        """A saved output comes back as a detached copy, but second derivatives pass through it."""
-        if self._running is None:
-            return None
-        context, values = self._running
-        with private.without_function_modes():
-            return Alias(values[tensor.output_nr]) if tensor.grad_fn is context else None
-
     def _backward(
         self,
         name: str,
@@ -83,12 +69,12 @@ class CustomFunctions:
         recorder, given = self.recorder, dict(zip(values, gradients, strict=True))
         incoming = tuple(
             recorder.stand_in(given.get(i) or zeros_like(recorder.type_of(y)))
-            if isinstance(y, Tensor) and (given.get(i) or self.wants_zeros.get(context, True))
+            if isinstance(y, Tensor) and (given.get(i) or recorder.wants_zeros.get(context, True))
             else None
             for i, y in enumerate(outputs)
         )
         before, after = private.node_hooks(context)  # a module's backward hooks are these
-        outer, self._running = self._running, (context, values)
+        outer, recorder.running_backward = recorder.running_backward, (context, values)
         try:
             for hook in before:
                 incoming = hook(incoming) or incoming
@@ -104,7 +90,7 @@ class CustomFunctions:
                 for g, x in zip(outgoing, sources.values(), strict=True)
             ]
         finally:
-            self._running = outer
+            recorder.running_backward = outer
 
 
 def _context_of(output: Tensor) -> Any:
@@ -121,7 +107,7 @@ def _inline_checkpoint(function: Callable[..., Any], preserve_rng: bool, *args: 
 
 
 def inner_gradients(
-    recorder: TorchRecorder,
+    recorder: StandIns,
     outputs: Sequence[Tensor],
     inputs: Sequence[Tensor],
     grad_outputs: Tensor | Sequence[Tensor | None] | None = None,
@@ -154,7 +140,7 @@ def inner_gradients(
     return tuple(results)
 
 
-def _gradient_tensor(recorder: TorchRecorder, g: Value, differentiable: bool) -> Tensor:
+def _gradient_tensor(recorder: StandIns, g: Value, differentiable: bool) -> Tensor:
     return recorder.differentiable(g) if differentiable else recorder.stand_in(op.StopGradient(g))
 
 

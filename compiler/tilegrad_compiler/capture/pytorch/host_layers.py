@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import compress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,19 +14,15 @@ from torch import Tensor
 from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.host_operators import call_pytorch, checksum
+from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.capture.pytorch.types import from_numpy
 from tilegrad_compiler.capture.trees import Tree, flatten, unflatten
 from tilegrad_compiler.core.shapes import fixed_shape
 from tilegrad_compiler.core.values import Value
 from tilegrad_compiler.errors import Error
 
-if TYPE_CHECKING:
-    from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
 
-
-def record_layer_on_host(
-    recorder: TorchRecorder, name: str, layer: Any, args: Any, kwargs: Any
-) -> Any:
+def record_layer_on_host(recorder: StandIns, name: str, layer: Any, args: Any, kwargs: Any) -> Any:
     """A module's weights and buffers become operands, and what it writes to becomes a result."""
     is_module = isinstance(layer, torch.nn.Module)
     weights = dict(layer.named_parameters()) if is_module else {}

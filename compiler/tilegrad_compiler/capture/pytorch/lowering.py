@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from tilegrad_compiler.capture.pytorch.decompositions import (
     functional_form,
 )
 from tilegrad_compiler.capture.pytorch.host_operators import call_pytorch, runs_on_host
+from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.capture.pytorch.types import numpy_type, to_numpy
 from tilegrad_compiler.capture.pytorch.views import view_of
 from tilegrad_compiler.capture.trees import flatten, unflatten
@@ -25,9 +26,6 @@ from tilegrad_compiler.core.dtypes import FLOATS
 from tilegrad_compiler.core.values import Value, constant, op, zeros_like
 from tilegrad_compiler.errors import Error, UnsupportedError
 from tilegrad_compiler.functions.registry import Function, function_for
-
-if TYPE_CHECKING:
-    from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
 
 aten = torch.ops.aten
 Keywords = dict[str, Any]
@@ -54,7 +52,7 @@ class Call:
 
 
 class LoweringMode(private.TorchDispatchMode):
-    def __init__(self, recorder: TorchRecorder) -> None:
+    def __init__(self, recorder: StandIns) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.recorder = recorder
         self._decomposing: list[str] = []

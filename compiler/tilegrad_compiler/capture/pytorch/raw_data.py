@@ -3,27 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from tilegrad_compiler.capture.aliases import Alias
 from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch.stand_ins import DataUse, StandIns
 from tilegrad_compiler.core.values import op
 from tilegrad_compiler.errors import Error
 
-if TYPE_CHECKING:
-    from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
 
-
-class DataUse(NamedTuple):
-    next_node: int
-    """The number of the first autograd node after it."""
-    changes: Callable[[Tensor], bool]
-    location: str
-
-
-def get_data(recorder: TorchRecorder, x: Tensor) -> Tensor:
+def get_data(recorder: StandIns, x: Tensor) -> Tensor:
     alias = recorder.alias_of(data := x.data)
     version = alias.root.version
 
@@ -34,7 +25,7 @@ def get_data(recorder: TorchRecorder, x: Tensor) -> Tensor:
     return data
 
 
-def set_data(recorder: TorchRecorder, x: Tensor, new: Tensor) -> None:
+def set_data(recorder: StandIns, x: Tensor, new: Tensor) -> None:
     """Gives `x` other elements. Its views, and an earlier `x.data`, keep the old ones."""
     if (x.shape, x.dtype) != (new.shape, new.dtype):
         raise Error("Assigning to `.data` in `forward` must keep the tensor's shape and type.")
@@ -48,7 +39,7 @@ def set_data(recorder: TorchRecorder, x: Tensor, new: Tensor) -> None:
     _note(recorder, lambda saved: saved is x)
 
 
-def split_unsafely(name: str, recorder: TorchRecorder, /, *args: Any, **kwargs: Any) -> Any:
+def split_unsafely(name: str, recorder: StandIns, /, *args: Any, **kwargs: Any) -> Any:
     """The pieces share the tensor's elements, but not its later gradient path.
 
     PyTorch's own recurrent cells never read the whole again, and do not come here.
@@ -62,7 +53,7 @@ def split_unsafely(name: str, recorder: TorchRecorder, /, *args: Any, **kwargs: 
     return pieces
 
 
-def _note(recorder: TorchRecorder, changes: Callable[[Tensor], bool]) -> None:
+def _note(recorder: StandIns, changes: Callable[[Tensor], bool]) -> None:
     location = str(recorder.builder.origin)
     recorder.data_uses.append(DataUse(private.next_node_number(), changes, location))
 

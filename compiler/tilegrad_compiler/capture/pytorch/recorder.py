@@ -1,53 +1,33 @@
-"""The recorder for `torch.nn.Module`."""
+"""The recorder for PyTorch."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from inspect import BoundArguments
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
-from tilegrad_compiler.capture.aliases import Alias
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.calls import CallMode
 from tilegrad_compiler.capture.pytorch.custom_gradients import CustomFunctions, refuse_unrecorded
-from tilegrad_compiler.capture.pytorch.layers import initialize_lazy_layers, traceable_layers
+from tilegrad_compiler.capture.pytorch.layers import traceable_layers
 from tilegrad_compiler.capture.pytorch.lowering import LoweringMode
-from tilegrad_compiler.capture.pytorch.raw_data import DataUse, refuse_changes_to_saved
-from tilegrad_compiler.capture.pytorch.types import TORCH_TYPES, numpy_type
+from tilegrad_compiler.capture.pytorch.raw_data import refuse_changes_to_saved
+from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.capture.pytorch.unseen import replacing_unseen_calls
-from tilegrad_compiler.capture.recorder import Recorder
-from tilegrad_compiler.core.dtypes import NDArray
-from tilegrad_compiler.core.shapes import fixed_shape
-from tilegrad_compiler.core.values import Value, op
-from tilegrad_compiler.errors import Error
+from tilegrad_compiler.core.values import Value
 
 
-class TorchRecorder(Recorder):
-    tensor_type = torch.Tensor
-    module_type = torch.nn.Module
+class TorchRecorder(StandIns):
+    """`listeners` are shown the results of functions in `torch.nn.functional`."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__(model)
-        self.builder.default_float = numpy_type(torch.get_default_dtype())
-        self.is_paused = False
+    def __init__(self, listeners: Mapping[Any, Callable[[torch.Tensor], object]]) -> None:
+        super().__init__()
         self.lowering = LoweringMode(self)
-        self.calls = CallMode(self)
+        self.calls = CallMode(self.lowering, listeners)
         self.functions = CustomFunctions(self)
-        self.data_uses: list[DataUse] = []
-        self.suspended_paths: dict[Alias, Value] = {}
-        """Where a leaf's gradient went before `requires_grad` was turned off."""
-        self.draws_before: dict[str, int] = {}
-        """How many came before the first seeding, and the first rewinding, of the generator."""
-        self.numpy_copies: list[tuple[NDArray, NDArray]] = []
-        """Arrays that in PyTorch share a tensor's memory, each with its first elements."""
-        self._aliases: dict[int, tuple[torch.Tensor, Alias]] = {}
-
-    def prepare(self, call: BoundArguments) -> None:
-        initialize_lazy_layers(self.modules[""], call)
 
     @contextmanager
     def intercepting(self) -> Iterator[None]:
@@ -68,95 +48,10 @@ class TorchRecorder(Recorder):
                 stacklevel=2,
             )
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Operators still give fake results, but are not recorded."""
-        was, self.is_paused = self.is_paused, True
-        try:
-            with private.without_function_modes():
-                yield
-        finally:
-            self.is_paused = was
-
-    def gradient_mode(self, enabled: bool) -> AbstractContextManager[Any]:
-        return torch.set_grad_enabled(enabled)
-
-    def type_of(self, tensor: torch.Tensor) -> Value:
-        with private.without_function_modes():
-            if torch.nn.parameter.is_lazy(tensor):
-                raise Error("A lazy layer that `forward` does not call has no weights. Remove it.")
-            if tensor.layout != torch.strided or tensor.is_nested:
-                raise Error("Sparse and nested tensors are not supported. Use to_dense().")
-            return Value(tensor.shape, numpy_type(tensor.dtype))
-
-    def stand_in(self, value: Value, like: torch.Tensor | None = None) -> torch.Tensor:
-        with self.paused():
-            fake = torch.empty(
-                fixed_shape(value.shape), dtype=TORCH_TYPES[value.dtype], device="cpu"
-            )
-            if like is not None:
-                fake.requires_grad_(like.requires_grad)
-                if private.has_accumulation_hooks(like):
-                    self.unsupported["register_post_accumulate_grad_hook"] = "a parameter"
-            if isinstance(like, torch.nn.Parameter):
-                private.mark_as_parameter(fake)
-        self.bind(fake, Alias(value))
-        return fake
-
-    def differentiable(self, value: Value) -> torch.Tensor:
-        fake = self.stand_in(value)
-        with self.paused():  # a clone is no leaf, so it can be written to
-            fake = fake.requires_grad_(fake.is_floating_point()).clone()
-        self.bind(fake, Alias(op.Identity(value)))
-        return fake
-
-    def bind(self, fake: torch.Tensor, alias: Alias) -> None:
-        self._aliases[id(fake)] = fake, alias  # holding the tensor keeps its id unique
-
-    def aliases(self) -> list[Alias]:
-        return [alias for _, alias in self._aliases.values()]
-
-    def alias_of(self, tensor: torch.Tensor) -> Alias:
-        if saved := self.functions.saved_output(tensor):
-            return saved
-        entry = self._aliases.get(id(self.faked(tensor)))
-        if entry is None:
-            raise Error("A tensor from an earlier trace was used. Don't keep tensors of `forward`.")
-        return entry[1]
-
-    def faked(self, node: Any) -> Any:
-        """Replaces host tensors, or a weight that a closure holds would become a constant."""
-        return self.each_tensor(node, self._fake)
-
-    def each_tensor(self, node: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
-        if isinstance(node, torch.Tensor):
-            return convert(node)
-        if type(node) in (tuple, list):
-            return type(node)(self.each_tensor(item, convert) for item in node)
-        if type(node) is dict:
-            return {key: self.each_tensor(item, convert) for key, item in node.items()}
-        return node
-
-    def hooks_of(self, host: torch.Tensor) -> dict[Any, Any]:
-        with private.without_function_modes():
-            return super().hooks_of(host)
-
-    def check_gradient_paths(self, loss: Value) -> None:
+    def check_gradient_paths(self, root: Value) -> None:
         known = self._aliases.values()
         with self.paused():
             refuse_unrecorded((fake for fake, _ in known), self.functions.contexts)
             if self.data_uses:
-                nodes = [fake.grad_fn for fake, alias in known if alias.value is loss]
+                nodes = [fake.grad_fn for fake, alias in known if alias.value is root]
                 refuse_changes_to_saved(self.data_uses, nodes)
-
-    def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, private.FakeTensor):
-            return tensor
-        with private.without_function_modes():
-            if tensor.grad_fn is not None:
-                raise Error(
-                    "A tensor that was computed from weights outside `forward` is used inside it, "
-                    "so its gradient would be lost. Compute it in `forward`, or detach it."
-                )
-        stand_in: torch.Tensor = self.state_of(tensor).stand_in
-        return stand_in

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -13,18 +13,16 @@ from torch import Tensor, nn
 
 from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.errors import Error
 
-if TYPE_CHECKING:
-    from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
 
-
-def _swap(recorder: TorchRecorder, original: Any, *tensors: Tensor) -> None:
+def _swap(recorder: StandIns, original: Any, *tensors: Tensor) -> None:
     raise Error("swap_tensors cannot be traced. Swap the names, or use copy_().")
 
 
 def _convert(
-    recorder: TorchRecorder,
+    recorder: StandIns,
     original: Any,
     module: nn.Module,
     convert: Callable[[Tensor], Tensor],
@@ -39,18 +37,18 @@ def _convert(
     return module
 
 
-def _seed(recorder: TorchRecorder, original: Any, seed: int) -> Any:
+def _seed(recorder: StandIns, original: Any, seed: int) -> Any:
     recorder.draws_before.setdefault("seeding", recorder.builder.streams)
     return original(seed)
 
 
-def _rewind(recorder: TorchRecorder, original: Any, new_state: Tensor) -> None:
+def _rewind(recorder: StandIns, original: Any, new_state: Tensor) -> None:
     if recorder.builder.streams:  # otherwise there is no draw to repeat
         recorder.draws_before.setdefault("rewinding", recorder.builder.streams)
 
 
-def _materialize(recorder: TorchRecorder, original: Any, context: Any, value: bool) -> None:
-    recorder.functions.wants_zeros[context] = value
+def _materialize(recorder: StandIns, original: Any, context: Any, value: bool) -> None:
+    recorder.wants_zeros[context] = value
     original(context, value)
 
 
@@ -66,7 +64,7 @@ _REPLACED: list[tuple[Any, str, Callable[..., Any]]] = [
 
 
 @contextmanager
-def replacing_unseen_calls(recorder: TorchRecorder) -> Iterator[None]:
+def replacing_unseen_calls(recorder: StandIns) -> Iterator[None]:
     def in_this_thread(original: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             if active_recorder.get() is recorder:

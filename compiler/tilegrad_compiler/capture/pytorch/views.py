@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.values import Value, constant, op
 from tilegrad_compiler.errors import UnsupportedError
@@ -16,12 +17,9 @@ from tilegrad_compiler.functions.registry import Function
 from tilegrad_compiler.functions.scattering import take
 from tilegrad_compiler.functions.windows import strided_places
 
-if TYPE_CHECKING:
-    from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
-
 
 def view_of(
-    recorder: TorchRecorder,
+    recorder: StandIns,
     operator: private.OpOverload,
     function: Function | None,
     x: torch.Tensor,

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import onnx_ir as ir
 
-from tilegrad import _native
+from tilegrad.native import _native
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.shapes import fixed, fixed_shape
 from tilegrad_compiler.core.values import Value
@@ -36,8 +36,8 @@ class CallSite:
     def run(self, addresses: Any) -> None:
         arrays = [_array_at(addresses[i], x) for i, x in enumerate(self._inputs + self._outputs)]
         inputs, outputs = arrays[: len(self._inputs)], arrays[len(self._inputs) :]
-        # Copies, since the function may keep or change what it is given.
-        for output, result in zip(outputs, self._function(*map(np.copy, inputs)), strict=True):
+        given = inputs if self._function.works_in_place else map(np.copy, inputs)
+        for output, result in zip(outputs, self._function(*given), strict=True):
             output[...] = result
 
 

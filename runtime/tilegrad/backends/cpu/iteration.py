@@ -14,7 +14,7 @@ from tilegrad_compiler.graph.builder import GraphBuilder
 from tilegrad_compiler.graph.nodes import GraphValue, value_of
 from tilegrad_compiler.passes.loops import prefix_names
 
-TURNS = "iterations"
+TURNS = "<iterations>"
 """The input of [count] booleans that gives the loop its length."""
 
 
@@ -34,7 +34,7 @@ def iterated(
     for name, x in inner.items():
         like = value_of(x)
         outer[name] = builder.input(
-            name, Value((count, *like.shape), like.dtype) if name in rows else like
+            name, Value((count, *like.shape), like.dtype) if name in (TURNS, *arguments) else like
         ).source
     parameters = [*carried.values(), *rows]
     for name in inner.keys() - parameters:

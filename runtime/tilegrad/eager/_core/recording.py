@@ -19,7 +19,7 @@ from tilegrad.eager._core.tape import Tape
 from tilegrad.eager._core.tensor import Tensor, over
 from tilegrad.eager._core.types import Defaults
 from tilegrad.eager.autograd.function import FunctionCtx
-from tilegrad.eager.nn import Module, Parameter
+from tilegrad.eager.nn import Parameter
 from tilegrad_compiler.capture.aliases import Alias
 from tilegrad_compiler.capture.recorder import Recorder
 from tilegrad_compiler.core.dtypes import FLOATS, NDArray
@@ -40,10 +40,9 @@ class _Builder(GraphBuilder):
 
 class EagerRecorder(Recorder):
     tensor_type = Tensor
-    module_type = Module
 
-    def __init__(self, model: Module) -> None:
-        super().__init__(model)
+    def __init__(self) -> None:
+        super().__init__()
         self.builder = _Builder()
         self.builder.default_float = Defaults.float_type
         self._mode = _Recording(self)

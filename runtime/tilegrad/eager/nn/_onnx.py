@@ -24,7 +24,7 @@ from tilegrad_compiler.files import StrPath
 from tilegrad_compiler.memory import require_memory
 
 if TYPE_CHECKING:
-    from tilegrad_compiler.capture.onnx_files.file import Source
+    from tilegrad_compiler.capture.onnx_files.file import OnnxFile, Source
 
 _LARGE = 2**14  # elements; a larger constant is a buffer, so that compiled graphs stay small
 
@@ -76,6 +76,11 @@ class OnnxModule(Module):
 
         forward.__signature__ = signature  # type: ignore[attr-defined]
         return forward
+
+    @property
+    def file(self) -> OnnxFile:
+        """The file as it was read, for tilegrad's own tools."""
+        return self._file
 
     def save(self, path: StrPath) -> None:
         """Writes the original graph with the present weights."""

@@ -5,20 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
-from tilegrad.eager._core.context import enable_grad, no_grad
-from tilegrad.eager._core.dispatch import call
-from tilegrad.eager._core.tensor import Tensor
-from tilegrad.eager._ops.creation import full, zeros_like
+from tilegrad.eager._core.computing import mode
+from tilegrad.eager._core.context import enable_grad
+from tilegrad.eager._core.tensor import over
 from tilegrad.eager.optim._optimizer import Optimizer
-from tilegrad_compiler.core.dtypes import FLOAT64
-from tilegrad_compiler.core.values import Value, constant
+from tilegrad_compiler.core.values import Array
 from tilegrad_compiler.errors import InvalidValueError
-from tilegrad_compiler.training.optimizers import ALGORITHMS, UpdateRule
+from tilegrad_compiler.training.moments import Moments
+from tilegrad_compiler.training.optimizers import ALGORITHMS
 
 
 class _RuleOptimizer(Optimizer):
     _algorithm: ClassVar[str]
-    _counts_steps = True
 
     def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
         for name, value in defaults.items():
@@ -31,38 +29,19 @@ class _RuleOptimizer(Optimizer):
         """Updates the parameters that have a gradient. Returns the loss that `closure` gives."""
         with enable_grad():
             loss = closure() if closure else None
-        with no_grad():
-            for group in self.param_groups:
-                rule = ALGORITHMS[self._algorithm](group)
-                settings = [constant(number, FLOAT64) for number in rule.settings(group)]
-                for weight in group["params"]:
-                    if weight.grad is not None:
-                        self._update(weight, rule, settings)
+        moments = Moments(self.state, mode().elements, over)
+        for group in self.param_groups:
+            rule = ALGORITHMS[self._algorithm](group)
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    moments.update(weight, Array(moments.to_numpy(weight.grad)), rule, group)
         return loss
-
-    def _update(self, weight: Tensor, rule: UpdateRule, settings: list[Value]) -> None:
-        stored = self.state.get(weight, {})
-        # Without a count of its own, an optimizer has started once it has any state.
-        state = {"step": stored.get("step", float(bool(stored)))}
-        if not isinstance(state["step"], Tensor):
-            state["step"] = full((), state["step"], dtype="float32")
-        state |= {key: stored[key] if key in stored else zeros_like(weight) for key in rule.moments}
-        moments = [state[key].to(weight.dtype) for key in rule.moments]
-        results = call(
-            "update", rule.apply, weight, weight.grad, settings, [state["step"], *moments]
-        )
-        for old, new in zip([weight, *state.values()], results, strict=True):
-            old.copy_(new)
-        if not self._counts_steps:
-            del state["step"]
-        if state:
-            self.state[weight].update(state)
 
 
 class SGD(_RuleOptimizer):
     """Gradient descent, with optional momentum."""
 
-    _algorithm, _counts_steps = "SGD", False
+    _algorithm = "SGD"
 
     def __init__(
         self,

@@ -25,7 +25,7 @@ class Block(ContextDecorator):
 
     def __exit__(self, *_: object) -> None:
         if trace := current_trace.get():
-            trace.recorder.placement = None
+            trace.placement = None
 
     @staticmethod
     def useAutoId() -> None:
@@ -42,7 +42,7 @@ class Block(ContextDecorator):
             if block not in trace.blocks:
                 strategy = trace.options.execution_strategy
                 trace.blocks[block] = strategy.place(block, ipu_id, len(trace.blocks))
-            trace.recorder.placement = trace.blocks[block]
+            trace.placement = trace.blocks[block]
 
 
 def BlockFunction(user_id: str | None = None, ipu_id: int | None = None) -> Block:

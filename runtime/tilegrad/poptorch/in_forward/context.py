@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 from tilegrad_compiler.capture.active import active_recorder
-from tilegrad_compiler.core.values import Placement, Value
+from tilegrad_compiler.core.values import Origin, Placement, Value
+from tilegrad_compiler.errors import Error
 
 if TYPE_CHECKING:
     from tilegrad.frontends.interface import Frontend
@@ -24,8 +27,30 @@ class Trace:
     options: Options
     blocks: dict[str, Placement] = field(default_factory=dict)
     automatic_ids: int = 0
+    placement: Placement | None = field(default_factory=Placement)
+    """None after a block has ended."""
+    hints: tuple[tuple[str, Any], ...] = ()
     overlapped_inputs: list[Value] = field(default_factory=list)
     overlapped_outputs: list[Value] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.recorder.annotate = self._placed
+        self.recorder.excluded_paths = self.options.source_location_excludes
+
+    def _placed(self, origin: Origin) -> Origin:
+        if self.placement is None:
+            raise Error(
+                "No active Block: put this line in one, as the lines before it are.", str(origin)
+            )
+        return origin._replace(placement=self.placement, hints=self.hints)
+
+    @contextmanager
+    def outside_blocks(self) -> Iterator[None]:
+        """For steps that need no block of their own, and stay with the one before."""
+        placement = self.placement
+        self.placement = placement or self.recorder.builder.origin.placement
+        yield
+        self.placement = placement
 
 
 current_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -40,13 +65,13 @@ class Hinting:
 
     def __enter__(self) -> Self:
         if trace := current_trace.get():
-            self._outer.append(outer := trace.recorder.hints)
-            trace.recorder.hints = tuple(self._merged(dict(outer)).items())
+            self._outer.append(outer := trace.hints)
+            trace.hints = tuple(self._merged(dict(outer)).items())
         return self
 
     def __exit__(self, *_: object) -> None:
         if trace := current_trace.get():
-            trace.recorder.hints = self._outer.pop()
+            trace.hints = self._outer.pop()
 
     def _merged(self, outer: dict[str, Any]) -> dict[str, Any]:
         return outer | self._hints

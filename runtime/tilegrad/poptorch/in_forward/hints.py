@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, Self
@@ -11,7 +12,7 @@ from tilegrad.poptorch.enums import MatMulSerializationMode, MultiConvPlanType, 
 from tilegrad.poptorch.in_forward.context import Hinting, Trace, current_trace
 from tilegrad.poptorch.settings.base import half_or_single, proportion, typed
 from tilegrad_compiler.capture.trees import flatten, unflatten
-from tilegrad_compiler.core.values import Placement, op
+from tilegrad_compiler.core.values import op
 from tilegrad_compiler.errors import Error, InvalidValueError, UsageError
 
 Tensor = Any
@@ -39,7 +40,7 @@ class MultiConv(Hinting):
 
     def __enter__(self) -> Self:
         if trace := current_trace.get():
-            if "multi_conv" in dict(trace.recorder.hints):
+            if "multi_conv" in dict(trace.hints):
                 raise Error("Nested poptorch.MultiConv is not supported.")
             self._start = self._hints["multi_conv"] = len(trace.recorder.builder.graph)
         return super().__enter__()
@@ -58,7 +59,7 @@ class MultiConv(Hinting):
                             f"{key} has {len(hint)} values for {len(convolutions)} convolutions."
                         )
                     for node, one in zip(convolutions, hint, strict=True):
-                        trace.recorder.add_hint(node, key, one)
+                        _add_hint(node, key, one)
 
     def _each(self, key: str, value: Any, convert: Any) -> Self:
         is_many = isinstance(value, (list, tuple))
@@ -107,7 +108,8 @@ def _checkpoint(tensor: Tensor) -> Tensor:
     if not is_tensor(tensor):
         raise InvalidValueError("All inputs of recomputationCheckpoint must be tensors.")
     if trace := current_trace.get():
-        trace.recorder.locate(outside_blocks=True)
+        with trace.outside_blocks():
+            trace.recorder.locate()
         alias = trace.recorder.alias_of(tensor)
         alias.value = op.Checkpoint(alias.read())
     return tensor
@@ -118,9 +120,21 @@ def set_available_memory(tensor: Tensor, available_memory_proportion: float) -> 
     if not is_tensor(tensor):
         raise UsageError("You may only set available memory for tensors.")
     share = proportion("available_memory_proportion", available_memory_proportion)
-    if trace := current_trace.get():
-        trace.recorder.hint_producer(tensor, "available_memory", share)
+    source = (trace := current_trace.get()) and getattr(trace.recorder.read(tensor), "source", None)
+    waiting, seen = deque([source] if source else []), set()
+    while waiting:  # for the nearest product, convolution or lookup before it
+        if node := waiting.popleft().producer():
+            if node.op_type.startswith(("Conv", "Gemm", "MatMul", "Gather", "Scatter")):
+                _add_hint(node, "available_memory", share)
+                break
+            waiting += (new := [x for x in node.inputs if x and x not in seen])
+            seen.update(new)
     return tensor
+
+
+def _add_hint(node: Any, key: str, value: Any) -> None:
+    origin = node.meta["origin"]
+    node.meta["origin"] = origin._replace(hints=tuple({**dict(origin.hints), key: value}.items()))
 
 
 def serializedMatMul(
@@ -150,9 +164,8 @@ def set_overlap_for_input(input_tensors: Any, mode: OverlapMode) -> Any:
     recorder, tensors = trace.recorder, list[Tensor]()
     tree = flatten(input_tensors, recorder.tensor_type, tensors)
     trace.overlapped_inputs += map(recorder.read, tensors)
-    placement, recorder.placement = recorder.placement, Placement()  # it needs no block
-    views = [x.view(x.shape) for x in tensors]
-    recorder.placement = placement
+    with trace.outside_blocks():
+        views = [x.view(x.shape) for x in tensors]
     for alias in map(recorder.alias_of, views):  # so that other uses of the inputs can be told
         alias.value = op.Identity(alias.read())
     return unflatten(tree, iter(views))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, TypeVar
 
-from tilegrad_compiler.capture.active import note_loss
 from tilegrad_compiler.errors import UsageError
+from tilegrad_compiler.training.loss import note_loss
 
 Tensor = TypeVar("Tensor")
 

@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tilegrad.poptorch.settings.base import half_or_single
-from tilegrad_compiler.capture.pytorch.types import from_numpy, numpy_type, to_numpy
-from tilegrad_compiler.core.dtypes import FLOAT64, DType
-from tilegrad_compiler.core.shapes import fixed_shape
-from tilegrad_compiler.core.values import NUMPY, Array, Value, constant
+from tilegrad.training.optimizers import LINKS, OptimizerLink
+from tilegrad_compiler.capture.pytorch.types import from_numpy, to_numpy
+from tilegrad_compiler.core.dtypes import FLOAT16, FLOAT64, DType
+from tilegrad_compiler.core.values import Array, Value, constant
 from tilegrad_compiler.errors import Error, UsageError
 from tilegrad_compiler.training.gradients import clipped
-from tilegrad_compiler.training.optimizers import Settings, UpdateRule
+from tilegrad_compiler.training.moments import Moments
+from tilegrad_compiler.training.optimizers import SHARED_SETTINGS, Settings, UpdateRule
 
 _PARAMETER_NAMES = {"lr": "learningRate", "weight_decay": "weightDecay"}
 
@@ -105,25 +105,14 @@ class Optimizer(torch.optim.Optimizer):
         if math.isfinite(self.max_grad_norm):
             gradients = clipped(gradients, constant(self.max_grad_norm, FLOAT64))
         for (weight, group), g in zip(members, gradients.values(), strict=True):
-            rule = self._update_rule(group)
-            state = {key: self._state_of(weight, rule, key) for key in rule.state}
-            settings = [constant(number, FLOAT64) for number in rule.settings(group)]
-            old = [Array(to_numpy(x)) for x in (weight, *state.values())]
-            for tensor, new in zip(
-                (weight, *state.values()), rule.apply(old[0], g, settings, old[1:]), strict=True
-            ):
-                tensor.detach().copy_(from_numpy(np.array(NUMPY.known(new))))
-            self.state[weight].update(state)
+            self._moments().update(weight, g, self._update_rule(group), group)
         return loss
 
     def _members(self) -> Iterator[tuple[Tensor, dict[str, Any]]]:
         return ((p, group) for group in self.param_groups for p in group["params"])
 
-    def _state_of(self, weight: Tensor, rule: UpdateRule, key: str) -> Tensor:
-        if (stored := self.state.get(weight, {}).get(key)) is not None:
-            return torch.as_tensor(stored)
-        like = rule.type_of(key, Value(weight.shape, numpy_type(weight.dtype)))
-        return from_numpy(np.full(fixed_shape(like.shape), rule.initial.get(key, 0), like.dtype))
+    def _moments(self) -> Moments:
+        return Moments(self.state, to_numpy, from_numpy)
 
     def _scale_of(self, key: str, group: Settings) -> float:
         """The factor by which PopTorch stores a piece of state."""
@@ -131,17 +120,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def _named_state(self) -> Iterator[tuple[str, Tensor, str, Tensor, float]]:
         for (weight, group), name in zip(self._members(), self._names or (), strict=False):
-            rule = self._update_rule(group)
-            for key in rule.state if name and weight.requires_grad else ():
-                if prefix := self._PREFIXES.get(key):
-                    scale = self._scale_of(key, group)
-                    yield (
-                        prefix + name,
-                        weight,
-                        key,
-                        self._state_of(weight, rule, key) * scale,
-                        scale,
-                    )
+            if name and weight.requires_grad:
+                for key, tensor in self._moments().of(weight, self._update_rule(group)).items():
+                    if prefix := self._PREFIXES.get(key):
+                        scale = self._scale_of(key, group)
+                        yield prefix + name, weight, key, tensor * scale, scale
 
     def _know_names(self, names: Mapping[int, str]) -> None:
         """An executor tells the parameters' names, by which loaded state finds its place."""
@@ -187,3 +170,20 @@ class Optimizer(torch.optim.Optimizer):
         self._loaded = state_dict["ipu_state"], state_dict["ipu_param"]
         if self._names is not None:
             self._take_loaded()
+
+
+class _Link(OptimizerLink):
+    shared_settings = SHARED_SETTINGS
+
+    def rule_of(self, group: Settings) -> UpdateRule:
+        return self.optimizer._update_rule(group)  # type: ignore[no-any-return]
+
+    def accumulator(self) -> DType | None:
+        is_half = half_or_single(self.optimizer.accum_type, UsageError) == FLOAT16
+        return FLOAT16 if is_half else None
+
+    def tell_names(self, names: Mapping[int, str]) -> None:
+        self.optimizer._know_names(names)
+
+
+LINKS[Optimizer] = _Link

@@ -8,9 +8,9 @@ from typing import Any
 from tilegrad.eager._core.computing import mode
 from tilegrad.eager._core.dispatch import aten
 from tilegrad.eager._core.tensor import Tensor
-from tilegrad_compiler.capture.active import note_loss
 from tilegrad_compiler.errors import Error, InvalidValueError
 from tilegrad_compiler.operators.table import require
+from tilegrad_compiler.training.loss import note_loss
 
 _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 

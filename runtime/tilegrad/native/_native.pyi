@@ -10,8 +10,8 @@ def host_callback(function: Callable[[int, int], None]) -> int:
 def take_host_failure() -> BaseException | None:
     """What that raised in this thread, once."""
 
-def traits_key(arguments: tuple[Any, ...]) -> bytes | None:
-    """Equal for tensors with equal traits. None unless DLPack shows all, and none has a hook."""
+def traits_key(arguments: tuple[Any, ...], kind: type) -> bytes | None:
+    """Equal for tensors with equal traits. None unless all are plain ones of this kind."""
 
 class Buffers:
     """Contiguous arrays, which arguments are copied into."""

@@ -1,0 +1,136 @@
+"""The fake tensors that stand in for PyTorch's while it is recorded, and what each holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from tilegrad_compiler.capture.aliases import Alias
+from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch.types import TORCH_TYPES, numpy_type
+from tilegrad_compiler.capture.recorder import Recorder
+from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.core.shapes import fixed_shape
+from tilegrad_compiler.core.values import Value, op
+from tilegrad_compiler.errors import Error
+
+
+class DataUse(NamedTuple):
+    next_node: int
+    """The number of the first autograd node after it."""
+    changes: Callable[[torch.Tensor], bool]
+    location: str
+
+
+class StandIns(Recorder):
+    tensor_type = torch.Tensor
+    calls: AbstractContextManager[Any]
+    """The function mode."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.builder.default_float = numpy_type(torch.get_default_dtype())
+        self.is_paused = False
+        self.data_uses: list[DataUse] = []
+        self.wants_zeros: dict[Any, bool] = {}
+        """By a custom function's context: whether an unused output's gradient is zeros, or None."""
+        self.running_backward: tuple[Any, dict[int, Value]] | None = None
+        """The context of the custom backward that is being recorded, and its outputs."""
+        self.suspended_paths: dict[Alias, Value] = {}
+        """Where a leaf's gradient went before `requires_grad` was turned off."""
+        self.draws_before: dict[str, int] = {}
+        """How many came before the first seeding, and the first rewinding, of the generator."""
+        self.numpy_copies: list[tuple[NDArray, NDArray]] = []
+        """Arrays that in PyTorch share a tensor's memory, each with its first elements."""
+        self._aliases: dict[int, tuple[torch.Tensor, Alias]] = {}
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Operators still give fake results, but are not recorded."""
+        was, self.is_paused = self.is_paused, True
+        try:
+            with private.without_function_modes():
+                yield
+        finally:
+            self.is_paused = was
+
+    def gradient_mode(self, enabled: bool) -> AbstractContextManager[Any]:
+        return torch.set_grad_enabled(enabled)
+
+    def type_of(self, tensor: torch.Tensor) -> Value:
+        with private.without_function_modes():
+            if torch.nn.parameter.is_lazy(tensor):
+                raise Error("A lazy layer that `forward` does not call has no weights. Remove it.")
+            if tensor.layout != torch.strided or tensor.is_nested:
+                raise Error("Sparse and nested tensors are not supported. Use to_dense().")
+            return Value(tensor.shape, numpy_type(tensor.dtype))
+
+    def stand_in(self, value: Value, like: torch.Tensor | None = None) -> torch.Tensor:
+        with self.paused():
+            fake = torch.empty(
+                fixed_shape(value.shape), dtype=TORCH_TYPES[value.dtype], device="cpu"
+            )
+            if like is not None:
+                fake.requires_grad_(like.requires_grad)
+                if private.has_accumulation_hooks(like):
+                    self.unsupported["register_post_accumulate_grad_hook"] = "a parameter"
+            if isinstance(like, torch.nn.Parameter):
+                private.mark_as_parameter(fake)
+        self.bind(fake, Alias(value))
+        return fake
+
+    def differentiable(self, value: Value) -> torch.Tensor:
+        fake = self.stand_in(value)
+        with self.paused():  # a clone is no leaf, so it can be written to
+            fake = fake.requires_grad_(fake.is_floating_point()).clone()
+        self.bind(fake, Alias(op.Identity(value)))
+        return fake
+
+    def bind(self, fake: torch.Tensor, alias: Alias) -> None:
+        self._aliases[id(fake)] = fake, alias  # holding the tensor keeps its id unique
+
+    def aliases(self) -> list[Alias]:
+        return [alias for _, alias in self._aliases.values()]
+
+    def alias_of(self, tensor: torch.Tensor) -> Alias:
+        if self.running_backward:  # second derivatives pass through a saved output's detached copy
+            context, outputs = self.running_backward
+            with private.without_function_modes():
+                if tensor.grad_fn is context:
+                    return Alias(outputs[tensor.output_nr])
+        entry = self._aliases.get(id(self.faked(tensor)))
+        if entry is None:
+            raise Error("A tensor from an earlier trace was used. Don't keep tensors of `forward`.")
+        return entry[1]
+
+    def faked(self, node: Any) -> Any:
+        """Replaces host tensors, or a weight that a closure holds would become a constant."""
+        return self.each_tensor(node, self._fake)
+
+    def each_tensor(self, node: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
+        if isinstance(node, torch.Tensor):
+            return convert(node)
+        if type(node) in (tuple, list):
+            return type(node)(self.each_tensor(item, convert) for item in node)
+        if type(node) is dict:
+            return {key: self.each_tensor(item, convert) for key, item in node.items()}
+        return node
+
+    def hooks_of(self, host: torch.Tensor) -> dict[Any, Any]:
+        with private.without_function_modes():
+            return super().hooks_of(host)
+
+    def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, private.FakeTensor):
+            return tensor
+        with private.without_function_modes():
+            if tensor.grad_fn is not None:
+                raise Error(
+                    "A tensor that was computed from weights outside `forward` is used inside it, "
+                    "so its gradient would be lost. Compute it in `forward`, or detach it."
+                )
+        stand_in: torch.Tensor = self.state_of(tensor).stand_in
+        return stand_in

@@ -1,0 +1,1 @@
+"""What is written in C++. The kernel libraries are installed here too."""

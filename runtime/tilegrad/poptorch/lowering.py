@@ -1,0 +1,136 @@
+"""Turns a model and its options into a function, a back end and a batching."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from tilegrad.backends.cpu.backend import Cpu
+from tilegrad.backends.interface import Backend
+from tilegrad.backends.ipu import Ipu
+from tilegrad.backends.provider import Provider
+from tilegrad.jit.disk_cache import DiskCache
+from tilegrad.jit.function import Jitted
+from tilegrad.jit.guards import Change
+from tilegrad.poptorch import strict
+from tilegrad.poptorch.enums import CommGroupType, MeanReductionStrategy, OutputMode, ReductionType
+from tilegrad.poptorch.extensions import POST_COMPILE_HOOKS, PRE_COMPILE_HOOKS
+from tilegrad.poptorch.in_forward.context import Trace, current_trace
+from tilegrad.poptorch.options import Options
+from tilegrad.poptorch.progress import showing_progress
+from tilegrad.poptorch.simulator_settings import formats_of, settings_of
+from tilegrad.training.state import State
+from tilegrad_compiler.capture.tracing import tracing_lock
+from tilegrad_compiler.errors import UsageError
+from tilegrad_compiler.files import write_whole
+from tilegrad_compiler.interrupts import holding_ctrl_c
+from tilegrad_compiler.passes.pipeline import Observer
+from tilegrad_compiler.training.batching import Batching
+from tilegrad_compiler.training.step import FINAL, Keeping, StepFunction, TracedStep
+
+
+class ModelStep:
+    """A model's step, with the blocks, hints and anchors of PopTorch."""
+
+    def __init__(self, state: State, options: Options, is_strict: bool = False) -> None:
+        self.state, self._options, self._is_strict = state, options, is_strict
+        self.name = getattr(options, "model_name", type(state.model).__name__)
+        self.signature = inspect.signature(state.model.forward)
+
+    @holding_ctrl_c()
+    def trace(self, call: inspect.BoundArguments, observe: Observer) -> TracedStep:
+        state, options = self.state, self._options
+        for hook in list(PRE_COMPILE_HOOKS.values()):
+            hook()
+        with tracing_lock:
+            state.frontend.prepare(state.model, call)
+            state.tell_names()
+            adapts_scale = options.Training.automatic_loss_scaling
+            training = state.link.training(adapts_scale) if state.link else None
+            context = Trace(state.frontend.recorder(), state.frontend, options)
+            anchors = {name: anchor.tensor for name, anchor in options.anchored_tensors.items()}
+            function = StepFunction(
+                context.recorder, state.model, training, observe, anchors, options.module_namescope
+            )
+            token = current_trace.set(context)
+            try:
+                step = function.trace(call)
+            finally:
+                current_trace.reset(token)
+        for hook in list(POST_COMPILE_HOOKS.values()):
+            hook()
+        for name, (_, mode, period) in options.anchored_tensors.items():
+            if mode not in (None, OutputMode.Default):
+                step.keeping[step.anchors[name]] = _keeping(mode, period)
+        marked = {"FromHost": context.overlapped_inputs, "ToHost": context.overlapped_outputs}
+        step.overlaps = {transfer for transfer, tensors in marked.items() if tensors}
+        strict.check_stage_order(step, options)
+        if self._is_strict:
+            strict.check_for_ipu(step, context)
+        return step
+
+
+def _keeping(mode: OutputMode, period: int) -> Keeping:
+    kept = {OutputMode.Final: FINAL, OutputMode.Sum: Keeping("sum")}
+    return kept.get(mode, Keeping("all", period))
+
+
+def batching_of(options: Options) -> Batching:
+    """How a call's micro-batches are cut, dealt to replicas and added up, in one process."""
+    replicas, size = options.replication_factor, options.input_group_size
+    if replicas % size:
+        raise UsageError("The input group size must divide the replication factor.")
+    chunks = [r // size for r in range(replicas)]
+    if options.input_group_type == CommGroupType.Orthogonal:
+        chunks = [r % (replicas // size) for r in range(replicas)]
+    periods = [options.output_return_period, *(x.period for x in options.anchored_tensors.values())]
+    if max(periods) > options.device_iterations:
+        raise UsageError("The period of OutputMode.EveryN must not be above deviceIterations.")
+    strategy = options.Training.mean_accumulation_and_replication_reduction_strategy
+    return Batching(
+        options.device_iterations,
+        options.Training.gradient_accumulation,
+        chunks,
+        options.Training.accumulation_and_replication_reduction_type == ReductionType.Mean,
+        strategy == MeanReductionStrategy.Running,
+        options.broadcast_buffers,
+        options.synthetic_data,
+        _keeping(options.output_mode, options.output_return_period),
+    )
+
+
+def simulator_of(options: Options, host: Backend, trains: bool, rounds: bool = True) -> Ipu:
+    formats = formats_of(options) if rounds else None
+    return Ipu(host, settings_of(options, trains), formats, options.profile_dir)
+
+
+class JittedModel(Jitted):
+    """Compiles as an executor with these options does."""
+
+    def __init__(self, state: State, options: Options) -> None:
+        self._options, threads = options, state.frontend.threads
+        backend: Backend = Cpu(threads, options.native_kernels)
+        if options.execution_providers:
+            backend = Provider(options.execution_providers, threads)
+        if is_for_ipu := options.use_model or options.offline_target:
+            backend = simulator_of(options, backend, bool(state.link), options.use_model)
+        batching, processes = batching_of(options), options.Distributed.numProcesses
+        if state.link and state.process is not None and not options.offline_target:
+            from tilegrad.training.distributed import peers_of  # needs PyTorch
+
+            batching = batching._replace(peers=peers_of(state, state.process, processes))
+        step = ModelStep(state, options, is_for_ipu)
+        super().__init__(step, backend, batching, DiskCache(options.cache_path))
+
+    def add_program(self, causes: Sequence[Change], observe: Observer) -> None:
+        if self._options.use_model:
+            strict.check_call(
+                self.arguments.bound(), self.function.state.frontend.library.Tensor, causes
+            )
+        is_shown = self._options.show_compilation_progress_bar
+        with showing_progress(self.function.name, observe, is_shown) as advancing:
+            super().add_program(causes, advancing)
+        if path := os.environ.get("POPTORCH_EXPORT_PROTO_FILE"):
+            write_whole(Path(path), self.programs[0].variant.executable.image.model)
