@@ -129,7 +129,7 @@ def test_xl_ipu_devices_hold_one_replica_and_one_transfer(rows, fits):
         )
         xl.ops.repeat(body, 1000, scale)
     if fits:
-        xl.devices.require_fit(program, "ipu_model")
+        xl.Session(program, "ipu_model")
     else:
         with pytest.raises(tilegrad.OutOfMemoryError):
             xl.Session(program, "ipu_model")

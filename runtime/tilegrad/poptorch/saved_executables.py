@@ -68,13 +68,14 @@ def read(filename: Filename, name: str) -> tuple[list[int] | None, bytes]:
         return state, content(name, most_bytes) if name in archive.namelist() else b""
 
 
-def read_parts(filename: Filename) -> Any:
+def read_parts(filename: Filename) -> tuple[Any, Any, Any, Any]:
     if not (pickled := read(filename, "model.pickle")[1]):
         raise UsageError(f"{filename} was saved with export_model=False. Use loadExecutable.")
     try:
-        return pickle.loads(pickled)
+        model, optimizer, options, own_state = pickle.loads(pickled)
     except Exception as error:  # the pickle decides what runs
         raise Error(
             f"The model in {filename} cannot be unpickled ({type(error).__name__}: {error}). "
             "Import or define its classes first, or build it and use loadExecutable."
         ) from error
+    return model, optimizer, options, own_state
