@@ -6,17 +6,17 @@ BUILD := --quiet --no-build-isolation --config-settings=build-dir=build/cmake \
 	--config-settings=cmake.define.TILEGRAD_WERROR=ON
 
 .PHONY: demo bench lint format wheel
-.PHONY: test test-without-torch test-models test-portable test-browser test-sanitized
+.PHONY: test test-lowest-versions test-models test-portable test-browser test-sanitized
 
 demo: .venv/installed
 	$(BIN)/python -m models.digits
 
 test: .venv/installed
-	$(MAKE) --no-print-directory --jobs=2 --output-sync lint test-without-torch
+	$(MAKE) --no-print-directory --jobs=2 --output-sync lint test-lowest-versions
 	$(BIN)/pytest -q -n auto
 
-test-without-torch: wheel
-	tools/check_without_torch.sh
+test-lowest-versions: wheel
+	tools/check_lowest_versions.sh
 
 test-models: .venv/installed
 	$(BIN)/pytest -q tests/models/pretrained.py

@@ -177,6 +177,7 @@ def _asinh(x: Value) -> Value:
     return _signed(op.Where(size < 1, y + (size / root - op.Tanh(y)) * root * root, y), x)
 
 
+expansion("Cos")(lambda x: 1 - op.Sin(x / 2) * op.Sin(x / 2) * 2)
 expansion("Tan")(lambda x: op.Sin(x) / op.Cos(x))
 expansion("Asin")(lambda x: op.Atan(x / op.Sqrt((1 - x) * (1 + x))))
 expansion("Acos")(lambda x: op.Atan(op.Sqrt((1 - x) / (1 + x))) * 2)

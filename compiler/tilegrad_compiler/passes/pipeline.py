@@ -23,7 +23,7 @@ Observer = Callable[[str, ir.Graph], None]
 CLEAN_UP: Sequence[Pass] = (fold_constants, simplify, merge_common_subexpressions, remove_dead_code)
 
 
-def passes_for(has_kernel: legalization.HasKernel) -> Sequence[Pass]:
+def passes_for(has_kernel: legalization.HasKernel, *guards: Pass) -> Sequence[Pass]:
     def legalize(graph: ir.Graph) -> None:
         legalization.legalize(graph, has_kernel)
 
@@ -33,7 +33,8 @@ def passes_for(has_kernel: legalization.HasKernel) -> Sequence[Pass]:
         *CLEAN_UP,
         legalize,
         *CLEAN_UP,
-        legalize,  # again, for what simplifying brought in
+        *guards,
+        legalize,  # again, for what simplifying and guards brought in
         name_outputs_directly,
     )
 

@@ -166,8 +166,6 @@ class CpuExecutable:
         if not complaint and re.search(r"(?i)out of (data bounds|range|bounds)", cause):
             is_ours = cause.endswith(" is out of range")
             cause = cause if is_ours else f"an index or a label is out of range ({cause.strip()})"
-        if re.search("Integer (division|modulo) by zero", cause):
-            cause = "an integer is divided by zero"
         if re.search("Failed to allocate|bad_alloc", cause):
             cause = "there is not enough memory. Try a smaller batch, with gradientAccumulation"
         return Error(f"{what}: {cause}", location)

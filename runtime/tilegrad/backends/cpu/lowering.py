@@ -8,6 +8,7 @@ from tilegrad.backends.cpu.forgetting import forget_cheap_values
 from tilegrad.backends.cpu.fusion import fuse_elementwise, is_fusable
 from tilegrad.backends.cpu.in_place import write_state_in_place
 from tilegrad.backends.cpu.native import native_form, use_native_kernels
+from tilegrad.backends.guards import guard_kernels
 from tilegrad.backends.kernels import has_standard_kernel
 from tilegrad_compiler.core.dtypes import FLOAT32
 from tilegrad_compiler.core.values import Step, Value
@@ -26,7 +27,7 @@ def lower_for_cpu(graph: ir.Graph, native: bool, observe: Observer) -> None:
         loops.lower_loops(graph, lambda body: run_passes(body, for_bodies, lambda *_: None))
 
     ours = [forget_cheap_values, use_native_kernels, fuse_elementwise]
-    passes = [*passes_for(has_kernel), *ours * native]
+    passes = [*passes_for(has_kernel, guard_kernels), *ours * native]
     for_bodies = [*passes, lower_loops]
     run_passes(graph, [*passes, write_state_in_place, lower_loops], observe)
 
