@@ -262,6 +262,7 @@ TESTED_APART = {
         "the rows of their forward operators",
     ),
     "After": "runtime/test_recomputation.py",
+    "Assert": "runtime/interchange/test_fault_flags.py",
     "Branch": "runtime/test_ops.py",
     "Checkpoint": "runtime/test_recomputation.py",
     **dict.fromkeys(

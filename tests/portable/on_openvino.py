@@ -1,4 +1,4 @@
-"""Trains on OpenVINO and on the CPU, from one state, and compares the losses."""
+"""Trains on OpenVINO and on the CPU, from one state, and compares the losses and the faults."""
 
 import sys
 from pathlib import Path
@@ -68,3 +68,25 @@ for step, images, cause in [
         assert cause in str(error), error
     else:
         sys.exit(f"OpenVINO was given {cause}.")
+
+
+# OpenVINO lets a bad index pass, so these errors are the graph's own.
+images, labels = batches[0]
+for accumulation in (1, 2):
+    step = trainer(lambda: Reader(dropout=0), OPENVINO, accumulation)
+    step(images, labels)
+    before = {name: x.numpy().copy() for name, x in step.state_dict().items()}
+    for bad, cause in [
+        ((images + 2, labels), "(in embedding)"),
+        ((images - 1, labels), "(in embedding)"),
+        ((images, labels + 1), "cross_entropy"),
+        ((images, labels + 2**32), "32 bits"),
+    ]:
+        try:
+            step(*bad)
+        except tilegrad.Error as error:
+            assert "out of range" in error.message and cause in str(error), error
+        else:
+            sys.exit("OpenVINO trained on a bad index.")
+    np.testing.assert_equal({name: x.numpy() for name, x in step.state_dict().items()}, before)
+print("OpenVINO trains on no bad label or token.")

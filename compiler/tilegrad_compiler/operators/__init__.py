@@ -1,6 +1,7 @@
 """The operator table: each operator's shape rule, numpy kernel and gradient rule."""
 
 from tilegrad_compiler.operators import (  # noqa: F401  (importing a family fills the table)
+    assertions,
     attention,
     branching,
     control_flow,

@@ -14,6 +14,7 @@ from tilegrad_compiler.operators.control_flow import scan_results
 from tilegrad_compiler.passes.cleanup import remove_dead_code
 
 Lowering = Callable[[ir.Graph], None]
+"""It may add outputs to a body, which the loop or branch then has after its own."""
 
 
 def lower_loops(graph: ir.Graph, lower_body: Lowering) -> None:
@@ -38,18 +39,19 @@ def _lower_scan(graph: ir.Graph, node: ir.Node, lower_body: Lowering) -> None:
 
     # The first rows stay even if unused: they give the count.
     used_rows = [i for i in range(carries, carries + rows) if i == carries or sources[i].uses()]
-    inputs = [*(i for i in outputs if i < carries), *used_rows]
+    carried = [i for i in outputs if i < carries]
+    inputs = [*carried, *used_rows]
     for position, source in sources.items():
         if position not in inputs:
             source.replace_all_uses_with(node.inputs[position] or source)
             body.inputs.remove(source)
     prefix_names(body, f"{node.name}/")
-    direction, stacked = int(step.attributes["reverse"]), sum(i >= carries for i in outputs)
+    direction, stacked = int(step.attributes["reverse"]), len(body.outputs) - len(carried)
     attributes: dict[str, Any] = {"body": body, "num_scan_inputs": len(used_rows)}
     attributes["scan_input_directions"] = [direction] * len(used_rows)
     attributes |= {"scan_output_directions": [direction] * stacked} if stacked else {}
-    loop = ir.node("Scan", [node.inputs[i] for i in inputs], attributes, num_outputs=len(outputs))
-    _replace(graph, node, loop, outputs)
+    operands, count = [node.inputs[i] for i in inputs], len(body.outputs)
+    _replace(graph, node, ir.node("Scan", operands, attributes, num_outputs=count), outputs)
 
 
 def _lower_branch(graph: ir.Graph, node: ir.Node, lower_body: Lowering) -> None:
@@ -70,13 +72,14 @@ def _lower_branch(graph: ir.Graph, node: ir.Node, lower_body: Lowering) -> None:
         builder.graph.inputs.clear()
         prefix_names(builder.graph, f"{node.name}/{ours}/")
         ways[theirs] = builder.graph
-    _replace(graph, node, ir.node("If", node.inputs[:1], ways, num_outputs=len(outputs)), outputs)
+    count = len(builder.graph.outputs)
+    _replace(graph, node, ir.node("If", node.inputs[:1], ways, num_outputs=count), outputs)
 
 
 def _replace(graph: ir.Graph, ours: ir.Node, theirs: ir.Node, outputs: Sequence[int]) -> None:
     theirs.meta["origin"] = origin_of(ours)
     graph.insert_after(ours, theirs)
-    for old, new in zip((ours.outputs[i] for i in outputs), theirs.outputs, strict=True):
+    for old, new in zip((ours.outputs[i] for i in outputs), theirs.outputs, strict=False):
         new.type, new.shape, new.name = old.type, old.shape, old.name
         new.meta.update(old.meta)
         old.replace_all_uses_with(new, replace_graph_outputs=True)

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from tilegrad.backends.interface import FAILED, UpdateError
+from tilegrad_compiler.core.dtypes import INT32, INT64, NDArray
 from tilegrad_compiler.errors import UnsupportedError
 from tilegrad_compiler.graph.builder import RANDOM_STATE
 from tilegrad_compiler.graph.nodes import origin_of
@@ -21,6 +23,12 @@ def refuse_float64(graph: ir.Graph, provider: str) -> None:
                 f"{provider} would compute float64 as float32. Use float32, or the CPU's provider.",
                 str(origin_of(node)),
             )
+
+
+def refuse_wide_integers(name: str, x: NDArray, provider: str) -> None:
+    """An index that is cut to 32 bits may land in range."""
+    if x.dtype == INT64 and (x != x.astype(INT32)).any():
+        raise UpdateError(f"{FAILED}: '{name}' is out of range for the 32 bits of {provider}.")
 
 
 def split_off_random_numbers(graph: ir.Graph, provider: str) -> ir.Graph | None:

@@ -25,7 +25,7 @@ from tilegrad.backends.sessions import CPU, Session, session_options
 from tilegrad.backends.standard import lower_to_standard
 from tilegrad.backends.timeline import Profile
 from tilegrad_compiler.core.dtypes import FLOAT32, HALVES, NDArray, widened
-from tilegrad_compiler.core.values import Step, Value, interpreting
+from tilegrad_compiler.core.values import Origin, Step, Value, interpreting
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.graph.builder import RANDOM_STATE, GraphBuilder
 from tilegrad_compiler.graph.nodes import value_of
@@ -58,8 +58,8 @@ class Provider(Backend):
         builder, graph = GraphBuilder(), program.graph
         inputs = {str(x.name): builder.input(str(x.name), value_of(x)) for x in graph.inputs}
         types = {str(y.name): value_of(y) for y in graph.outputs if y.name in program.outputs}
-        lower_to_standard(graph, self.has_kernel)
-        update = _Update(graph, self._choices, self._threads(), list(inputs), list(types))
+        lower_to_standard(graph, self.has_kernel, faults=(faults := list[Origin]()))
+        update = _Update(graph, faults, self._choices, self._threads(), list(inputs), list(types))
         types = {k: Value(y.shape, y.dtype) for k, y in types.items()} | {DONE: Value((), FLOAT32)}
         function = HostFunction("A provider", update, list(types.values()), works_in_place=True)
         with interpreting(builder):
@@ -80,13 +80,16 @@ class _Update:
     def __init__(
         self,
         graph: ir.Graph,
+        faults: Sequence[Origin],
         choices: Sequence[Choice],
         threads: int,
         inputs: Sequence[str],
         results: Sequence[str],
     ) -> None:
         self._inputs, self._results, self._draws = inputs, results, None
-        for name in narrow_providers.NARROW.intersection(name for name, _ in choices):
+        self._faults, self._flag = faults, str(graph.outputs[-1].name)
+        self._narrow = narrow_providers.NARROW.intersection(name for name, _ in choices)
+        for name in self._narrow:
             narrow_providers.refuse_float64(graph, name)
             if draws := narrow_providers.split_off_random_numbers(graph, name):
                 self._draws = Session(Image.of(draws).model, session_options(threads))
@@ -102,6 +105,9 @@ class _Update:
             drawn = self._draws.run(None, {RANDOM_STATE: given[RANDOM_STATE]})
             given |= {y.name: x for y, x in zip(self._draws.get_outputs(), drawn, strict=True)}
         found = given | self._run(given)
+        if number := int(found[self._flag]):
+            fault = self._faults[number - 1]
+            raise UpdateError(f"{FAILED}: {fault.complaint}", str(fault))
         for name in self._inputs:
             if name + NEXT in found:
                 given[name][...] = found[name + NEXT]
@@ -111,6 +117,8 @@ class _Update:
         """Binds by address, since onnxruntime knows no numpy type for bfloat16."""
         binding, found = self._session.io_binding(), {}
         for name, number in self._image.inputs.items():
+            for provider in self._narrow:
+                narrow_providers.refuse_wide_integers(name, given[name], provider)
             binding.bind_input(name, "cpu", 0, number, given[name].shape, given[name].ctypes.data)
         for name, (number, shape) in self._image.outputs.items():
             found[name] = np.empty(shape, ir.DataType(number).numpy())

@@ -12,9 +12,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from tilegrad.backends.standard import lower_to_standard
 from tilegrad.interchange import serving, standard
 from tilegrad.interchange.batch_sizes import Recording, for_any_batch
+from tilegrad.interchange.faults import lower_for_training
 from tilegrad.jit.binding import Binding
 from tilegrad.jit.function import Jitted
 from tilegrad.logs import logger
@@ -62,7 +62,7 @@ def write_update(update: Jitted, call: inspect.BoundArguments, path: StrPath) ->
     for name, x in state.items():
         if not _is_written(graph, name):
             builder.output(name + NEXT, inputs.get(name) or builder.input(name, Array(x)))
-    lower_to_standard(graph)
+    lower_for_training(graph)
     constants = {name: x for name, x in traced.state.items() if name not in state}
     with replacing(beside) as draft:
         checkpoints.write(owner, state, draft)

@@ -14,7 +14,7 @@ from tilegrad_compiler.graph.nodes import DOMAIN, GraphValue, step_of
 
 
 def lower_for_serving(graph: ir.Graph) -> None:
-    lower_to_standard(graph, lambda step: has_standard_kernel(step) or bool(_counterpart(step)))
+    lower_to_standard(graph, lambda step: has_standard_kernel(step) or bool(_counterpart(step)), ())
     for node in graph.all_nodes():
         if node.domain == DOMAIN and (found := _counterpart(step_of(node))):
             node.domain, node.op_type = "", found[0]
