@@ -8,7 +8,7 @@ from tilegrad_sim.costs.classes import PRODUCTS
 from tilegrad_sim.costs.kernel import Cycles
 from tilegrad_sim.lowering.tasks import RECOMPUTE
 from tilegrad_sim.pods.pipeline import UPDATE_SLOT, Pipeline
-from tilegrad_sim.report.report import IpuMemory
+from tilegrad_sim.report.findings import IpuMemory
 from tilegrad_sim.report.text import in_bytes
 from tilegrad_sim.settings import DEFAULT_PROPORTION, Location, Role
 from tilegrad_sim.simulator import Simulation

@@ -10,12 +10,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-import jinja2
-
 from tilegrad_sim.costs.kernel import Cycles
 from tilegrad_sim.lowering.tasks import BACKWARD, FORWARD, RECOMPUTE, UPDATE
 from tilegrad_sim.report import text
-from tilegrad_sim.report.report import Report, Span
+from tilegrad_sim.report.findings import Findings, Span
 from tilegrad_sim.settings import Role
 
 WIDTH, HEIGHT = 1000, 100
@@ -45,8 +43,10 @@ class Bar(NamedTuple):
     """Both in percent."""
 
 
-def render(report: Report) -> str:
+def render(report: Findings) -> str:
     """The whole HTML document."""
+    import jinja2  # slow to load, and few programs render a page
+
     source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(
@@ -73,7 +73,7 @@ def render(report: Report) -> str:
     )
 
 
-def inline(report: Report) -> str:
+def inline(report: Findings) -> str:
     """In a frame, so that the page and the notebook keep their own styles."""
     page = html.escape(render(report))
     return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:900px;border:0"></iframe>'
@@ -88,7 +88,7 @@ def _area(values: Sequence[int], top: float) -> str:
     return "".join((*path, f"V{HEIGHT}Z"))
 
 
-def _layers(report: Report) -> list[tuple[str, int]]:
+def _layers(report: Findings) -> list[tuple[str, int]]:
     """The costliest. Where there are many, repeated layers count as one."""
     members: dict[str, list[str]] = {}
     is_crowded = len(report.cycles_by_layer) > 2 * _SHOWN_LAYERS

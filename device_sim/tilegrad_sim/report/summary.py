@@ -11,7 +11,8 @@ from tilegrad_sim.lowering.memory import ALWAYS_LIVE, OVERHEADS, Allocation, Mem
 from tilegrad_sim.lowering.tasks import BACKWARD, FORWARD, UPDATE, Task
 from tilegrad_sim.pods.pipeline import UPDATE_SLOT
 from tilegrad_sim.report.advice import advise
-from tilegrad_sim.report.report import HeldTensor, IpuMemory, Operation, Report, Span
+from tilegrad_sim.report.findings import HeldTensor, IpuMemory, Operation, Span
+from tilegrad_sim.report.report import Report
 from tilegrad_sim.settings import Role
 from tilegrad_sim.simulator import Simulation
 

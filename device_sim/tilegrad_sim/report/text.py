@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from itertools import islice
 
-from tilegrad_sim.report.report import Report
+from tilegrad_sim.report.findings import Findings
 
 _LISTED = 5
 
@@ -24,13 +24,13 @@ def in_seconds(seconds: float) -> str:
     return f"{seconds / scale:.3g} {unit}" if seconds < 1000 else f"{seconds:,.0f} s"
 
 
-def verdict(report: Report) -> str:
+def verdict(report: Findings) -> str:
     """Whether it fits, and on what."""
     chips = f"{report.ipus} {report.target} IPU{'s' * (report.ipus > 1)}"
     return f"Fits on {chips}" if report.fits else f"Does not fit on {chips}"
 
 
-def reason(report: Report) -> str:
+def reason(report: Findings) -> str:
     """For the verdict: the fullest tile, unless it is only streaming memory that overflows."""
     if not report.fits and report.peak_tile_bytes <= report.tile_bytes:
         memory = max(report.memory, key=lambda ipu: ipu.streaming_bytes)
@@ -45,7 +45,7 @@ def reason(report: Report) -> str:
     )
 
 
-def describe(report: Report) -> str:
+def describe(report: Findings) -> str:
     """The summary that a report prints as."""
     speed = (
         f"Estimate for a call of {report.samples:,} samples: {report.cycles:,} cycles, "
@@ -61,7 +61,7 @@ def describe(report: Report) -> str:
     return "\n".join((*lines, *_memory(report), *_advice(report)))
 
 
-def explain_overflow(report: Report) -> str:
+def explain_overflow(report: Findings) -> str:
     """The message of `OutOfMemoryError`."""
     return "\n".join((f"Out of memory: {reason(report)}.", *_memory(report), *_advice(report)))
 
@@ -71,7 +71,7 @@ def _shares(cycles: Mapping[str, int]) -> str:
     return ", ".join(f"{k} {cycles[k] / sum(cycles.values()):.0%}" for k in largest[:_LISTED])
 
 
-def _memory(report: Report) -> Iterable[str]:
+def _memory(report: Findings) -> Iterable[str]:
     memory = report.fullest
     if len(report.memory) > 1:
         used = (f"{ipu.peak_tile_bytes / report.tile_bytes:.0%}" for ipu in report.memory)
@@ -90,7 +90,7 @@ def _memory(report: Report) -> Iterable[str]:
                 yield f"{'':13}at {x.source}"
 
 
-def _advice(report: Report) -> Iterable[str]:
+def _advice(report: Findings) -> Iterable[str]:
     if report.advice:
         yield "What would help"
         yield from (f"  - {line}" for line in report.advice)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-from tilegrad_sim.report.report import Report
+from tilegrad_sim.report.findings import Findings
 
 _TIMELINE, _TASKS = 0, 1
 _SHOWN_REPEATS = 16
 _ORDER = ("sync", "exchange", "compute", "links", "host")
 
 
-def trace_of(report: Report) -> dict[str, Any]:
+def trace_of(report: Findings) -> dict[str, Any]:
     """One process shows the pipeline, and another each IPU's tasks with their phases."""
     microseconds = 1e6 * report.seconds / max(report.cycles, 1)
     events: list[dict[str, Any]] = []
