@@ -17,6 +17,18 @@ from tilegrad.eager.nn.functional._spatial import margins
 from tilegrad_compiler.errors import InvalidValueError
 from tilegrad_compiler.functions.convolution import Sizes, per_axis
 
+__all__ = [
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "Embedding",
+    "Linear",
+    "PReLU",
+]
+
 
 class Weighted(Module):
     """A layer with a `weight` and a `bias`, either of which may be None."""

@@ -13,6 +13,18 @@ from tilegrad.eager.nn import init
 from tilegrad.eager.nn._linear import Weighted
 from tilegrad_compiler.errors import InvalidValueError
 
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "LayerNorm",
+    "RMSNorm",
+]
+
 
 class _Norm(Weighted):
     def reset_parameters(self) -> None:

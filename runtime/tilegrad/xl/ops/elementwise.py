@@ -14,6 +14,38 @@ from tilegrad_compiler.core.values import Value, op
 from tilegrad_compiler.functions import activations
 from tilegrad_compiler.functions.registry import FUNCTIONS
 
+__all__ = [
+    "abs",
+    "add",
+    "add_",
+    "cast",
+    "ceil",
+    "cos",
+    "detach",
+    "div",
+    "equal",
+    "exp",
+    "floor",
+    "gelu",
+    "greater",
+    "log",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "maximum",
+    "mul",
+    "negate",
+    "pow",
+    "relu",
+    "sign",
+    "sin",
+    "sqrt",
+    "sub",
+    "swish",
+    "tanh",
+    "where",
+]
+
 
 class _Unary(Protocol):
     def __call__(self, t: Tensor) -> Tensor: ...

@@ -6,8 +6,37 @@ from typing import Any
 
 from tilegrad.eager._core.dispatch import aten, in_place
 from tilegrad.eager._core.tensor import Tensor
+from tilegrad.eager._ops.pointwise import sigmoid, tanh
 from tilegrad_compiler.errors import InvalidValueError
 from tilegrad_compiler.operators.table import require
+
+__all__ = [
+    "celu",
+    "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
+    "elu",
+    "gelu",
+    "glu",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "leaky_relu",
+    "log_softmax",
+    "logsigmoid",
+    "mish",
+    "prelu",
+    "relu",
+    "relu6",
+    "selu",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "tanh",
+    "threshold",
+]
 
 
 def _apply(name: str, x: Tensor, inplace: bool, *args: Any) -> Tensor:
@@ -65,19 +94,9 @@ def mish(input: Tensor, inplace: bool = False) -> Tensor:
     return _apply("mish", input, inplace)
 
 
-def sigmoid(input: Tensor) -> Tensor:
-    """`1 / (1 + exp(-input))`."""
-    return aten("sigmoid", input)
-
-
 def logsigmoid(input: Tensor) -> Tensor:
     """The logarithm of `sigmoid`, without overflow."""
     return aten("log_sigmoid_forward", input)
-
-
-def tanh(input: Tensor) -> Tensor:
-    """The hyperbolic tangent."""
-    return aten("tanh", input)
 
 
 def hardtanh(

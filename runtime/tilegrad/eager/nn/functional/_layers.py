@@ -14,6 +14,20 @@ from tilegrad_compiler.core.dtypes import INTEGERS
 from tilegrad_compiler.errors import Error, InvalidValueError, OutOfRangeError, UnsupportedError
 from tilegrad_compiler.operators.table import require
 
+__all__ = [
+    "batch_norm",
+    "cosine_similarity",
+    "embedding",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "linear",
+    "normalize",
+    "one_hot",
+    "rms_norm",
+    "scaled_dot_product_attention",
+]
+
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`."""

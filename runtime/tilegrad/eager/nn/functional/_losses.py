@@ -12,6 +12,18 @@ from tilegrad_compiler.errors import Error, InvalidValueError
 from tilegrad_compiler.operators.table import require
 from tilegrad_compiler.training.loss import note_loss
 
+__all__ = [
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "cross_entropy",
+    "huber_loss",
+    "kl_div",
+    "l1_loss",
+    "mse_loss",
+    "nll_loss",
+    "smooth_l1_loss",
+]
+
 _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 
 

@@ -13,6 +13,27 @@ from tilegrad_compiler.functions import pooling
 from tilegrad_compiler.functions.convolution import Sizes, per_axis
 from tilegrad_compiler.operators.table import require
 
+__all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool2d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "interpolate",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "pad",
+]
+
 
 def _convolve(rank: int, x: Tensor, weight: Tensor, *args: Any) -> Tensor:
     require(weight.ndim == rank + 2, f"Expected a {rank + 2}-D weight, but got {weight.shape}.")
