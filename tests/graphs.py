@@ -10,9 +10,6 @@ from tilegrad_compiler.graph.builder import GraphBuilder
 from tilegrad_compiler.graph.checks import verify_graph
 from tilegrad_compiler.training.program import Program
 
-BACK_END_STAGES = ("use_native_kernels", "fuse_elementwise", "write_state_in_place", "lower_loops")
-"""After these a graph has nodes that the operator table lacks."""
-
 
 class Verifier:
     """An observer that verifies the graph after every pass that has changed it."""
@@ -20,7 +17,7 @@ class Verifier:
     verified = None
 
     def __call__(self, stage, graph):
-        if stage not in BACK_END_STAGES and (outline := _outline(graph)) != self.verified:
+        if (outline := _outline(graph)) != self.verified:
             verify_graph(graph)
             self.verified = outline
 

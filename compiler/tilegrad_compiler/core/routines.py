@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import count
+from typing import NamedTuple
 
+from tilegrad_compiler.core.dataflow import makers_in_order
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.shapes import Symbol
 from tilegrad_compiler.core.values import (
@@ -65,12 +69,38 @@ class Routine:
 
     @cached_property
     def _structure(self) -> Hashable:
-        values = (*self.inputs, *(y for step in self.steps for y in step.outputs))
-        number = {value: i for i, value in enumerate((None, *values))}.get
-        steps = tuple(
-            (s.operator, *map(number, s.inputs), *sorted(s.attributes.items())) for s in self.steps
+        return describe(self.inputs, self.steps, self.outputs).structure
+
+
+class Description(NamedTuple):
+    structure: Hashable
+    """Equal, and equal in `repr`, for steps that differ only in origins and constants' elements."""
+    constants: list[Array]
+    """One for each use, in order, so that it makes no difference which are one object."""
+
+
+def describe(
+    inputs: Sequence[Value], steps: Iterable[Step], outputs: Iterable[Value]
+) -> Description:
+    """A routine has no constants of its own: they are operands of the step that holds it."""
+    numbers: dict[Value | None, int] = {x: i for i, x in enumerate((None, *inputs))}
+    constants: list[Array] = []
+
+    def name(x: Value | None) -> int | str:
+        if x in numbers or not isinstance(x, Array):
+            return numbers[x]
+        constants.append(x)
+        return repr(x)
+
+    rows, counter = [], count(len(inputs) + 1)
+    for step in steps:
+        attributes = (
+            (key, describe(x.inputs, x.steps, x.outputs).structure if isinstance(x, Routine) else x)
+            for key, x in sorted(step.attributes.items())
         )
-        return tuple(map(repr, self.inputs)), steps, tuple(map(number, self.outputs))
+        rows.append((step.operator.name, *map(name, step.inputs), *attributes))
+        numbers.update(zip(step.outputs, counter, strict=False))
+    return Description((*map(repr, inputs), tuple(rows), *map(name, outputs)), constants)
 
 
 def inner_steps(step: Step) -> Iterator[Step]:
@@ -90,6 +120,42 @@ def host_results(steps: Iterable[Step]) -> list[Value]:
     return [y for step in steps if calls_host(step) for y in step.outputs]
 
 
+class Evaluator:
+    """Computes the values that depend on constants alone, and remembers its answers."""
+
+    def __init__(
+        self, maker_of: Callable[[Value], Step | None], outer: Interpreter = NUMPY
+    ) -> None:
+        """`outer` is asked about the values that no step makes."""
+        self._maker_of, self._outer = maker_of, outer
+        self._varies: dict[Value | None, bool] = {None: False}
+        self._answers: dict[Value | None, Value | None] = {None: None}
+
+    def __call__(self, value: Value) -> NDArray | None:
+        if self._depends_on_the_run(value):
+            return None
+        found = ChainMap({}, self._answers)  # what lies on the way may be large, and is not kept
+        for step in makers_in_order([value], lambda x: None if x in found else self._maker_of(x)):
+            results = NUMPY.apply(step.operator, [found[x] for x in step.inputs], step.attributes)
+            found.update(zip(step.outputs, results, strict=True))
+        self._answers[value] = answer = found[value]
+        return None if answer is None else NUMPY.known(answer)
+
+    def _depends_on_the_run(self, value: Value) -> bool:
+        for step in makers_in_order([value], self._undecided_maker):
+            varies = calls_host(step) or any(self._varies[x] for x in step.inputs)
+            self._varies.update(dict.fromkeys(step.outputs, varies))
+        return self._varies[value]
+
+    def _undecided_maker(self, x: Value) -> Step | None:
+        if x in self._varies:
+            return None
+        if (step := self._maker_of(x)) is None:
+            data = self._outer.known(x)
+            self._varies[x], self._answers[x] = data is None, None if data is None else Array(data)
+        return step
+
+
 class Tracer(Interpreter):
     """Collects steps instead of running them. `vary` gives the routine its own random state."""
 
@@ -97,6 +163,8 @@ class Tracer(Interpreter):
         self.outer, self._vary = current_interpreter(), vary
         self.default_float = self.outer.default_float
         self.steps: list[Step] = []
+        self._makers: dict[Value, Step] = {}
+        self._evaluate = Evaluator(self._makers.get, self.outer)
 
     @property
     def origin(self) -> Origin:
@@ -109,21 +177,11 @@ class Tracer(Interpreter):
     def apply(self, operator: Operator, inputs: Inputs, attributes: Attributes) -> Sequence[Value]:
         outputs = [Value(y.shape, y.dtype) for y in operator.output_types(inputs, attributes)]
         self.steps.append(Step(operator, inputs, attributes, outputs, self.origin))
+        self._makers.update(dict.fromkeys(outputs, self.steps[-1]))
         return outputs
 
     def known(self, value: Value) -> NDArray | None:
-        step = next((step for step in reversed(self.steps) if value in step.outputs), None)
-        if step is None:
-            return self.outer.known(value)
-        inputs: list[Value | None] = []
-        for x in step.inputs:
-            data = self.known(x) if x and step.operator.widens else None
-            if x and data is None:
-                return None
-            inputs.append(None if data is None else Array(data))
-        return NUMPY.known(
-            NUMPY.apply(step.operator, inputs, step.attributes)[step.outputs.index(value)]
-        )
+        return self._evaluate(value)
 
     def size_of(self, symbol: Symbol) -> Value:
         with interpreting(self.outer):

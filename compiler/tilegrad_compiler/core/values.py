@@ -158,7 +158,7 @@ class Operator:
 
     def output_types(self, inputs: Inputs, attributes: Attributes) -> Sequence[Value]:
         if self.infer is None:
-            with interpreting(_TypesOnly()):
+            with interpreting(TYPES_ONLY):
                 return self.expand(inputs, attributes)
         try:
             return _sequence(self.infer(*inputs, **attributes))
@@ -191,6 +191,8 @@ class Origin(NamedTuple):
     placement: Placement = Placement()
     hints: tuple[tuple[str, Any], ...] = ()
     """Advice for a back end, by name, such as `available_memory`."""
+    is_deliberate: bool = False
+    """The step repeats or copies on purpose, so no pass merges it or simplifies it away."""
 
     def __str__(self) -> str:
         return f"{self.source} (in {self.module})" if self.module else self.source
@@ -258,7 +260,7 @@ class _TypesOnly(Interpreter):
         return Value((), dtypes.INT64)
 
 
-NUMPY = Interpreter()
+NUMPY, TYPES_ONLY = Interpreter(), _TypesOnly()
 _current = Scoped(NUMPY)
 current_interpreter, interpreting = _current.get, _current.using
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from tilegrad_compiler.autodiff.walk import Hooks, backward
 from tilegrad_compiler.core.dtypes import INT64, NDArray
-from tilegrad_compiler.core.routines import Routine
+from tilegrad_compiler.core.routines import Evaluator, Routine
 from tilegrad_compiler.core.shapes import Symbol
 from tilegrad_compiler.core.values import (
     Array,
@@ -34,7 +34,7 @@ from tilegrad_compiler.graph.nodes import (
     GraphValue,
     attribute_of,
     domain_of,
-    evaluate,
+    producer,
     steps_of,
     value_of,
 )
@@ -56,6 +56,7 @@ class GraphBuilder(Interpreter):
         self.streams = 0
         self.reached: set[Value] = set()
         """What the steps that were differentiated take and give."""
+        self._evaluate = Evaluator(producer)
         self._names = {value.name for value in (*graph.inputs, *graph.outputs)}
         self._constants = {_content(value_of(c)): c for c in graph.initializers.values()}
 
@@ -98,7 +99,7 @@ class GraphBuilder(Interpreter):
             sources.insert(position, self.lift(self._integers(stored.pop(name))))
         encoded = [attribute_of(name, _encoded(x)) for name, x in stored.items() if x is not None]
         node = ir.Node(domain_of(operator), operator.name, sources, encoded, num_outputs=len(types))
-        node.meta.update(attributes=attributes, origin=self.origin)
+        node.meta.update(operator=operator, attributes=attributes, origin=self.origin)
         if self.cursor is None:
             self.graph.append(node)
         else:
@@ -107,7 +108,7 @@ class GraphBuilder(Interpreter):
         return [GraphValue(y, like) for y, like in zip(node.outputs, types, strict=True)]
 
     def known(self, value: Value) -> NDArray | None:
-        return evaluate(value)
+        return self._evaluate(value)
 
     def size_of(self, symbol: Symbol) -> Value:
         return reduce(mul, map(self._measure, symbol.names), constant(symbol.factor, INT64))

@@ -6,12 +6,14 @@ import onnx
 import onnx_ir as ir
 
 from tilegrad_compiler.errors import Error
-from tilegrad_compiler.graph.nodes import step_of, to_model
+from tilegrad_compiler.graph.nodes import inner_graphs, step_of, to_model
 
 
 def verify_graph(graph: ir.Graph) -> None:
     """Holds every node against its shape rule, and the whole against ONNX's own checker."""
-    for node in graph:
+    for node in graph.all_nodes():
+        if inner_graphs(node):
+            continue
         step = step_of(node)
         declared = list(map(repr, step.outputs))
         inferred = list(map(repr, step.operator.output_types(step.inputs, step.attributes)))

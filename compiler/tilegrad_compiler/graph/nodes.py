@@ -8,18 +8,14 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from tilegrad_compiler.core.dtypes import NDArray
-from tilegrad_compiler.core.routines import calls_host
 from tilegrad_compiler.core.shapes import Dim, Symbol
 from tilegrad_compiler.core.values import (
-    NUMPY,
     OPERATORS,
     Array,
     Operator,
     Origin,
     Step,
     Value,
-    interpreting,
 )
 from tilegrad_compiler.errors import Error, UnsupportedError
 
@@ -66,8 +62,9 @@ def origin_of(node: ir.Node) -> Origin:
 
 
 def step_of(node: ir.Node) -> Step:
-    operator = OPERATORS.get(node.op_type)
-    if operator is None or domain_of(operator) != node.domain:
+    """A builder's node knows its operator, which may be a row of a back end's own table."""
+    operator = node.meta.get("operator") or OPERATORS.get(node.op_type)
+    if operator is None or (domain_of(operator), operator.name) != (node.domain, node.op_type):
         raise UnsupportedError(f"{node.op_type} is not in the operator table.")
     if "attributes" not in node.meta:
         node.meta["attributes"] = _attributes(node, operator)
@@ -85,10 +82,10 @@ def steps_of(graph: ir.Graph) -> list[Step]:
     return [step_of(node) for node in graph]
 
 
-def producer(value: Value | None, name: str) -> Step | None:
-    """The step that makes `value`, if it applies the named operator."""
+def producer(value: Value | None, name: str | None = None) -> Step | None:
+    """The step that makes `value`. With a name, only if it applies that operator."""
     node = value.source.producer() if isinstance(value, GraphValue) else None
-    return step_of(node) if node is not None and node.op_type == name else None
+    return step_of(node) if node is not None and name in (None, node.op_type) else None
 
 
 def _attributes(node: ir.Node, operator: Operator) -> dict[str, Any]:
@@ -135,22 +132,15 @@ def ancestors(values: Sequence[ir.Value]) -> set[ir.Node]:
     return found
 
 
-def evaluate(value: Value) -> NDArray | None:
-    """The elements of a value that depends on constants alone."""
-    if not isinstance(value, GraphValue):
-        return value.data if isinstance(value, Array) else None
-    needed = ancestors([value.source])
-    known: dict[Value | None, Value | None] = {None: None}
-    with interpreting(NUMPY):
-        for node in value.source.graph or ():
-            if node in needed:
-                step = step_of(node)
-                if calls_host(step):
-                    return None
-                if not all(x in known or isinstance(x, Array) for x in step.inputs):
-                    return None
-                inputs = [known.get(x, x) for x in step.inputs]
-                results = NUMPY.apply(step.operator, inputs, step.attributes)
-                known.update(zip(step.outputs, results, strict=True))
-    result = known.get(value)
-    return result.data if isinstance(result, Array) else None
+def inner_graphs(node: ir.Node) -> list[ir.Graph]:
+    """Those of one of ONNX's own loops and branches, which are no steps."""
+    attributes = node.attributes.values() if node.op_type in ("Scan", "If") else ()
+    return [x.value for x in attributes if x.type == ir.AttributeType.GRAPH]
+
+
+def hand_over(old: Sequence[ir.Value], new: Sequence[ir.Value]) -> None:
+    """The new values take the places of the old ones, and the names of those that are outputs."""
+    for source, target in zip(old, new, strict=False):
+        if source.is_graph_output():
+            target.name = source.name
+        source.replace_all_uses_with(target, replace_graph_outputs=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tilegrad_compiler.core.values import Thunks, Value, op
+from tilegrad_compiler.core.values import Step, Thunks, Value, op
 from tilegrad_compiler.operators.table import composite, computed, gradient, no_gradient, same_type
 
 
@@ -53,4 +53,10 @@ def _after(x: Value, other: Value) -> Value:
     return op.Where(op.Equal(op.Shape(other, start=0, end=0).sum((0,), keepdims=False), 0), x, 0)
 
 
-MARKERS = frozenset({"StopGradient", "StraightThrough", "CustomGradient"})
+PASSING = frozenset({"Identity", "StopGradient", "StraightThrough", "CustomGradient"})
+"""They change no element, so they can go once the gradients are derived."""
+
+
+def passed_on(step: Step) -> list[Value]:
+    """What stands for the outputs of a step that is `PASSING`."""
+    return list(filter(None, step.inputs))[: len(step.outputs)]

@@ -6,20 +6,19 @@ from collections.abc import Hashable, Sequence
 
 import onnx_ir as ir
 
+from tilegrad_compiler.core.dataflow import live_steps
 from tilegrad_compiler.core.routines import calls_host
 from tilegrad_compiler.core.values import NUMPY, Array, Step, Value
-from tilegrad_compiler.graph.nodes import ancestors
-from tilegrad_compiler.operators.gradient_flow import MARKERS
-from tilegrad_compiler.passes.rewriting import Replacement, rewrite
+from tilegrad_compiler.graph.nodes import hand_over, inner_graphs
+from tilegrad_compiler.operators.gradient_flow import PASSING, passed_on
+from tilegrad_compiler.passes.rewriting import Replacement, can_be_named, is_holder, rewrite
 
 _FOLDED_GROWTH = 4096  # elements; more than that is cheaper to fill at run time than to store
 
 
 def remove_gradient_markers(graph: ir.Graph) -> None:
-    def unmark(step: Step) -> Replacement:
-        return step.operator.expand(step.inputs, step.attributes)
-
-    rewrite(graph, unmark, lambda node: node.op_type in MARKERS)
+    """The part of `simplify` that does not depend on shapes."""
+    rewrite(graph, passed_on, lambda node: node.op_type in PASSING)
 
 
 def fold_constants(graph: ir.Graph) -> None:
@@ -29,7 +28,8 @@ def fold_constants(graph: ir.Graph) -> None:
     def fold(step: Step) -> Replacement:
         limit = _FOLDED_GROWTH + sum(x.data.size for x in step.inputs if isinstance(x, Array))
         is_small = all(isinstance(y.size, int) and y.size <= limit for y in step.outputs)
-        if not is_small or calls_host(step):
+        is_computable = step.operator.kernel or step.operator.expansion  # a back end's is not
+        if not (is_small and is_computable) or calls_host(step):
             return None
         return NUMPY.apply(step.operator, step.inputs, step.attributes)
 
@@ -41,6 +41,8 @@ def merge_common_subexpressions(graph: ir.Graph) -> None:
     seen: dict[Hashable, Sequence[Value]] = {}
 
     def merge(step: Step) -> Replacement:
+        if step.origin.is_deliberate:
+            return None
         key = (step.operator, *step.inputs, *sorted(step.attributes.items()))
         first = seen.setdefault(key, step.outputs)
         return None if first is step.outputs else first
@@ -49,7 +51,8 @@ def merge_common_subexpressions(graph: ir.Graph) -> None:
 
 
 def remove_dead_code(graph: ir.Graph) -> None:
-    live = ancestors(graph.outputs)
+    inner = (node for outer in graph for body in inner_graphs(outer) for node in body.all_nodes())
+    live = set(live_steps(list(graph), [*graph.outputs, *(x for n in inner for x in n.inputs)]))
     graph.remove([node for node in graph if node not in live], safe=True)
     for name, value in list(graph.initializers.items()):
         if not value.uses():
@@ -57,12 +60,10 @@ def remove_dead_code(graph: ir.Graph) -> None:
 
 
 def name_outputs_directly(graph: ir.Graph) -> None:
-    """Drops the Identity before an output, which would cost a copy. No rewrite may follow."""
-    for position, output in enumerate(graph.outputs):
+    """Drops the Identity before an output, which would cost a copy."""
+    for output in list(graph.outputs):
         holder = output.producer()
-        assert holder is not None
-        source = holder.inputs[0]
-        if source is not None and source.producer() is not None and not source.is_graph_output():
-            graph.outputs[position] = source
+        source = holder.inputs[0] if holder and is_holder(holder) else None
+        if holder and source and can_be_named(source):
+            hand_over([output], [source])
             graph.remove(holder, safe=True)
-            source.name = output.name

@@ -12,7 +12,6 @@ from tilegrad_compiler.passes.cleanup import (
     merge_common_subexpressions,
     name_outputs_directly,
     remove_dead_code,
-    remove_gradient_markers,
 )
 from tilegrad_compiler.passes.simplification import simplify
 
@@ -28,7 +27,6 @@ def passes_for(has_kernel: legalization.HasKernel, *guards: Pass) -> Sequence[Pa
         legalization.legalize(graph, has_kernel)
 
     return (
-        remove_gradient_markers,
         remove_dead_code,
         *CLEAN_UP,
         legalize,

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from tilegrad_compiler.core.values import Step, Value, interpreting
+from tilegrad_compiler.core.values import Step, Value, interpreting, op
 from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.graph.nodes import step_of
+from tilegrad_compiler.graph.nodes import hand_over, step_of
 
 Replacement = Value | Sequence[Value] | None
 
@@ -25,7 +25,7 @@ def rewrite(
     builder = GraphBuilder(graph)
     with interpreting(builder):
         for node in graph:
-            if not concerns(node) or node.outputs[0].is_graph_output():  # a name's holder
+            if not concerns(node) or is_holder(node):
                 continue
             step = step_of(node)
             builder.cursor, builder.origin = node, step.origin
@@ -33,5 +33,17 @@ def rewrite(
             if replacement is not None:
                 values = [replacement] if isinstance(replacement, Value) else replacement
                 for old, new in zip(node.outputs, values, strict=True):
-                    old.replace_all_uses_with(builder.lift(new))
+                    if old.is_graph_output() and not can_be_named(builder.lift(new)):
+                        new = op.Identity(new)
+                    hand_over([old], [builder.lift(new)])
                 graph.remove(node, safe=True)
+
+
+def is_holder(node: ir.Node) -> bool:
+    """Whether it is there to hold an output's name."""
+    return node.op_type == "Identity" and node.outputs[0].is_graph_output()
+
+
+def can_be_named(value: ir.Value) -> bool:
+    """Inputs, constants and outputs have names of their own."""
+    return value.producer() is not None and not value.is_graph_output()

@@ -10,11 +10,14 @@ import onnx_ir as ir
 from tilegrad_compiler.core.shapes import Shape, broadcast
 from tilegrad_compiler.core.values import Array, Step, Value, op
 from tilegrad_compiler.graph.nodes import GraphValue, producer
-from tilegrad_compiler.passes.rewriting import rewrite
+from tilegrad_compiler.operators.gradient_flow import PASSING, passed_on
+from tilegrad_compiler.passes.rewriting import Replacement, rewrite
 
 
 def simplify(graph: ir.Graph) -> None:
-    def apply_rule(step: Step) -> Value | None:
+    def apply_rule(step: Step) -> Replacement:
+        if step.origin.is_deliberate:
+            return None
         return _RULES[step.operator.name](step, *step.inputs, **step.attributes)
 
     rewrite(graph, apply_rule, lambda node: node.op_type in _RULES)
@@ -23,6 +26,11 @@ def simplify(graph: ir.Graph) -> None:
 def _operand(step: Step) -> Value:
     assert step.inputs[0] is not None
     return step.inputs[0]
+
+
+def _only_for_this(x: Value, name: str) -> Step | None:
+    """The named step that makes `x`, if nothing else reads that."""
+    return producer(x, name) if isinstance(x, GraphValue) and len(x.source.uses()) == 1 else None
 
 
 def _is_all(x: Value, number: int) -> bool:
@@ -37,11 +45,7 @@ def _unchanged(step: Step, x: Value, **_: Any) -> Value | None:
 def _reshape(step: Step, x: Value, *, shape: Shape) -> Value | None:
     if inner := producer(x, "Reshape"):
         return _operand(inner).reshape(*shape)
-    if (
-        (total := producer(x, "ReduceSum"))
-        and isinstance(x, GraphValue)
-        and len(x.source.uses()) == 1
-    ):
+    if total := _only_for_this(x, "ReduceSum"):
         terms, axes = _operand(total), total.attributes["axes"]
         if shape == tuple(size for axis, size in enumerate(terms.shape) if axis not in axes):
             return terms.sum(axes, keepdims=False)
@@ -54,8 +58,7 @@ def _transpose(step: Step, x: Value, *, perm: tuple[int, ...]) -> Value | None:
     moved = [axis for axis in perm if x.shape[axis] != 1]
     if moved == sorted(moved):
         return x.reshape(*step.outputs[0].shape)
-    gemm = producer(x, "Gemm")
-    if gemm and len(gemm.inputs) == 2 and isinstance(x, GraphValue) and len(x.source.uses()) == 1:
+    if (gemm := _only_for_this(x, "Gemm")) and len(gemm.inputs) == 2:
         flags = {"transA": not gemm.attributes["transB"], "transB": not gemm.attributes["transA"]}
         return op.Gemm(*reversed(gemm.inputs), **flags)
     return None
@@ -105,11 +108,8 @@ def _add(step: Step, a: Value, b: Value) -> Value | None:
 
 def _concat(step: Step, *parts: Value, axis: int) -> Value | None:
     def pieces(x: Value) -> Sequence[Value | None]:
-        inner, is_only_use = (
-            producer(x, "Concat"),
-            isinstance(x, GraphValue) and len(x.source.uses()) == 1,
-        )
-        return inner.inputs if inner and is_only_use and inner.attributes["axis"] == axis else [x]
+        inner = _only_for_this(x, "Concat")
+        return inner.inputs if inner and inner.attributes["axis"] == axis else [x]
 
     flat = [piece for part in parts for piece in pieces(part)]
     if len(flat) > len(parts):
@@ -134,8 +134,8 @@ def _arithmetic(neutral: int, commutes: bool) -> Callable[..., Value | None]:
     return rule
 
 
-_RULES: dict[str, Callable[..., Value | None]] = {
-    "Identity": _unchanged,
+_RULES: dict[str, Callable[..., Replacement]] = {
+    **dict.fromkeys(PASSING, lambda step, *_, **__: passed_on(step)),
     "Cast": _unchanged,
     "Expand": _unchanged,
     "Slice": _unchanged,

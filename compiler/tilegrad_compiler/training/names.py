@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from tilegrad_compiler.core.values import Step, Value
-from tilegrad_compiler.operators.gradient_flow import MARKERS
+from tilegrad_compiler.operators.gradient_flow import PASSING
 
 GRADIENT, UPDATED = "Gradient___", "UpdatedVar___"
 
@@ -21,7 +21,7 @@ def named_values(
     names = {f"input/{i}" if i else "input": x for i, x in enumerate(arguments)} | dict(inputs)
     counts: Counter[str] = Counter()
     for step in forward:
-        if step.operator.name != "Identity" and step.operator.name not in MARKERS:
+        if step.operator.name not in PASSING:
             module = step.origin.module.replace(".", "/") * with_modules
             parts = dict(step.origin.hints).get("scope"), module, step.operator.name
             prefix = "/".join(filter(None, parts))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tilegrad_compiler.core.dataflow import live_steps, makers_in_order
 from tilegrad_compiler.core.routines import calls_host
 from tilegrad_compiler.core.values import OPERATORS, Array, Step, Value
-from tilegrad_compiler.training.tidying import live_steps
 
 
 def with_recomputation(
@@ -27,16 +27,12 @@ def with_recomputation(
         again.update(zip(step.outputs, outputs, strict=True))
         steps.append(Step(step.operator, inputs, step.attributes, outputs, origin))
 
-    def missing(step: Step) -> list[Value | None]:
-        return [x for x in step.inputs if x in makers and x not in again]
-
     for previous, step in zip([None, *backward], backward, strict=False):
-        waiting = missing(step)
-        while previous and waiting:
-            if more := missing(makers[waiting[-1]]):
-                waiting += more
-            elif (x := waiting.pop()) not in again:
-                repeat(makers[x], previous.outputs[0])
+        if previous:
+            for maker in makers_in_order(
+                step.inputs, lambda x: None if x in again else makers.get(x)
+            ):
+                repeat(maker, previous.outputs[0])
         steps.append(step._replace(inputs=[again.get(x, x) for x in step.inputs]))
     return live_steps(steps, needed)
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from tilegrad_compiler.core.values import Step, Value
-from tilegrad_compiler.operators.gradient_flow import MARKERS
+from tilegrad_compiler.operators.gradient_flow import PASSING, passed_on
 
 
 class Tidying:
@@ -20,18 +20,9 @@ class Tidying:
     def __call__(self, steps: Iterable[Step]) -> list[Step]:
         kept = []
         for step in steps:
-            inputs = [x and self.value(x) for x in step.inputs]
-            if step.operator.name == "Identity" or step.operator.name in MARKERS:
-                self._replacements.update(zip(step.outputs, filter(None, inputs), strict=False))
+            step = step._replace(inputs=[x and self.value(x) for x in step.inputs])
+            if step.operator.name in PASSING:
+                self._replacements.update(zip(step.outputs, passed_on(step), strict=True))
             else:
-                kept.append(step._replace(inputs=inputs))
+                kept.append(step)
         return kept
-
-
-def live_steps(steps: Sequence[Step], needed: Iterable[Value]) -> list[Step]:
-    wanted, kept = set[Value | None](needed), []
-    for step in reversed(steps):
-        if not wanted.isdisjoint(step.outputs):
-            wanted.update(step.inputs)
-            kept.append(step)
-    return kept[::-1]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from itertools import compress
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from tilegrad_compiler.core.dataflow import live_steps
 from tilegrad_compiler.core.routines import Routine
 from tilegrad_compiler.core.values import (
     Array,
@@ -46,7 +47,9 @@ def flatten(graph: ir.Graph, arguments: Collection[str]) -> FlatStep:
     state = {x: name for x, name in inputs.items() if name not in arguments}
     successors = {x: named.pop(name + NEXT) for x, name in state.items() if name + NEXT in named}
     given = {x: name for x, name in inputs.items() if name in arguments}
-    return FlatStep(needed(flattener.steps, outputs), given, state, [*named.values()], successors)
+    return FlatStep(
+        live_steps(flattener.steps, outputs), given, state, [*named.values()], successors
+    )
 
 
 def one_turn(body: Routine, wanted: Sequence[bool]) -> FlatStep:
@@ -54,7 +57,7 @@ def one_turn(body: Routine, wanted: Sequence[bool]) -> FlatStep:
     flattener = Flattener()
     results = flattener.replay(body.steps, list(compress(body.outputs, wanted)))
     state = dict.fromkeys(body.inputs, "operand")
-    return FlatStep(needed(flattener.steps, results), {}, state, results, {})
+    return FlatStep(live_steps(flattener.steps, results), {}, state, results, {})
 
 
 class Flattener(Interpreter):
@@ -122,14 +125,3 @@ def _unchanged(name: str, inputs: Inputs, y: Value) -> Value | None:
             if is_one and x and x.shape == y.shape:
                 return x
     return None
-
-
-def needed(steps: Sequence[Step], outputs: Iterable[Value]) -> list[Step]:
-    """The steps on which the outputs depend."""
-    wanted: set[Value | None] = set(outputs)
-    kept = []
-    for step in reversed(steps):
-        if not wanted.isdisjoint(step.outputs):
-            wanted.update(step.inputs)
-            kept.append(step)
-    return kept[::-1]

@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 
+from tilegrad_compiler.core.dataflow import live_steps
 from tilegrad_compiler.core.dtypes import FLOAT16, FLOAT32
 from tilegrad_compiler.core.shapes import fixed
 from tilegrad_compiler.core.values import OPERATORS, Array, Inputs, Step, Value, interpreting, op
 from tilegrad_sim.costs import tiles
 from tilegrad_sim.costs.classes import APPROXIMATE_GELU, RATES, CostClass, cost_class
 from tilegrad_sim.costs.kernel import Kernel
-from tilegrad_sim.lowering.flattening import Flattener, needed
+from tilegrad_sim.lowering.flattening import Flattener
 from tilegrad_sim.lowering.storage import Widths
 from tilegrad_sim.targets.target import Target
 
@@ -114,8 +115,8 @@ class Costs:
                 results = step.operator.expand(inputs, step.attributes)
             else:
                 results = [_softmax(*filter(None, inputs), **step.attributes)]
-        saved = {s.outputs[0] for s in needed(flattener.steps, kept)}
-        steps = [s for s in needed(flattener.steps, results) if s.outputs[0] not in saved]
+        saved = {s.outputs[0] for s in live_steps(flattener.steps, kept)}
+        steps = [s for s in live_steps(flattener.steps, results) if s.outputs[0] not in saved]
         return [s for s in steps if any(count(x) > 1 for x in operands(s))]
 
     def _reduction(self, step: Step) -> Kernel:

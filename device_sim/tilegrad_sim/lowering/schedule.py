@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
+from tilegrad_compiler.core.dataflow import makers_in_order
 from tilegrad_sim.costs import tiles
 from tilegrad_sim.costs.classes import RATES
 from tilegrad_sim.lowering.tasks import (
@@ -89,9 +91,9 @@ def recompute(tasks: Sequence[Task], stages: Collection[int]) -> list[Task]:
     again: dict[tuple[Tensor, int], Tensor] = {}
     result: list[Task] = []
 
-    def missing(task: Task, stage: int) -> list[Tensor]:
-        made_here = (x for x in task.reads if x in forgotten and forgotten[x].place.stage == stage)
-        return [x for x in made_here if (x, stage) not in again]
+    def to_repeat(stage: int, x: Tensor) -> Task | None:
+        maker = forgotten.get(x)
+        return maker if maker and maker.place.stage == stage and (x, stage) not in again else None
 
     def reading_copies(task: Task, stage: int) -> tuple[Tensor, ...]:
         return tuple(again.get((x, stage), x) for x in task.reads)
@@ -99,15 +101,11 @@ def recompute(tasks: Sequence[Task], stages: Collection[int]) -> list[Task]:
     for task in tasks:
         if task.phase == BACKWARD:
             stage = task.place.stage
-            waiting = missing(task, stage)
-            while waiting:
-                if more := missing(maker := forgotten[waiting[-1]], stage):
-                    waiting += more
-                elif (waiting.pop(), stage) not in again:
-                    copies = tuple(y.copy(y.role) for y in maker.writes)
-                    reads = reading_copies(maker, stage)
-                    result.append(replace(maker, reads=reads, writes=copies, phase=RECOMPUTE))
-                    again.update(zip(((y, stage) for y in maker.writes), copies, strict=True))
+            for maker in makers_in_order(task.reads, partial(to_repeat, stage), lambda t: t.reads):
+                copies = tuple(y.copy(y.role) for y in maker.writes)
+                reads = reading_copies(maker, stage)
+                result.append(replace(maker, reads=reads, writes=copies, phase=RECOMPUTE))
+                again.update(zip(((y, stage) for y in maker.writes), copies, strict=True))
             task = replace(task, reads=reading_copies(task, stage))
         result.append(task)
     return result

@@ -12,6 +12,7 @@ from tilegrad_compiler.core.dtypes import INT32, INT64, NDArray
 from tilegrad_compiler.errors import UnsupportedError
 from tilegrad_compiler.graph.builder import RANDOM_STATE
 from tilegrad_compiler.graph.nodes import origin_of
+from tilegrad_compiler.passes.cleanup import remove_dead_code
 
 NARROW = frozenset({"OpenVINOExecutionProvider"})
 
@@ -56,12 +57,5 @@ def split_off_random_numbers(graph: ir.Graph, provider: str) -> ir.Graph | None:
             graph.outputs.remove(x)
         graph.inputs.append(given := ir.Value(name=x.name, type=x.type, shape=x.shape))
         x.replace_all_uses_with(given)
-    _keep_only_what_is_used(graph, moved)
+    remove_dead_code(graph)
     return draws
-
-
-def _keep_only_what_is_used(graph: ir.Graph, moved: set[ir.Node]) -> None:
-    graph.remove(moved, safe=True)
-    for node in reversed(graph):  # unlike `remove_dead_code`, this sees the uses in subgraphs
-        if not any(y.uses() or y.is_graph_output() for y in node.outputs):
-            graph.remove(node, safe=True)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import hashlib
 import sys
-from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -18,18 +17,13 @@ import onnxruntime
 
 from tilegrad.backends.image import Image
 from tilegrad.logs import logger
-from tilegrad_compiler.core.routines import Routine
-from tilegrad_compiler.core.values import Array, Step, Value
+from tilegrad_compiler.core.routines import calls_host, describe, inner_steps
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.files import read_whole, write_whole
 from tilegrad_compiler.graph.nodes import steps_of, value_of
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
 _MOST_BYTES = 2**31  # protobuf stops there
-
-
-class _CallsHost(Exception):
-    """A Python function cannot be stored."""
 
 
 @cache
@@ -42,39 +36,19 @@ def _version() -> str:
     return digest.hexdigest()
 
 
-def _described(
-    inputs: Iterable[Value], steps: Sequence[Step], outputs: Iterable[Value]
-) -> Iterator[object]:
-    numbers: dict[Value | None, int] = {x: i for i, x in enumerate((None, *inputs))}
-    yield list(numbers)
-    for step in steps:
-        if step.operator.name == "HostCall":
-            raise _CallsHost
-        yield step.operator.name, tuple(step.origin)
-        for x in step.inputs:
-            yield numbers[x] if x in numbers else (x, hashlib.sha256(_bytes_of(x)).digest())
-        for name, attribute in sorted(step.attributes.items()):
-            yield name, attribute
-            if isinstance(attribute, Routine):
-                yield from _described(attribute.inputs, attribute.steps, attribute.outputs)
-        for y in step.outputs:
-            numbers[y] = len(numbers)
-    yield [numbers[y] for y in outputs]
-
-
-def _bytes_of(constant: Value | None) -> bytes:
-    assert isinstance(constant, Array)
-    return constant.data.tobytes()
-
-
 def key_of(graph: ir.Graph, *settings: object) -> str | None:
-    """None for a graph that calls the host."""
-    names = [x.name for x in (*graph.inputs, *graph.outputs)]
-    parts = _described(map(value_of, graph.inputs), steps_of(graph), map(value_of, graph.outputs))
-    try:
-        return hashlib.sha256(repr([_version(), settings, names, *parts]).encode()).hexdigest()
-    except _CallsHost:
+    """None for a graph that calls the host, since a Python function cannot be stored."""
+    steps, names = steps_of(graph), [x.name for x in (*graph.inputs, *graph.outputs)]
+    if any(map(calls_host, steps)):
         return None
+    structure, constants = describe(
+        [value_of(x) for x in graph.inputs], steps, map(value_of, graph.outputs)
+    )
+    origins = [tuple(inner.origin) for step in steps for inner in (step, *inner_steps(step))]
+    digest = hashlib.sha256(repr([_version(), settings, names, structure, origins]).encode())
+    for constant in constants:
+        digest.update(constant.data.tobytes())
+    return digest.hexdigest()
 
 
 def _seal(key: str, payload: bytes | memoryview) -> bytes:

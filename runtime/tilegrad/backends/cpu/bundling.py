@@ -11,9 +11,8 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from tilegrad.backends.cpu.native import hand_over
 from tilegrad_compiler.core.shapes import fixed
-from tilegrad_compiler.graph.nodes import DOMAIN, attribute_of, value_of
+from tilegrad_compiler.graph.nodes import DOMAIN, attribute_of, hand_over, value_of
 
 _LINE, _LARGE = 64, 2**18  # bytes
 

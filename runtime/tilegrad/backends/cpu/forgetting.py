@@ -5,36 +5,47 @@ That halves what a convolutional network keeps: each norm's input stays, and its
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from tilegrad.backends.cpu.native import SMALL
+from tilegrad_compiler.core.dataflow import makers_in_order
 from tilegrad_compiler.core.shapes import fixed
-from tilegrad_compiler.graph.nodes import GraphValue, origin_of, value_of
+from tilegrad_compiler.core.values import Step, Value, current_interpreter
+from tilegrad_compiler.graph.nodes import origin_of, step_of, value_of
+from tilegrad_compiler.passes.rewriting import Replacement, rewrite
 
 _CHEAP = frozenset({"Normalization", "Relu", "Add"})
 _WORTHWHILE = 2**21  # elements in all; below that, time matters more
 
 
 def forget_cheap_values(graph: ir.Graph) -> None:
-    """The repeated nodes equal the first ones, so no pass that merges nodes may follow."""
-    order = {node: i for i, node in enumerate(graph)}
-    backward = [node for node in graph if origin_of(node).phase == "backward"]
-    needed = {x for node in backward for x in node.inputs if x}
-    makers = _makers(graph, needed)
-    if sum(map(_size, makers.keys() & needed)) < _WORTHWHILE:
+    needed = {x for node in filter(_is_backward, graph) for x in node.inputs if x}
+    nodes = _makers(graph, needed)
+    if sum(map(_size, nodes.keys() & needed)) < _WORTHWHILE:
         return
-    again: dict[ir.Value | None, ir.Value] = {}
-    for reader in backward:
-        missing, waiting = set[ir.Node](), list(reader.inputs)
-        while waiting:
-            if (x := waiting.pop()) in makers and x not in again and makers[x] not in missing:
-                missing.add(makers[x])
-                waiting += makers[x].inputs
-        for node in sorted(missing, key=order.__getitem__):
-            graph.insert_before(reader, twin := _repeated(node, again))
-            again[node.outputs[0]] = twin.outputs[0]
-        for position, x in enumerate(reader.inputs):
-            reader.replace_input_with(position, again.get(x, x))
+    makers = {value_of(y): step_of(node) for y, node in nodes.items()}
+    again: dict[Value | None, Value] = {}
+
+    def on_repeats(step: Step) -> Sequence[Value]:
+        inputs = [again.get(x, x) for x in step.inputs]
+        return current_interpreter().apply(step.operator, inputs, step.attributes)
+
+    def read_repeats(reader: Step) -> Replacement:
+        if makers.keys().isdisjoint(reader.inputs):
+            return None
+        for step in makers_in_order(reader.inputs, lambda x: None if x in again else makers.get(x)):
+            origin = step.origin._replace(phase="recomputation", is_deliberate=True)
+            with current_interpreter().attributing(origin):
+                again[step.outputs[0]] = on_repeats(step)[0]
+        return on_repeats(reader)
+
+    rewrite(graph, read_repeats, _is_backward)
+
+
+def _is_backward(node: ir.Node) -> bool:
+    return origin_of(node).phase == "backward"
 
 
 def _size(x: ir.Value) -> int:
@@ -54,12 +65,3 @@ def _makers(graph: ir.Graph, needed: set[ir.Value]) -> dict[ir.Value, ir.Node]:
         if is_dropped and all(map(is_at_hand, node.inputs)):
             makers[y] = node
     return makers
-
-
-def _repeated(node: ir.Node, again: dict[ir.Value | None, ir.Value]) -> ir.Node:
-    inputs, attributes = [again.get(x, x) for x in node.inputs], node.attributes.values()
-    twin = ir.Node(node.domain, node.op_type, inputs, attributes, num_outputs=len(node.outputs))
-    twin.meta.update(node.meta, origin=origin_of(node)._replace(phase="recomputation"))
-    for new, old in zip(twin.outputs, node.outputs, strict=True):
-        GraphValue(new, value_of(old))
-    return twin

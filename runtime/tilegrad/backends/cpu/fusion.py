@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from itertools import cycle, islice
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from tilegrad.backends.cpu.native import SMALL, hand_over, native_node
+from tilegrad.backends.cpu.native import NATIVE, SMALL, kernel
 from tilegrad_compiler.core.dtypes import BOOL, FLOAT32
 from tilegrad_compiler.core.shapes import Shape, fixed_shape
-from tilegrad_compiler.core.values import Step
-from tilegrad_compiler.graph.nodes import origin_of, step_of, value_of
+from tilegrad_compiler.core.values import Step, Value
+from tilegrad_compiler.graph.builder import GraphBuilder
+from tilegrad_compiler.graph.nodes import hand_over, step_of, value_of
 
+_LOGIC = ("Less", "LessOrEqual", "Equal", "Not", "And", "Or")  # these give booleans
 INSTRUCTIONS = (
-    *("Less", "LessOrEqual", "Equal", "Not", "And", "Or", "Where", "Cast"),
+    *(*_LOGIC, "Where", "Cast"),
     *("Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Relu", "ReluGrad", "Sigmoid", "Tanh"),
     *("Gelu", "GeluGrad", "Gelu tanh", "GeluGrad tanh"),
 )
@@ -21,6 +26,29 @@ _COPIES = ("Reshape", "Expand")  # as a Cast that changes nothing
 _BOOLEAN_OPERANDS = {"Not": 1, "And": 2, "Or": 2, "Where": 1, "Cast": 1}  # these come first
 _LONGEST = 24  # instructions, so that a chain's blocks fit in the cache
 _SHORTEST_RUN = 8  # of a broadcast operand; shorter ones are filled in too slowly
+
+
+class _Instruction(NamedTuple):
+    """As fused.cpp reads it. Values are numbered: the operands, then each instruction's result."""
+
+    code: int
+    first: int
+    second: int
+    third: int
+    output: int
+    """Which of the kernel's outputs the result is, or -1."""
+
+
+def _fused_types(*_: Value, shape: Shape, program: Sequence[int], **__: Any) -> list[Value]:
+    width = len(_Instruction._fields)
+    instructions = (_Instruction(*program[i : i + width]) for i in range(0, len(program), width))
+    types = (
+        BOOL if INSTRUCTIONS[x.code] in _LOGIC else FLOAT32 for x in instructions if x.output >= 0
+    )
+    return [Value(shape[1:], dtype) for dtype in types]
+
+
+_FUSED = kernel("Fused", _fused_types)
 
 
 def _inner(operand: Shape, result: Shape) -> int | None:
@@ -72,15 +100,19 @@ def fuse_elementwise(graph: ir.Graph) -> None:
                     close(chain)
         if joined:
             chains[node] = joined
+    builder = GraphBuilder(graph)
     for chain in [*finished, *{id(chain): chain for chain in chains.values()}.values()]:
-        _fuse(graph, sorted(chain, key=order.__getitem__))
+        _fuse(builder, sorted(chain, key=order.__getitem__))
 
 
 def _finish_in_norms(graph: ir.Graph) -> None:
     """A norm's kernel takes over the addition and the Relu that alone read its result."""
     order = {node: i for i, node in enumerate(graph)}
     for norm in [node for node in graph if node.op_type == "Normalization"]:
-        y = norm.outputs[0]
+        step, y = step_of(norm), norm.outputs[0]
+        is_native = step.operator is NATIVE["Normalization"].kernel
+        if not is_native or len(step.inputs) > 3 or step.attributes["rectifies"]:
+            continue
         if addition := _only_reader(y, "Add"):
             (other,) = set(filter(None, addition.inputs)) - {y}
             maker = other.producer()
@@ -91,6 +123,7 @@ def _finish_in_norms(graph: ir.Graph) -> None:
                 graph.remove(addition, safe=True)
         if rectifier := _only_reader(y, "Relu"):
             norm.attributes.add(ir.AttrInt64("rectifies", 1))
+            norm.meta["attributes"] = {**step.attributes, "rectifies": 1}
             hand_over(rectifier.outputs, [y])
             graph.remove(rectifier, safe=True)
 
@@ -101,24 +134,26 @@ def _only_reader(y: ir.Value, name: str) -> ir.Node | None:
     return readers[0] if is_alone and readers[0].op_type == name else None
 
 
-def _fuse(graph: ir.Graph, chain: list[ir.Node]) -> None:
-    made = [node.outputs[0] for node in chain]
-    reads = {node: node.inputs[: 1 if node.op_type in _COPIES else None] for node in chain}
-    operands = list(dict.fromkeys(x for xs in reads.values() for x in xs if x and x not in made))
+def _fuse(builder: GraphBuilder, chain: list[ir.Node]) -> None:
+    steps, made = list(map(step_of, chain)), [node.outputs[0] for node in chain]
     results = [y for y in made if y.is_graph_output() or not set(y.consumers()) <= set(chain)]
-    numbers: dict[ir.Value | None, int] = {x: i for i, x in enumerate((*operands, *made))}
-    program = []
-    for node, y in zip(chain, made, strict=True):
-        name = "Cast" if node.op_type in _COPIES else node.op_type
-        name += " tanh" * (node.meta["attributes"].get("approximate") == "tanh")
-        program += [INSTRUCTIONS.index(name), *(numbers[x] for x in (*reads[node],) * 3)][:4]
-        program.append(results.index(y) if y in results else -1)
-    shape = value_of(made[0]).shape
-    inners = [_inner(value_of(x).shape, shape) for x in operands]
-    attributes = {"shape": (0, *shape), "inners": inners, "program": program}
-    fused = native_node(
-        "Fused", operands, attributes, list(map(value_of, results)), origin_of(chain[0])
-    )
-    graph.insert_after(chain[-1], fused)
-    hand_over(results, fused.outputs)
-    graph.remove(chain, safe=True)
+    inner = list(map(value_of, made))
+    operands = list(dict.fromkeys(x for step in steps for x in step.inputs if x and x not in inner))
+    numbers: dict[Value | None, int] = {x: i for i, x in enumerate((*operands, *inner))}
+    program: list[int] = []
+    for step, y in zip(steps, made, strict=True):
+        first, second, third = islice(cycle(numbers[x] for x in step.inputs), 3)  # spares go unread
+        output = results.index(y) if y in results else -1
+        program += _Instruction(_code(step), first, second, third, output)
+    shape = inner[0].shape
+    inners = tuple(_inner(x.shape, shape) for x in operands)
+    attributes = {"shape": (0, *shape), "inners": inners, "program": tuple(program)}
+    builder.cursor, builder.origin = chain[-1], steps[0].origin
+    hand_over(results, list(map(builder.lift, builder.apply(_FUSED, operands, attributes))))
+    builder.graph.remove(chain, safe=True)
+
+
+def _code(step: Step) -> int:
+    name = "Cast" if step.operator.name in _COPIES else step.operator.name
+    is_approximate = step.attributes.get("approximate") == "tanh"
+    return INSTRUCTIONS.index(f"{name} tanh" if is_approximate else name)

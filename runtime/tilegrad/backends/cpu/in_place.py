@@ -6,14 +6,15 @@ and a step that fails has changed nothing.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 
+from tilegrad.backends.cpu.native import kernel
 from tilegrad_compiler.core.dtypes import FLOAT32
-from tilegrad_compiler.core.values import Origin, Value, interpreting, op
+from tilegrad_compiler.core.values import Array, Origin, Value, interpreting, op
 from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.graph.nodes import DOMAIN, GraphValue, origin_of, value_of
+from tilegrad_compiler.graph.nodes import producer, step_of, value_of
 from tilegrad_compiler.operators.updates import UPDATES
 from tilegrad_compiler.passes.cleanup import remove_dead_code
 from tilegrad_compiler.training.program import NEXT
@@ -22,54 +23,52 @@ DONE = "state.written"
 _SHARES_STORAGE = frozenset({"Identity", "Reshape"})  # in onnxruntime, with its optimizers off
 
 
+def _token(*_: Value, **__: Any) -> Value:
+    """What these kernels give is only there to be waited for."""
+    return Value((), FLOAT32)
+
+
+HANDLE_SIGNALS = kernel("HandleSignals", _token)
+_BARRIER, _ASSIGN = kernel("Barrier", _token), kernel("Assign", _token)
+_IN_PLACE = {name: kernel(f"{name}InPlace", _token) for name in UPDATES}
+
+
 def write_state_in_place(graph: ir.Graph) -> None:
-    state = {f"{x.name}{NEXT}": x for x in graph.inputs}
+    state = {f"{x.name}{NEXT}": value_of(x) for x in graph.inputs}
     results = [y for y in graph.outputs if y.name not in state]
-    updates = [node for node in graph if node.op_type in UPDATES]
-    assignments = {
-        state[y.name]: _unshared(graph, y)
-        for y in graph.outputs
-        if y.name in state and getattr(y.producer(), "op_type", None) not in UPDATES
-    }
-    gradients = [_unshared(graph, node.inputs[1]) for node in updates]
+    updates = [step_of(node) for node in graph if node.op_type in UPDATES]
+    builder = GraphBuilder(graph)
+    builder.origin = Origin(phase="update", is_deliberate=True)
+    with interpreting(builder):
+        assignments = {
+            state[y.name]: _unshared(value_of(y))
+            for y in graph.outputs
+            if y.name in state and getattr(y.producer(), "op_type", None) not in UPDATES
+        }
+        gradients = [_unshared(step.inputs[1]) for step in updates]
     if not (updates or assignments):
         return
-    ready = _append(graph, "Barrier", [*results, *gradients, *assignments.values()])
-    written = []
-    for node, gradient in zip(updates, gradients, strict=True):
-        operands = [ready, node.inputs[0], gradient, *node.inputs[2:]]
-        name, attributes = f"{node.op_type}InPlace", list(node.attributes.values())
-        written.append(_append(graph, name, operands, attributes, like=node))
+    awaited = [*map(value_of, results), *gradients, *assignments.values()]
+    (ready,), written = builder.apply(_BARRIER, awaited, {}), list[Value]()
+    for step, gradient in zip(updates, gradients, strict=True):
+        operands = [ready, step.inputs[0], gradient, *step.inputs[2:]]
+        with builder.attributing(step.origin):
+            written += builder.apply(_IN_PLACE[step.operator.name], operands, step.attributes)
     for old, new in assignments.items():
-        width = ir.AttrInt64("width", value_of(old).dtype.itemsize)
-        written.append(_append(graph, "Assign", [ready, old, new], [width]))
-    done = _append(graph, "Barrier", written)
+        written += builder.apply(_ASSIGN, [ready, old, new], {"width": old.dtype.itemsize})
+    done = builder.lift(*builder.apply(_BARRIER, written, {}))
     done.name = DONE
     graph.outputs.clear()
     graph.outputs.extend([*results, done])
     remove_dead_code(graph)
 
 
-def _unshared(graph: ir.Graph, value: ir.Value | None) -> ir.Value:
+def _unshared(x: Value | None) -> Value:
     """Copies a value that may be stored state under another name, which a write could change."""
-    assert value is not None
-    root = value
-    while (node := root.producer()) is not None and node.op_type in _SHARES_STORAGE:
-        root = node.inputs[0] or root
-    if not root.is_graph_input():
-        return value
-    builder, x = GraphBuilder(graph), value_of(value)
-    with interpreting(builder):
-        return builder.lift(op.Concat(x.reshape(x.size), axis=0).reshape(*x.shape))
-
-
-def _append(
-    graph: ir.Graph,
-    name: str,
-    inputs: Sequence[ir.Value | None],
-    attributes: Sequence[ir.Attr] = (),
-    like: ir.Node | None = None,
-) -> ir.Value:
-    node = ir.Node(DOMAIN, name, inputs, attributes, num_outputs=1, graph=graph)
-    node.meta["origin"] = origin_of(like) if like else Origin(phase="update")
-    return GraphValue(node.outputs[0], Value((), FLOAT32)).source
+    assert x is not None
+    root = x
+    while (step := producer(root)) and step.operator.name in _SHARES_STORAGE:
+        root = step.inputs[0] or root
+    if step or isinstance(root, Array):
+        return x
+    return op.Concat(root.reshape(x.size), axis=0).reshape(*x.shape)

@@ -7,8 +7,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from tilegrad.backends.cpu.native import native_node
-from tilegrad_compiler.core.dtypes import BOOL, FLOAT32
+from tilegrad.backends.cpu.in_place import HANDLE_SIGNALS
+from tilegrad_compiler.core.dtypes import BOOL
 from tilegrad_compiler.core.values import Origin, Value
 from tilegrad_compiler.graph.builder import GraphBuilder
 from tilegrad_compiler.graph.nodes import GraphValue, value_of
@@ -60,8 +60,10 @@ def iterated(
 
 def _handle_signals(step: ir.Graph, turn: ir.Value) -> None:
     """Lets Ctrl-C in between two updates: the writes wait for this node."""
-    node = native_node("HandleSignals", [turn], {}, [Value((), FLOAT32)], Origin(phase="update"))
-    step.insert_before(step[0], node)
+    builder = GraphBuilder(step)
+    builder.origin = Origin(phase="update")
+    handled = builder.lift(*builder.apply(HANDLE_SIGNALS, [value_of(turn)], {}))
+    step.insert_before(step[0], step[-1])
     if barrier := next((node for node in step if node.op_type == "Barrier"), None):
         barrier.resize_inputs(len(barrier.inputs) + 1)
-        barrier.replace_input_with(len(barrier.inputs) - 1, node.outputs[0])
+        barrier.replace_input_with(len(barrier.inputs) - 1, handled)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from tilegrad.backends.cpu.forgetting import forget_cheap_values
 from tilegrad.backends.cpu.fusion import fuse_elementwise, is_fusable
 from tilegrad.backends.cpu.in_place import write_state_in_place
-from tilegrad.backends.cpu.native import native_form, use_native_kernels
+from tilegrad.backends.cpu.native import has_native_form, use_native_kernels
 from tilegrad.backends.guards import guard_kernels
 from tilegrad.backends.kernels import has_standard_kernel
 from tilegrad_compiler.core.dtypes import FLOAT32
@@ -38,7 +38,7 @@ def has_native_kernel(step: Step) -> bool:
         state = [step.inputs[0], *step.inputs[2:]]
         is_stored = all(isinstance(x, GraphValue) and x.source.is_graph_input() for x in state)
         return is_stored and types[0] == FLOAT32 and all(map(_is_only_stored, step.outputs))
-    return is_fusable(step) or native_form(step) is not None
+    return is_fusable(step) or has_native_form(step)
 
 
 def _is_only_stored(y: Value) -> bool:

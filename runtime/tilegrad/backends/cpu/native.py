@@ -1,4 +1,7 @@
-"""Which steps our kernel library takes, and with what operands and attributes."""
+"""The table of our kernel library: which steps each kernel takes, and with what operands.
+
+Each kernel is an operator with a shape rule, so builders, passes and checks treat it as any other.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +12,21 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from tilegrad_compiler.core.dtypes import BOOL, FLOAT32, INT64
-from tilegrad_compiler.core.shapes import fixed, fixed_shape
-from tilegrad_compiler.core.values import Origin, Step, Value, full, interpreting
-from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.graph.nodes import DOMAIN, GraphValue, attribute_of, producer, step_of
+from tilegrad_compiler.core.shapes import Shape, fixed, fixed_shape
+from tilegrad_compiler.core.values import (
+    OPERATORS,
+    TYPES_ONLY,
+    Inputs,
+    Operator,
+    Step,
+    Value,
+    current_interpreter,
+    full,
+    interpreting,
+)
+from tilegrad_compiler.graph.nodes import producer
+from tilegrad_compiler.operators.table import same_type
+from tilegrad_compiler.passes.rewriting import Replacement, rewrite
 
 SMALL = 4096
 """Up to this many elements, a node is mostly overhead, and is best done inside a bundle."""
@@ -20,68 +34,94 @@ _SMALL_PRODUCT = 2**18  # multiplications
 _SAVED = 5  # vectors for each step of a recurrence, as in recurrent.cpp
 
 
-class Saved(NamedTuple):
-    """Stands for what the kernel that made these outputs kept for its gradient."""
-
-    outputs: Value
-
-
-class Form(NamedTuple):
-    name: str
-    inputs: Sequence[Value | Saved | None]
-    """Those that are None are left out."""
-    attributes: dict[str, Any]
-    saves: Value | None = None
-    """The type of one more output."""
-
-
+Form = tuple[Inputs, dict[str, Any]]
+"""A kernel's operands, of which those that are None are left out, and its attributes."""
 Chooser = Callable[..., Form | None]
-NATIVE: dict[str, Chooser] = {}
 
 
-def _native(*names: str) -> Callable[[Chooser], Chooser]:
+class Row(NamedTuple):
+    kernel: Operator
+    choose: Chooser
+    """Called as `choose(step, *inputs, **attributes)`. None declines the step."""
+
+
+NATIVE: dict[str, Row] = {
+    name: Row(OPERATORS[name], lambda step, *inputs, **attributes: (inputs, attributes))
+    for name in (
+        *("ConvGradWeight", "CrossEntropy", "CrossEntropyGrad", "GatherGrad"),
+        *("MaxPooling", "MaxPoolingGrad", "SeededDropout", "SeededUniform"),
+    )
+}
+"""By the operator that a kernel takes over. These first ones take their steps as they are."""
+
+
+def kernel(name: str, infer: Callable[..., Any] | None) -> Operator:
+    """One of the library's, by its name there. It takes its operands' types as they are."""
+    return Operator(name, infer, widens=False)
+
+
+def _row(name: str, infer: Callable[..., Any] | None, *takes: str) -> Callable[[Chooser], Chooser]:
+    """Decorates a kernel's chooser. By default it takes the operator of its own name."""
+
     def register(chooser: Chooser) -> Chooser:
-        NATIVE.update(dict.fromkeys(names, chooser))
+        NATIVE.update(dict.fromkeys(takes or [name], Row(kernel(name, infer), chooser)))
         return chooser
 
     return register
 
 
-def native_form(step: Step) -> Form | None:
-    chooser, (first, *others) = NATIVE.get(step.operator.name), step.outputs
-    if chooser is None or first.dtype not in (FLOAT32, BOOL):
-        return None
+def use_native_kernels(graph: ir.Graph) -> None:
+    def take_over(step: Step) -> Replacement:
+        operator = NATIVE[step.operator.name].kernel
+        if operator is step.operator or (form := _form(step)) is None:
+            return None
+        inputs, attributes = form
+        results = current_interpreter().apply(operator, list(filter(None, inputs)), attributes)
+        return results[: len(step.outputs)]
+
+    rewrite(graph, take_over, lambda node: node.op_type in NATIVE)
+
+
+def has_native_form(step: Step) -> bool:
+    with interpreting(TYPES_ONLY):
+        return step.operator.name in NATIVE and _form(step) is not None
+
+
+def _form(step: Step) -> Form | None:
+    first, *others = step.outputs
     rest = list(filter(None, (*step.inputs, *others)))
-    if any(x.dtype not in (FLOAT32, INT64) for x in rest):
+    if first.dtype not in (FLOAT32, BOOL) or any(x.dtype not in (FLOAT32, INT64) for x in rest):
         return None
     if not all(isinstance(x.size, int) and x.size for x in (first, *rest)):
         return None
-    return chooser(step, *step.inputs, **step.attributes)
+    return NATIVE[step.operator.name].choose(step, *step.inputs, **step.attributes)
 
 
-@_native("ConvGradWeight", "CrossEntropy", "CrossEntropyGrad", "GatherGrad", "MaxPooling")
-@_native("MaxPoolingGrad", "SeededDropout", "SeededUniform")
-def _as_it_is(step: Step, *inputs: Value, **attributes: Any) -> Form:
-    return Form(step.operator.name, inputs, attributes)
+def _floats(*shapes: Shape) -> list[Value]:
+    return [Value(shape, FLOAT32) for shape in shapes]
 
 
-@_native("Conv", "ConvTranspose")
+def _convolved(
+    x: Value, w: Value, *_: Value, sizes: Shape, transposed: bool, group: int, **__: Any
+) -> list[Value]:
+    return _floats((x.shape[0], w.shape[1] * group if transposed else w.shape[0], *sizes))
+
+
+@_row("DirectConv", _convolved, "Conv", "ConvTranspose")
 def _convolution(
     step: Step, *inputs: Value, output_padding: Any = None, **attributes: Any
 ) -> Form | None:
     """onnxruntime keeps what is a plain matrix product, and planes too small to fill a vector."""
     sizes, transposed = fixed_shape(step.outputs[0].shape[2:]), output_padding is not None
-    is_pointwise = {*attributes["kernel_shape"], *attributes["strides"]} == {1} and attributes[
-        "group"
-    ] == 1
+    is_pointwise = {*attributes["kernel_shape"], *attributes["strides"], attributes["group"]} == {1}
     vectorised = inputs[0].shape[2:] if transposed else sizes
     is_small = math.prod(fixed_shape(vectorised)) < 25 and attributes["group"] == 1
     if (is_pointwise and not transposed) or is_small:
         return None
-    return Form("DirectConv", inputs, {**attributes, "sizes": sizes, "transposed": transposed})
+    return inputs, {**attributes, "sizes": sizes, "transposed": transposed}
 
 
-@_native("Gemm")
+@_row("SmallGemm", OPERATORS["Gemm"].infer, "Gemm")
 def _gemm(step: Step, a: Value, b: Value, bias: Value | None = None, **flips: bool) -> Form | None:
     rows, columns = fixed_shape(step.outputs[0].shape)
     depth = fixed(a.size) // rows
@@ -89,22 +129,22 @@ def _gemm(step: Step, a: Value, b: Value, bias: Value | None = None, **flips: bo
     is_thin = flips.get("transB") and 12 <= rows <= 256 <= columns and depth <= 4096
     if not (is_small or is_thin) or (bias and bias.shape not in ((columns,), (1, columns))):
         return None
-    return Form("SmallGemm", [a, b, bias], flips)
+    return [a, b, bias], flips
 
 
-@_native("Equal")
+@_row("EqualsInteger", OPERATORS["Equal"].infer, "Equal")
 def _equal(step: Step, x: Value, y: Value) -> Form | None:
     """Labels against the ignored one, so that a small classifier is one bundle."""
     is_small = fixed(x.size) <= SMALL and y.dtype == INT64 and not y.ndim
-    return Form("EqualsInteger", [x, y], {}) if is_small else None
+    return ([x, y], {}) if is_small else None
 
 
-@_native("Gather")
+@_row("GatherColumns", lambda x, indices: _floats(x.shape[:-1] + indices.shape), "Gather")
 def _gather(step: Step, x: Value, indices: Value, *, axis: int) -> Form | None:
-    return Form("GatherColumns", [x, indices], {}) if axis == x.ndim - 1 else None
+    return ([x, indices], {}) if axis == x.ndim - 1 else None
 
 
-@_native("ReduceSum")
+@_row("Sum", lambda x, shape, **_: _floats(shape[1:]), "ReduceSum")
 def _sum(step: Step, x: Value, *, axes: Sequence[int], keepdims: bool) -> Form | None:
     shape = fixed_shape(x.shape)
     kept = [axis for axis, size in enumerate(shape) if axis not in axes and size > 1]
@@ -114,7 +154,7 @@ def _sum(step: Step, x: Value, *, axes: Sequence[int], keepdims: bool) -> Form |
     outer, inner = math.prod(shape[:first]), math.prod(shape[end:])
     if fixed(x.size) > SMALL and 1 < inner < 16:
         return None
-    return Form("Sum", [x], {"outer": outer, "inner": inner, "shape": (0, *step.outputs[0].shape)})
+    return [x], {"outer": outer, "inner": inner, "shape": (0, *step.outputs[0].shape)}
 
 
 def _norm_layout(x: Value, scale: Value, axes: Sequence[int]) -> tuple[int, ...] | None:
@@ -131,7 +171,7 @@ def _norm_layout(x: Value, scale: Value, axes: Sequence[int]) -> tuple[int, ...]
     return sizes if inner > 1 or outer == period == 1 else None
 
 
-@_native("Normalization")
+@_row("Normalization", lambda x, *_, statistics, **__: _floats(x.shape, statistics, statistics))
 def _normalization(
     step: Step, x: Value, scale: Value, bias: Value, *, axes: Sequence[int], epsilon: float
 ) -> Form | None:
@@ -139,35 +179,50 @@ def _normalization(
     if sizes is None or (bias.shape != scale.shape and bias.size != 1):
         return None
     attributes = {"sizes": sizes, "epsilon": epsilon, "statistics": step.outputs[1].shape}
-    bias = bias if bias.shape == scale.shape else _Expanded(bias, scale)
-    return Form("Normalization", [x, scale, bias], attributes | {"rectifies": 0})
+    bias = bias if bias.shape == scale.shape else bias.reshape().expand(*scale.shape)
+    return [x, scale, bias], attributes | {"rectifies": 0}
 
 
-@_native("NormBackward")
+@_row("NormalizationBackward", lambda g, x, w, **_: list(map(same_type, (x, w, w))), "NormBackward")
 def _norm_backward(
     step: Step, g: Value, x: Value, scale: Value, *, axes: Sequence[int], epsilon: float
 ) -> Form | None:
     sizes = _norm_layout(x, scale, axes)
-    return (
-        sizes and Form("NormalizationBackward", [g, x, scale], {"sizes": sizes, "epsilon": epsilon})
-    ) or None
+    return ([g, x, scale], {"sizes": sizes, "epsilon": epsilon}) if sizes else None
 
 
-@_native("ScaledAttention", "ScaledAttentionGrad")
-def _attention(step: Step, *inputs: Value | None, **attributes: Any) -> Form | None:
-    query, key, value, bias, *_ = (*inputs[step.operator.name != "ScaledAttention" :], None)
-    assert query and key and value
+@_row("ScaledAttention", lambda q, k, v, *_, **__: _floats(q.shape[:-1] + v.shape[-1:]))
+def _attention(
+    step: Step,
+    query: Value,
+    key: Value,
+    value: Value,
+    bias: Value | None = None,
+    *rest: Value | None,
+    **attributes: Any,
+) -> Form | None:
     if not query.shape[:-2] == key.shape[:-2] == value.shape[:-2] == step.outputs[0].shape[:-2]:
         return None
     if bias and (bias.shape[-1:] != key.shape[-2:-1] or bias.ndim > query.ndim):
         return None
-    return Form(step.operator.name, inputs, {**attributes, "has_bias": bias is not None})
+    return step.inputs, {**attributes, "has_bias": bias is not None}
+
+
+@_row("ScaledAttentionGrad", OPERATORS["ScaledAttentionGrad"].infer)
+def _attention_grad(step: Step, g: Value, *operands: Any, **attributes: Any) -> Form | None:
+    return _attention(step, *operands, **attributes)
 
 
 _GATES = {"lstm": 4, "gru": 3}
 
 
-@_native("Recurrence")
+def _recurred(driven: Value, weight: Value, bias: Value, *state: Value, **_: Any) -> list[Value]:
+    """The last output is what the kernel keeps for its gradient."""
+    (time, batch, _gates), width = driven.shape, weight.shape[1]
+    return _floats((time, batch, width), *(x.shape for x in state), (time, batch, width * _SAVED))
+
+
+@_row("Recurrence", _recurred)
 def _recurrence(
     step: Step,
     driven: Value,
@@ -180,92 +235,30 @@ def _recurrence(
 ) -> Form | None:
     if projection or cell not in _GATES:
         return None
-    time, batch, width = step.outputs[0].shape
-    inputs = [
-        driven,
-        weight,
-        bias or _Expanded(full((), 0, FLOAT32), Value(weight.shape[:1], FLOAT32)),
-        *state,
-    ]
-    saves = Value((time, batch, width * _SAVED), FLOAT32)
-    return Form("Recurrence", inputs, {"gates": _GATES[cell], "reverse": reverse}, saves)
+    bias = bias or full(weight.shape[:1], 0, FLOAT32)
+    return [driven, weight, bias, *state], {"gates": _GATES[cell], "reverse": reverse}
 
 
-@_native("RecurrenceGrad")
+def _recurred_back(
+    saved: Value, weight: Value, g: Value, *of_state: Value, gates: int, reverse: bool
+) -> list[Value]:
+    of_gates = [(*g.shape[:2], weight.shape[0])] * (2 if gates == _GATES["gru"] else 1)
+    return _floats(*of_gates, *(x.shape for x in of_state))
+
+
+@_row("RecurrenceGrad", _recurred_back)
 def _recurrence_grad(
-    step: Step, outputs: Value, *rest: Value | None, cell: str, reverse: bool
+    step: Step,
+    outputs: Value,
+    driven: Value,
+    weight: Value,
+    bias: Value | None,
+    *rest: Value,
+    cell: str,
+    reverse: bool,
 ) -> Form | None:
     forward = producer(outputs, "Recurrence")
     if cell not in _GATES or forward is None or forward.outputs[0] is not outputs:
         return None
-    gradients = rest[3 + len(forward.outputs) - 1 :]
-    return Form(
-        "RecurrenceGrad",
-        [Saved(outputs), rest[1], *gradients],
-        {"gates": _GATES[cell], "reverse": reverse},
-    )
-
-
-class _Expanded(Value):
-    """A single element that is broadcast only once the kernel is really used."""
-
-    def __init__(self, source: Value, like: Value) -> None:
-        super().__init__(like.shape, source.dtype)
-        self.source = source
-
-
-def use_native_kernels(graph: ir.Graph) -> None:
-    """The new nodes are not in the operator table, so no pass that reads steps may follow."""
-    builder, saved = GraphBuilder(graph), dict[Value, ir.Value]()
-    forms = [
-        (node, step, native_form(step))
-        for node in graph
-        if node.op_type in NATIVE
-        for step in [step_of(node)]
-    ]
-    moved: dict[Value, ir.Value] = {}
-    for node, step, form in forms:
-        if form is None:
-            continue
-        builder.cursor, builder.origin, inputs = node, step.origin, []
-        for x in filter(None, form.inputs):
-            if isinstance(x, _Expanded):
-                with interpreting(builder):
-                    x = x.source.reshape().expand(*x.shape)
-            inputs.append(
-                saved[x.outputs] if isinstance(x, Saved) else moved.get(x) or builder.lift(x)
-            )
-        new = native_node(
-            form.name,
-            inputs,
-            form.attributes,
-            [*step.outputs, *filter(None, [form.saves])],
-            step.origin,
-        )
-        graph.insert_after(builder.cursor, new)
-        saved[step.outputs[0]] = new.outputs[-1]
-        moved.update(zip(step.outputs, new.outputs, strict=False))
-        hand_over(node.outputs, new.outputs)
-        graph.remove(node, safe=True)
-
-
-def native_node(
-    name: str,
-    inputs: Sequence[ir.Value],
-    attributes: dict[str, Any],
-    types: Sequence[Value],
-    origin: Origin,
-) -> ir.Node:
-    plain = [attribute_of(k, int(x) if isinstance(x, bool) else x) for k, x in attributes.items()]
-    node = ir.Node(DOMAIN, name, inputs, plain, num_outputs=len(types))
-    node.meta["origin"] = origin
-    for y, like in zip(node.outputs, types, strict=True):
-        GraphValue(y, like)
-    return node
-
-
-def hand_over(old: Sequence[ir.Value], new: Sequence[ir.Value]) -> None:
-    for source, target in zip(old, new, strict=False):
-        if source.is_graph_output():
-            target.name = source.name
-        source.replace_all_uses_with(target, replace_graph_outputs=True)
+    saved, gradients = forward.outputs[-1], rest[len(rest) // 2 :]
+    return [saved, weight, *gradients], {"gates": _GATES[cell], "reverse": reverse}

@@ -19,6 +19,7 @@ from tilegrad.xl.tensor import Constant, Tensor, graph_input, graph_output, type
 from tilegrad.xl.transforms.connections import GradGraphInfo
 from tilegrad.xl.transforms.reverse_loops import ReverseLoop
 from tilegrad_compiler.autodiff.walk import backward, downstream
+from tilegrad_compiler.core.dataflow import live_steps
 from tilegrad_compiler.core.routines import Tracer
 from tilegrad_compiler.core.values import (
     Array,
@@ -33,6 +34,7 @@ from tilegrad_compiler.core.values import (
     zeros_like,
 )
 from tilegrad_compiler.errors import Error, UnsupportedError
+from tilegrad_compiler.operators.table import computed
 
 _OPAQUE = Operator("Opaque")
 """A step of the backward pass that is recorded by its attribute `record`."""
@@ -129,8 +131,10 @@ class _Reversal:
             self.active = downstream(forward, wrt)
             totals = backward(forward, zip(map(self._value, provided), seeds, strict=True), wrt)
             results = [totals.get(x) or zeros_like(x) for x in map(self._value, required)]
-        named = {value: t for t, value in self.values.items() if not isinstance(t, Constant)}
-        steps, needed = _steps_behind(results, self.trace.steps, named)
+        named = {value for t, value in self.values.items() if not isinstance(t, Constant)}
+        # A value inside a forward operation has no tensor to be saved as, so it is computed again.
+        steps = live_steps(self.trace.steps, results, given=named)
+        needed = {*results, *(x for step in steps for x in step.inputs if x)}
         saved = [t for t in (*self.graph.inputs, *self.values) if self.values.get(t) in needed]
         saved = [t for t in dict.fromkeys(saved) if not isinstance(t, Constant)]
         with self.graph.ir.create_empty_graph(f"{self.graph.name}_grad") as graph:
@@ -185,7 +189,7 @@ class _Reversal:
             raise UnsupportedError(
                 f"{node.name} has no gradient. Write one with `build_grad`.", str(node.origin)
             )
-        return [partial(_given, result) for result in results]
+        return computed(results)
 
     def _call_gradient(self, node: nodes.Call, gradients: Inputs) -> Inputs:
         flowing: dict[Tensor, Value] = {}
@@ -226,26 +230,6 @@ class _Reversal:
         outputs = [type_of(t.spec) for t in like]
         self.trace.steps.append(Step(_OPAQUE, inputs, {"record": record}, outputs))
         return outputs
-
-
-def _given(gradient: Value | None) -> Value | None:
-    return gradient
-
-
-def _steps_behind(
-    results: Sequence[Value], steps: Sequence[Step], named: Mapping[Value, Tensor]
-) -> tuple[list[Step], set[Value | None]]:
-    """The steps that make `results` from forward tensors, and every value that they read.
-
-    A value inside a forward operation has no tensor to be saved as, so it is computed again.
-    """
-    kept: list[Step] = []
-    needed: set[Value | None] = set(results)
-    for step in reversed(steps):
-        if any(y in needed and y not in named for y in step.outputs):
-            kept.append(step)
-            needed.update(filter(None, step.inputs))
-    return kept[::-1], needed
 
 
 class _Tensors(dict[Value, Tensor]):

@@ -1,0 +1,69 @@
+"""The CPU's own nodes are operators like any other, so passes and checks may follow them."""
+
+import copy
+from functools import wraps
+
+import pytest
+import torch
+from torch import nn
+
+import tilegrad
+from graphs import build
+from judges import Model
+from tilegrad.backends.cpu import forgetting, lowering
+from tilegrad_compiler.core.dtypes import FLOAT32
+from tilegrad_compiler.core.values import Value, op
+from tilegrad_compiler.errors import Error
+from tilegrad_compiler.graph.checks import verify_graph
+from tilegrad_compiler.graph.nodes import GraphValue
+from tilegrad_compiler.passes.cleanup import name_outputs_directly
+from tilegrad_compiler.passes.pipeline import CLEAN_UP
+
+STAGES = ["forget_cheap_values", "use_native_kernels", "fuse_elementwise", "write_state_in_place"]
+
+
+def forward(m, x):
+    first = m.first.clone()  # a swap, which needs copies of the state
+    m.first.copy_(m.second)
+    m.second.copy_(first)
+    return m.lstm(m.body(x).mean(-1))[0].tanh().square().mean()
+
+
+def trained(model, x):
+    step = tilegrad.trainingModel(model := copy.deepcopy(model))
+    return step.compilationStages(x)[-1][1], [step(x), step(x), step(x)], model.state_dict()
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_cleaning_up_later_changes_nothing(stage, monkeypatch):
+    monkeypatch.setattr(forgetting, "_WORTHWHILE", 0)
+    body = nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 3))
+    model, x = Model(forward, body=body, lstm=nn.LSTM(26, 3)), torch.randn(2, 4, 30, 30)
+    model.register_buffer("first", torch.zeros(2, 3, dtype=torch.int64))
+    model.register_buffer("second", torch.ones(2, 3, dtype=torch.int64))
+    graph, *expected = trained(model, x)
+    for sign in ("# recomputation", "rectifies=1", "Fused", "RecurrenceGrad", "InPlace", "Assign"):
+        assert sign in graph
+
+    @wraps(run := getattr(lowering, stage))
+    def then_clean_up(graph):
+        for each in (run, *CLEAN_UP, name_outputs_directly):
+            each(graph)
+
+    monkeypatch.setattr(lowering, stage, then_clean_up)
+    cleaned, *found = trained(model, x)
+    assert cleaned == graph
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert found[1]["first"].all() and not found[1]["second"].any()
+
+
+@pytest.mark.parametrize(
+    ("name", "function"), [("Fused", lambda x: op.Tanh(x * 2)), ("Sum", lambda x: x.sum([0]))]
+)
+def test_the_verifier_catches_a_kernel_with_a_wrong_shape(name, function):
+    graph, _ = build(lambda x: [function(x)], [Value((2, 3), FLOAT32)])
+    lowering.lower_for_cpu(graph, True, lambda *_: None)
+    verify_graph(graph)
+    GraphValue(graph.outputs[0], Value((7,), FLOAT32))
+    with pytest.raises(Error, match=f"{name} declares"):
+        verify_graph(graph)
