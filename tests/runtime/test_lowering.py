@@ -16,7 +16,8 @@ from tilegrad_compiler.core.values import Value, op
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.graph.checks import verify_graph
 from tilegrad_compiler.graph.nodes import GraphValue
-from tilegrad_compiler.passes.cleanup import name_outputs_directly
+from tilegrad_compiler.operators.control_flow import scan
+from tilegrad_compiler.passes.cleanup import merge_common_subexpressions, name_outputs_directly
 from tilegrad_compiler.passes.pipeline import CLEAN_UP
 
 STAGES = ["forget_cheap_values", "use_native_kernels", "fuse_elementwise", "write_state_in_place"]
@@ -67,3 +68,13 @@ def test_the_verifier_catches_a_kernel_with_a_wrong_shape(name, function):
     GraphValue(graph.outputs[0], Value((7,), FLOAT32))
     with pytest.raises(Error, match=f"{name} declares"):
         verify_graph(graph)
+
+
+def test_a_pass_that_would_miss_the_inside_of_a_lowered_loop_refuses_it():
+    def doubled(x):
+        return scan(lambda c, _: ([c[0] * 2], []), [x], length=3)[0]
+
+    graph, _ = build(doubled, [Value((2,), FLOAT32)])
+    lowering.lower_for_cpu(graph, True, lambda *_: None)
+    with pytest.raises(Error, match="Scan is not in the operator table"):
+        merge_common_subexpressions(graph)
