@@ -9,7 +9,7 @@ import onnx_ir as ir
 from tilegrad_compiler.core.dataflow import live_steps
 from tilegrad_compiler.core.routines import calls_host
 from tilegrad_compiler.core.values import NUMPY, Array, Step, Value
-from tilegrad_compiler.graph.nodes import hand_over, inner_graphs
+from tilegrad_compiler.graph.nodes import inner_graphs
 from tilegrad_compiler.operators.gradient_flow import PASSING, passed_on
 from tilegrad_compiler.passes.rewriting import Replacement, can_be_named, is_holder, rewrite
 
@@ -61,9 +61,12 @@ def remove_dead_code(graph: ir.Graph) -> None:
 
 def name_outputs_directly(graph: ir.Graph) -> None:
     """Drops the Identity before an output, which would cost a copy."""
-    for output in list(graph.outputs):
+    holders = []
+    for position, output in enumerate(graph.outputs):
         holder = output.producer()
         source = holder.inputs[0] if holder and is_holder(holder) else None
         if holder and source and can_be_named(source):
-            hand_over([output], [source])
-            graph.remove(holder, safe=True)
+            graph.outputs[position], source.name = source, output.name
+            output.replace_all_uses_with(source)
+            holders.append(holder)
+    graph.remove(holders, safe=True)  # at once, since each removal reads all the outputs

@@ -5,47 +5,39 @@ That halves what a convolutional network keeps: each norm's input stays, and its
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from itertools import pairwise
 
 import onnx_ir as ir
 
 from tilegrad.backends.cpu.native import SMALL
 from tilegrad_compiler.core.dataflow import makers_in_order
 from tilegrad_compiler.core.shapes import fixed
-from tilegrad_compiler.core.values import Step, Value, current_interpreter
+from tilegrad_compiler.graph.builder import GraphBuilder
 from tilegrad_compiler.graph.nodes import origin_of, step_of, value_of
-from tilegrad_compiler.passes.rewriting import Replacement, rewrite
 
 _CHEAP = frozenset({"Normalization", "Relu", "Add"})
 _WORTHWHILE = 2**21  # elements in all; below that, time matters more
 
 
 def forget_cheap_values(graph: ir.Graph) -> None:
-    needed = {x for node in filter(_is_backward, graph) for x in node.inputs if x}
-    nodes = _makers(graph, needed)
-    if sum(map(_size, nodes.keys() & needed)) < _WORTHWHILE:
+    backward = [node for node in graph if origin_of(node).phase == "backward"]
+    needed = {x for node in backward for x in node.inputs if x}
+    makers = _makers(graph, needed)
+    if sum(map(_size, makers.keys() & needed)) < _WORTHWHILE:
         return
-    makers = {value_of(y): step_of(node) for y, node in nodes.items()}
-    again: dict[Value | None, Value] = {}
-
-    def on_repeats(step: Step) -> Sequence[Value]:
-        inputs = [again.get(x, x) for x in step.inputs]
-        return current_interpreter().apply(step.operator, inputs, step.attributes)
-
-    def read_repeats(reader: Step) -> Replacement:
-        if makers.keys().isdisjoint(reader.inputs):
-            return None
-        for step in makers_in_order(reader.inputs, lambda x: None if x in again else makers.get(x)):
-            origin = step.origin._replace(phase="recomputation", is_deliberate=True)
-            with current_interpreter().attributing(origin):
-                again[step.outputs[0]] = on_repeats(step)[0]
-        return on_repeats(reader)
-
-    rewrite(graph, read_repeats, _is_backward)
-
-
-def _is_backward(node: ir.Node) -> bool:
-    return origin_of(node).phase == "backward"
+    builder, again = GraphBuilder(graph), dict[ir.Value | None, ir.Value]()
+    before = {node: previous for previous, node in pairwise(graph)}
+    for reader in backward:
+        builder.cursor = before.get(reader)
+        for node in makers_in_order(reader.inputs, lambda x: None if x in again else makers.get(x)):
+            step = step_of(node)
+            builder.origin = step.origin._replace(phase="recomputation", is_deliberate=True)
+            inputs = [value_of(again.get(x, x)) for x in filter(None, node.inputs)]
+            repeated = builder.apply(step.operator, inputs, step.attributes)
+            again[node.outputs[0]] = builder.lift(repeated[0])
+        for position, x in enumerate(reader.inputs):
+            if x in again:
+                reader.replace_input_with(position, again[x])
 
 
 def _size(x: ir.Value) -> int:
