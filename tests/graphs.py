@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from tilegrad.backends.cpu.backend import image_of
+from graph_checks import verify_graph
+from tilegrad.backends.cpu.backend import image_of, lower_for_cpu
 from tilegrad.backends.cpu.executable import CpuExecutable
-from tilegrad.backends.cpu.lowering import lower_for_cpu
 from tilegrad_compiler.core.values import Array, interpreting
 from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.graph.checks import verify_graph
 from tilegrad_compiler.training.program import Program
 
 

@@ -4,54 +4,12 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
-from tilegrad import aliases, enums, options  # noqa: F401
+from tilegrad import aliases, enums, ops, options  # noqa: F401
 from tilegrad.custom_operators import register_host_operator, register_operator
 from tilegrad.interchange.differentiation import differentiate
 from tilegrad.logs import setLogLevel
-from tilegrad.ops import (
-    CPU,
-    Attribute,
-    BeginBlock,
-    Block,
-    BlockFunction,
-    MultiConv,
-    NameScope,
-    cond,
-    ctc_beam_search_decoder,
-    custom_op,
-    dynamic_slice,
-    dynamic_update,
-    for_loop,
-    fps,
-    identity_loss,
-    ipu_print_tensor,
-    isRunningOnIpu,
-    nearest,
-    nop,
-    recomputationCheckpoint,
-    removeBlocks,
-    serializedMatMul,
-    set_available_memory,
-    set_overlap_for_input,
-    set_overlap_for_output,
-)
-from tilegrad.poptorch.enums import (
-    AutoStage,
-    CommGroupType,
-    ConnectionType,
-    DataLoaderMode,
-    HalfFloatCastingBehavior,
-    Liveness,
-    MatMulSerializationMode,
-    MeanReductionStrategy,
-    MultiConvPlanType,
-    OutputMode,
-    OverlapMode,
-    ReductionType,
-    SharingStrategy,
-    SyncPattern,
-    VariableRetrievalMode,
-)
+from tilegrad.ops import *
+from tilegrad.poptorch.enums import *
 from tilegrad.poptorch.executor import PoplarExecutor, inferenceModel, load, trainingModel
 from tilegrad.poptorch.extensions import (
     ICustomArgParser,
@@ -78,12 +36,7 @@ from tilegrad_compiler.errors import Error
 __version__ = version("tilegrad")
 
 __all__ = [
-    "CPU",
-    "Attribute",
     "AutoStage",
-    "BeginBlock",
-    "Block",
-    "BlockFunction",
     "CommGroupType",
     "ConnectionType",
     "DataLoaderMode",
@@ -94,9 +47,7 @@ __all__ = [
     "MatMulSerializationMode",
     "MeanReductionStrategy",
     "MismatchError",
-    "MultiConv",
     "MultiConvPlanType",
-    "NameScope",
     "Options",
     "OutOfMemoryError",
     "OutputMode",
@@ -119,40 +70,23 @@ __all__ = [
     "UnrecoverableError",
     "VariableRetrievalMode",
     "Verification",
-    "cond",
-    "ctc_beam_search_decoder",
-    "custom_op",
     "differentiate",
-    "dynamic_slice",
-    "dynamic_update",
     "estimate",
-    "for_loop",
-    "fps",
-    "identity_loss",
     "inferenceModel",
     "ipuHardwareIsAvailable",
     "ipuHardwareVersion",
-    "ipu_print_tensor",
-    "isRunningOnIpu",
     "load",
-    "nearest",
-    "nop",
     "plan",
-    "recomputationCheckpoint",
     "registerCustomArgParser",
     "registerPostCompileHook",
     "registerPreCompileHook",
     "register_host_operator",
     "register_operator",
-    "removeBlocks",
-    "serializedMatMul",
     "setLogLevel",
-    "set_available_memory",
-    "set_overlap_for_input",
-    "set_overlap_for_output",
     "trainingModel",
     "verify",
 ]
+__all__ += ops.__all__
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from graphs import build, on_cpu, on_numpy
 from tilegrad import Error
-from tilegrad.backends.cpu.lowering import lower_for_cpu
+from tilegrad.backends.cpu.backend import lower_for_cpu
 from tilegrad_compiler.autodiff.walk import pull_back_function
 from tilegrad_compiler.core.dtypes import FLOAT32, INT64
 from tilegrad_compiler.core.values import Value, constant, op

@@ -5,8 +5,8 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
+from graph_checks import verify_graph
 from tilegrad_compiler.errors import Error
-from tilegrad_compiler.graph.checks import verify_graph
 from tilegrad_compiler.graph.nodes import to_model
 from tilegrad_compiler.passes import cleanup
 from tilegrad_compiler.passes.legalization import legalize

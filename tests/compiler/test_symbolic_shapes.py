@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from graph_checks import verify_graph
 from graphs import build
 from tilegrad.backends.kernels import has_standard_kernel
 from tilegrad_compiler.core.dtypes import FLOAT32, INT64
@@ -13,7 +14,6 @@ from tilegrad_compiler.core.shapes import Symbol
 from tilegrad_compiler.core.values import Value, constant, current_interpreter, op
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.functions import convolution, linear, losses, pooling, shaping
-from tilegrad_compiler.graph.checks import verify_graph
 from tilegrad_compiler.graph.nodes import to_model
 from tilegrad_compiler.passes.pipeline import passes_for, run_passes
 

@@ -199,4 +199,6 @@ def test_no_other_source_file_could_unpickle():
     ways = r"(import|from) (pickle|shelve|marshal|dill|joblib)|(np|numpy|torch)\.load\(|pickle=True"
     packages = ("compiler", "device_sim", "runtime", "tools/tilegrad_tools")
     sources = [path for package in packages for path in (ROOT / package).rglob("*.py")]
-    assert [path.name for path in sources if re.search(ways, path.read_text())] == ["saved_executables.py"]
+    assert [path.name for path in sources if re.search(ways, path.read_text())] == [
+        "saved_executables.py"
+    ]

@@ -7,10 +7,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from graphs import build, on_cpu, on_numpy
-from tilegrad.backends.cpu.backend import image_of
+from tilegrad.backends.cpu.backend import image_of, lower_for_cpu
 from tilegrad.backends.cpu.executable import CpuExecutable
 from tilegrad.backends.cpu.fusion import INSTRUCTIONS
-from tilegrad.backends.cpu.lowering import lower_for_cpu
 from tilegrad.backends.cpu.native import NATIVE
 from tilegrad.native._native import instruction_sets
 from tilegrad_compiler.autodiff.walk import pull_back_function

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 import tilegrad
+from graph_checks import verify_graph
 from graphs import build
 from judges import Model
 from tilegrad.backends.cpu import forgetting, lowering
 from tilegrad_compiler.core.dtypes import FLOAT32
 from tilegrad_compiler.core.values import Value, op
 from tilegrad_compiler.errors import Error
-from tilegrad_compiler.graph.checks import verify_graph
 from tilegrad_compiler.graph.nodes import GraphValue
 from tilegrad_compiler.operators.control_flow import scan
 from tilegrad_compiler.passes.cleanup import merge_common_subexpressions, name_outputs_directly

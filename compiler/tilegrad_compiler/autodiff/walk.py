@@ -16,10 +16,10 @@ from tilegrad_compiler.core.values import (
     current_interpreter,
     in_full_precision,
     interpreting,
+    no_gradient,
     op,
 )
 from tilegrad_compiler.errors import Error
-from tilegrad_compiler.operators.table import no_gradient
 
 Hooks = Mapping[Value, Callable[[Value], Value]]
 

@@ -167,6 +167,11 @@ class Operator:
             raise type(error)(f"{self.name}({', '.join(operands)}): {error.message}") from None
 
 
+def no_gradient(*_: Any, **__: Any) -> Thunks:
+    """The rule of an operator that no gradient passes through."""
+    return ()
+
+
 def _operator_named(name: str) -> Operator:
     return OPERATORS[name]
 

@@ -10,12 +10,11 @@ import numpy as np
 
 from tilegrad_compiler.core.dtypes import BOOL, DType, NDArray
 from tilegrad_compiler.core.shapes import broadcast
-from tilegrad_compiler.core.values import Thunks, Value, op, zeros_like
+from tilegrad_compiler.core.values import Thunks, Value, no_gradient, op, zeros_like
 from tilegrad_compiler.operators.table import (
     composite,
     expansion,
     gradient,
-    no_gradient,
     require,
     require_one_dtype,
     same_type,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tilegrad_compiler.core.values import Step, Thunks, Value, op
-from tilegrad_compiler.operators.table import composite, computed, gradient, no_gradient, same_type
+from tilegrad_compiler.core.values import Step, Thunks, Value, no_gradient, op
+from tilegrad_compiler.operators.table import composite, computed, gradient, same_type
 
 
 @composite("StopGradient", infer=same_type, gradient=no_gradient)

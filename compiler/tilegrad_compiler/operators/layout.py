@@ -10,8 +10,8 @@ import numpy as np
 
 from tilegrad_compiler.core.dtypes import INT64, NDArray
 from tilegrad_compiler.core.shapes import Shape, broadcast, fixed, numel, replaced
-from tilegrad_compiler.core.values import Thunks, Value, op
-from tilegrad_compiler.operators.table import no_gradient, require, require_one_dtype, standard
+from tilegrad_compiler.core.values import Thunks, Value, no_gradient, op
+from tilegrad_compiler.operators.table import require, require_one_dtype, standard
 
 Ints = Sequence[int]
 

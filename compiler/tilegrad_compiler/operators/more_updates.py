@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilegrad_compiler.core.dtypes import FLOAT64
-from tilegrad_compiler.core.values import Value, op
+from tilegrad_compiler.core.values import Value, no_gradient, op
 from tilegrad_compiler.operators.reductions import norm_of
-from tilegrad_compiler.operators.table import composite, no_gradient
+from tilegrad_compiler.operators.table import composite
 from tilegrad_compiler.operators.updates import average, bias_correction, decayed, with_decay
 
 Values = Sequence[Value]

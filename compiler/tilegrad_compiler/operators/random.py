@@ -11,8 +11,8 @@ from typing import Any
 
 from tilegrad_compiler.core.dtypes import FLOAT32, INT64
 from tilegrad_compiler.core.shapes import Dim
-from tilegrad_compiler.core.values import Thunks, Value, constant, full, op
-from tilegrad_compiler.operators.table import composite, gradient, no_gradient, same_type
+from tilegrad_compiler.core.values import Thunks, Value, constant, full, no_gradient, op
+from tilegrad_compiler.operators.table import composite, gradient, same_type
 
 _WORD = 2**32
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from tilegrad_compiler.core.dtypes import FLOATS, INT64, NDArray, float_limits
 from tilegrad_compiler.core.shapes import fixed, replaced
-from tilegrad_compiler.core.values import Thunks, Value, constant, op, zeros_like
-from tilegrad_compiler.operators.table import no_gradient, require, same_type, standard
+from tilegrad_compiler.core.values import Thunks, Value, constant, no_gradient, op, zeros_like
+from tilegrad_compiler.operators.table import require, same_type, standard
 
 Axes = tuple[int, ...]
 

@@ -59,11 +59,6 @@ def expansion(name: str) -> Callable[[Expansion], Expansion]:
     return register
 
 
-def no_gradient(*_: Any, **__: Any) -> Thunks:
-    """The rule of an operator that no gradient passes through."""
-    return ()
-
-
 def computed(gradients: Iterable[Value | None]) -> Thunks:
     """The thunks of a rule that finds all its gradients at once."""
     return [partial(lambda g: g, g) for g in gradients]

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilegrad_compiler.core.dtypes import FLOAT64
-from tilegrad_compiler.core.values import Value, op
-from tilegrad_compiler.operators.table import composite, no_gradient
+from tilegrad_compiler.core.values import Value, no_gradient, op
+from tilegrad_compiler.operators.table import composite
 
 
 def decayed(g: Value, w: Value, decay: Value) -> Value:

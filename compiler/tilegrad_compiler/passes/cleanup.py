@@ -10,15 +10,9 @@ from tilegrad_compiler.core.dataflow import live_steps
 from tilegrad_compiler.core.routines import calls_host
 from tilegrad_compiler.core.values import NUMPY, Array, Step, Value
 from tilegrad_compiler.graph.nodes import inner_graphs
-from tilegrad_compiler.operators.gradient_flow import PASSING, passed_on
 from tilegrad_compiler.passes.rewriting import Replacement, can_be_named, is_holder, rewrite
 
 _FOLDED_GROWTH = 4096  # elements; more than that is cheaper to fill at run time than to store
-
-
-def remove_gradient_markers(graph: ir.Graph) -> None:
-    """The part of `simplify` that does not depend on shapes."""
-    rewrite(graph, passed_on, lambda node: node.op_type in PASSING)
 
 
 def fold_constants(graph: ir.Graph) -> None:

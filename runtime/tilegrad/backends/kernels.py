@@ -1,27 +1,36 @@
-"""Which nodes onnxruntime has a kernel for."""
+"""Which nodes onnxruntime has a kernel for, found by loading one.
+
+Its list of kernels is no help: asking for that starts every provider, and crashes OpenVINO's build.
+"""
 
 from __future__ import annotations
 
 from functools import cache
 from operator import ge
+from typing import Any
 
-import onnx
 import onnx_ir as ir
-from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
+from onnxruntime.capi import onnxruntime_pybind11_state as ort
 
-from tilegrad.backends import probing
-from tilegrad_compiler.core.dtypes import BOOL, FLOAT32, HALVES, INT64, DType
+from tilegrad.backends.sessions import CPU, open_session, session_options
+from tilegrad_compiler.core.dtypes import BOOL, HALVES, INT64, DType
 from tilegrad_compiler.core.values import Step
-from tilegrad_compiler.graph.nodes import OPSET
+from tilegrad_compiler.graph.nodes import OPSET, to_model
 
 # onnxruntime's approximation gives 0 below about -18, where a logarithm of it then overflows.
 _INACCURATE = frozenset({"Sigmoid"})
 _MOVES_ONLY = frozenset(
     {"Cast", "Identity", "Reshape", "Shape", "Transpose", "Concat", "Slice", "Gather"}
 )
+_REQUIRED: dict[str, dict[str, Any]] = {
+    "AveragePool": {"kernel_shape": [1]},
+    "Cast": {"to": ir.DataType.FLOAT},
+    "Concat": {"axis": 0},
+    "Mod": {"fmod": 1},
+}
 
 
-def has_standard_kernel(step: Step) -> bool:
+def has_standard_kernel(step: Step, provider: str = CPU) -> bool:
     operator = step.operator
     if not operator.is_standard or operator.name in _INACCURATE:
         return False
@@ -32,50 +41,26 @@ def has_standard_kernel(step: Step) -> bool:
     types = [x and x.dtype for x in step.inputs]
     if types[0] == BOOL and step.attributes.get("reduction", "none") != "none":
         return False  # registered, but refused when it runs
-    # Where onnxruntime lacks float16 arithmetic it skips the rounding too, so we do the casts.
-    if operator.name not in _MOVES_ONLY and not HALVES.isdisjoint(types):
+    # Where the CPU lacks float16 arithmetic it skips the rounding too, so we do the casts.
+    if provider == CPU and operator.name not in _MOVES_ONLY and not HALVES.isdisjoint(types):
         return False
-    if len(set(types)) == 1 and types[0] in (FLOAT32, INT64) and _takes(operator.name, types[0]):
-        return True
     for position in operator.static_inputs:
         types.insert(position, INT64)
-    return _is_registered(operator.name, tuple(types))
+    return loads(operator.name, tuple(types), len(step.outputs), provider)
 
 
 @cache
-def _takes(name: str, dtype: DType) -> bool:
-    """The usual case, which spares loading ONNX's schemas: one type, for the parameter `T`."""
-    kernels = _registry().get(name, ()) if probing.can_list_kernels() else ()
-    return any(_spelled(dtype) in constraints.get("T", ()) for constraints in kernels)
-
-
-def _spelled(dtype: DType) -> str:
-    return f"tensor({ir.DataType.from_numpy(dtype).name.lower()})"
-
-
-@cache
-def _is_registered(name: str, types: tuple[DType | None, ...]) -> bool:
-    if not probing.can_list_kernels():
-        return probing.loads(name, types)
-    formal = onnx.defs.get_schema(name, OPSET).inputs
-    needed = [
-        (formal[min(i, len(formal) - 1)].type_str, _spelled(t))
+def loads(name: str, types: tuple[DType | None, ...], results: int, provider: str) -> bool:
+    inputs = [
+        None if t is None else ir.val(f"x{i}", ir.DataType.from_numpy(t))
         for i, t in enumerate(types)
-        if t is not None
     ]
-    allowed = {parameter.type_str: parameter.types for parameter in formal}
-    return all(t in allowed[key] for key, t in needed) and any(
-        all(t in constraints.get(key, (t,)) for key, t in needed)
-        for constraints in _registry().get(name, ())
-    )
-
-
-@cache
-def _registry() -> dict[str, list[dict[str, list[str]]]]:
-    registry: dict[str, list[dict[str, list[str]]]] = {}
-    for kernel in get_all_opkernel_def():
-        first, last = kernel.version_range
-        is_ours = kernel.provider == "CPUExecutionProvider" and not kernel.domain
-        if is_ours and first <= OPSET <= last:
-            registry.setdefault(kernel.op_name, []).append(kernel.type_constraints)
-    return registry
+    node = ir.node(name, inputs, _REQUIRED.get(name), num_outputs=results)
+    graph = ir.Graph([*filter(None, inputs)], node.outputs, nodes=[node], opset_imports={"": OPSET})
+    options = session_options()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    try:
+        session = open_session(to_model(graph).SerializeToString(), options, [provider])
+    except (ort.NotImplemented, ort.InvalidGraph):
+        return False
+    return all(part.ep_name == provider for part in session.get_provider_graph_assignment_info())

@@ -14,17 +14,17 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from tilegrad.backends import narrow_providers, probing
+from tilegrad.backends import narrow_providers
 from tilegrad.backends.cpu.backend import image_of
 from tilegrad.backends.cpu.executable import CpuExecutable
 from tilegrad.backends.cpu.in_place import DONE
 from tilegrad.backends.image import Image
 from tilegrad.backends.interface import FAILED, Backend, Executable, UpdateError
 from tilegrad.backends.kernels import has_standard_kernel
-from tilegrad.backends.sessions import CPU, Session, session_options
+from tilegrad.backends.sessions import CPU, Session, open_session, session_options
 from tilegrad.backends.standard import lower_to_standard
 from tilegrad.backends.timeline import Profile
-from tilegrad_compiler.core.dtypes import FLOAT32, HALVES, NDArray, widened
+from tilegrad_compiler.core.dtypes import FLOAT32, HALVES, NDArray
 from tilegrad_compiler.core.values import Origin, Step, Value, interpreting
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.graph.builder import RANDOM_STATE, GraphBuilder
@@ -46,13 +46,9 @@ class Provider(Backend):
 
     def has_kernel(self, step: Step) -> bool:
         """What it lacks falls to the CPU. Unlike the CPU, it may have 16-bit arithmetic."""
-        types, name = [x and x.dtype for x in step.inputs], self._choices[0][0]
-        if has_standard_kernel(step):
-            return True
-        if HALVES.isdisjoint(types) or name in (CPU, *narrow_providers.NARROW):
-            return False
-        wide = [x and Value(x.shape, widened(x.dtype)) for x in step.inputs]
-        return has_standard_kernel(step._replace(inputs=wide)) and probing.takes(name, step)
+        name = self._choices[0][0]
+        takes_halves = name not in narrow_providers.NARROW and step.outputs[0].dtype in HALVES
+        return has_standard_kernel(step) or (takes_halves and has_standard_kernel(step, name))
 
     def lower(self, program: Program, observe: Observer) -> Image:
         builder, graph = GraphBuilder(), program.graph
@@ -92,7 +88,7 @@ class _Update:
         for name in self._narrow:
             narrow_providers.refuse_float64(graph, name)
             if draws := narrow_providers.split_off_random_numbers(graph, name):
-                self._draws = Session(Image.of(draws).model, session_options(threads))
+                self._draws = open_session(Image.of(draws).model, session_options(threads))
         self._image = Image.of(graph)
         self._session = _session(self._image.model, choices, threads)
 
@@ -142,7 +138,7 @@ def _session(model: bytes, providers: Sequence[Choice], threads: int) -> Session
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     settings = [(name, _FULL_PRECISION.get(name, {}) | dict(given)) for name, given in providers]
     try:
-        session = Session(model, options, settings)
+        session = open_session(model, options, settings)
     except Exception as error:
         raise Error(f"{names[0]} cannot load this step: {error}") from None
     if lost := [name for name in names if name not in session.get_providers()]:

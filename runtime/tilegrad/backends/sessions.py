@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import os
+from typing import TypeAlias
 from weakref import WeakSet
 
 import onnxruntime
 
 CPU = "CPUExecutionProvider"
+Session: TypeAlias = onnxruntime.InferenceSession
+_OPEN: WeakSet[Session] = WeakSet()
 
 
 def allowed_cpus() -> int:
@@ -27,14 +30,12 @@ def session_options(threads: int = 1) -> onnxruntime.SessionOptions:
     return options
 
 
-class Session(onnxruntime.InferenceSession):  # type: ignore[misc]
-    def __init__(self, model: bytes, options: object, providers: object = (CPU,)) -> None:
-        super().__init__(model, options, providers, enable_fallback=0)
-        self.is_usable = True
-        _OPEN.add(self)
-
-
-_OPEN: WeakSet[Session] = WeakSet()
+def open_session(model: bytes, options: object, providers: object = (CPU,)) -> Session:
+    """It has one more attribute, `is_usable`."""
+    session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=0)
+    session.is_usable = True
+    _OPEN.add(session)
+    return session
 
 
 def _abandon_all() -> None:

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from tilegrad.backends.sessions import Session, session_options
+from tilegrad.backends.sessions import Session, open_session, session_options
 from tilegrad.backends.standard import lower_to_standard
 from tilegrad.frontends.interface import Frontend
 from tilegrad.interchange import standard
 from tilegrad.interchange.free_batch import generalized, require_same_steps
-from tilegrad_compiler.capture.trees import flatten, unflatten
+from tilegrad_compiler.capture.trees import flatten, with_tensors
 from tilegrad_compiler.core.dtypes import FLOAT64, NDArray
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.graph.builder import RANDOM_STATE
-from tilegrad_compiler.passes.cleanup import remove_dead_code, remove_gradient_markers
+from tilegrad_compiler.passes.cleanup import remove_dead_code
 
 TRACED_SIZES = (13, 22, 257)
 """Odd, even and large, and unlike the other sizes in most models."""
@@ -57,18 +57,13 @@ class _Batches:
 
     def __init__(self, record: Recorder, call: inspect.BoundArguments, frontend: Frontend) -> None:
         self._record, self._call, self._frontend = record, call, frontend
-        self._tensors: list[Any] = []
-        self._trees = {
-            name: flatten(argument, frontend.library.Tensor, self._tensors)
-            for name, argument in call.arguments.items()
-        }
+        flatten(call.arguments, frontend.library.Tensor, tensors := list[Any]())
+        self._tensors = tensors
         self.size = next((len(x) for x in self._tensors if x.ndim), 0)
 
     def recording(self, size: int) -> Recording:
-        tensors, call = iter(self._resized(size)), self._call.signature.bind_partial()
-        call.arguments.update({name: unflatten(t, tensors) for name, t in self._trees.items()})
-        recording = self._record(call)
-        remove_gradient_markers(recording.graph)
+        tensors, kind = iter(self._resized(size)), self._frontend.library.Tensor
+        recording = self._record(with_tensors(self._call, kind, lambda *_: next(tensors)))
         remove_dead_code(recording.graph)
         return recording
 
@@ -109,7 +104,7 @@ def _session(graph: ir.Graph) -> Session:
     options = session_options()
     options.enable_cpu_mem_arena = False
     model = standard.as_model(graph).SerializeToString()
-    return Session(model, options)
+    return open_session(model, options)
 
 
 def _run(session: Session, feed: Mapping[str, NDArray]) -> list[tuple[list[int], NDArray]]:

@@ -119,9 +119,7 @@ class _Trial:
         state = state_of(compiled.model, self._options, compiled.optimizer)
         variant, tensors = JittedModel(state, self._options).prepare(*copy.deepcopy(call))
         variant.run(tensors)
-        place = variant.loss_place
-        if place:
-            losses[place.is_result][place.position].backward()
+        _backward(losses, place := variant.loss_place)
         expected = self._arrays(self._eager.probes.seen)
         floats = [x.dtype for x in expected.values() if x.dtype in FLOATS] or [FLOAT32]
         tolerance = max(float(float_limits(dtype).eps) for dtype in floats) ** (1 / 3)
@@ -130,12 +128,12 @@ class _Trial:
         if differing and all(map(is_gradient, differing)):  # rounding may have flipped a ReLU
             guided = self._new_side()
             guided.probes.guide = self._arrays(compiled.probes.seen)
-            self._step_eagerly(guided, call, place)
+            _backward(self._forward(guided, call), place)
             again = dict(self._probed_errors(compiled, self._arrays(guided.probes.seen)))
             errors |= {k: again[k] for k in differing if again.get(k, math.inf) <= tolerance}
             differing = [k for k in differing if not errors[k] <= tolerance]
         if differing:  # a deep model may be that sensitive to rounding, in eager code too
-            self._step_eagerly(shaken := self._shaken(), call, place)
+            _backward(self._forward(shaken := self._shaken(), call), place)
             spread = {k: e for k, e in self._probed_errors(shaken, expected) if math.isfinite(e)}
             differing = [k for k in differing if not errors[k] <= tolerance + 3 * spread.get(k, 0)]
         # Inner tensors only locate a difference: a sort may order ties freely, for instance.
@@ -154,11 +152,6 @@ class _Trial:
         ):
             flatten(side.model(*args, **kwargs), self._frontend.library.Tensor, results)
         return marks, results
-
-    def _step_eagerly(self, side: _Side, call: Any, place: LossPlace | None) -> None:
-        losses = self._forward(side, call)
-        if place:
-            losses[place.is_result][place.position].backward()
 
     def _shaken(self) -> _Side:
         """A copy whose weights are off in their last bits."""
@@ -208,6 +201,11 @@ class _Trial:
 
     def _arrays(self, tensors: Mapping[str, Tensor]) -> dict[str, NDArray]:
         return {name: self._frontend.to_numpy(x) for name, x in tensors.items()}
+
+
+def _backward(losses: tuple[list[Tensor], list[Tensor]], place: LossPlace | None) -> None:
+    if place:
+        losses[place.is_result][place.position].backward()
 
 
 def _rms(x: NDArray) -> float:

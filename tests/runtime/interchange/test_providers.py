@@ -6,6 +6,7 @@ import multiprocessing
 import pickle
 
 import onnx
+import onnx_ir
 import onnxruntime
 import pytest
 import torch
@@ -16,11 +17,13 @@ from tests.runtime.interchange.onnx_models import arrays, assert_same
 from tests.runtime.interchange.test_checkpoints import ROWS, Noisy
 from tests.runtime.interchange.trainers import batch, losses, trainer
 from tilegrad import eager
-from tilegrad.backends import kernels, probing
+from tilegrad.backends import kernels
 from tilegrad.backends.provider import Provider
 from tilegrad_compiler.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64
 from tilegrad_compiler.core.values import OPERATORS, Step, Value
 from tilegrad_compiler.graph.nodes import OPSET
+
+KERNELS = onnxruntime.capi.onnxruntime_pybind11_state.get_all_opkernel_def()
 
 
 def standard():
@@ -66,7 +69,7 @@ def test_a_provider_keeps_the_16_bit_arithmetic_that_it_has(monkeypatch):
         x = Value((2, 2), FLOAT16)
         return Provider([(provider, {})], int).has_kernel(Step(OPERATORS[name], [x, x], {}, [x]))
 
-    monkeypatch.setattr(probing, "takes", lambda _, step: step.operator.name == "MatMul")
+    monkeypatch.setattr(kernels, "loads", lambda name, *_: name == "MatMul")
     assert has_kernel("CUDAExecutionProvider", "MatMul")
     assert not has_kernel("CUDAExecutionProvider", "Add")
     assert not has_kernel("CPUExecutionProvider", "MatMul")
@@ -170,6 +173,18 @@ def test_a_provider_that_is_missing_or_idle_is_an_error(monkeypatch):
         tilegrad.Options().useExecutionProviders([])
 
 
+def is_listed(schema, types):
+    spelled = [f"tensor({onnx_ir.DataType.from_numpy(t).name.lower()})" for t in types]
+    pairs = list(zip(schema.inputs, spelled, strict=False))
+    return all(t in formal.types for formal, t in pairs) and any(
+        all(t in kernel.type_constraints.get(formal.type_str, [t]) for formal, t in pairs)
+        for kernel in KERNELS
+        if (kernel.op_name, kernel.domain, kernel.provider)
+        == (schema.name, "", "CPUExecutionProvider")
+        and kernel.version_range[0] <= OPSET <= kernel.version_range[1]
+    )
+
+
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64, INT64, BOOL], ids=str)
 def test_probing_finds_the_kernels_that_the_list_has(dtype):
     for name, operator in OPERATORS.items():
@@ -178,4 +193,5 @@ def test_probing_finds_the_kernels_that_the_list_has(dtype):
             formal = schema.inputs[: max(schema.min_input, 1)]
             own = [x.type_str == formal[-1 if name == "Where" else 0].type_str for x in formal]
             types = tuple(dtype if same else BOOL if name == "Where" else INT64 for same in own)
-            assert probing.loads(name, types) == kernels._is_registered(name, types), name
+            loads = kernels.loads(name, types, schema.min_output, "CPUExecutionProvider")
+            assert loads == is_listed(schema, types), name

@@ -1,20 +1,30 @@
-"""The default back end."""
+"""The default back end, and the passes that take a step to its kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
+import onnx_ir as ir
+
 from tilegrad.backends.cpu import host_calls
 from tilegrad.backends.cpu.executable import CpuExecutable
+from tilegrad.backends.cpu.forgetting import forget_cheap_values
+from tilegrad.backends.cpu.fusion import fuse_elementwise, is_fusable
+from tilegrad.backends.cpu.in_place import write_state_in_place
 from tilegrad.backends.cpu.iteration import TURNS, iterated
-from tilegrad.backends.cpu.lowering import has_native_kernel, lower_for_cpu
+from tilegrad.backends.cpu.native import has_native_form, use_native_kernels
+from tilegrad.backends.guards import guard_kernels
 from tilegrad.backends.image import Image
 from tilegrad.backends.interface import Backend, Executable
 from tilegrad.backends.kernels import has_standard_kernel
 from tilegrad.backends.sessions import allowed_cpus
-from tilegrad_compiler.core.values import Step
-from tilegrad_compiler.passes.pipeline import Observer
-from tilegrad_compiler.training.program import Program
+from tilegrad_compiler.core.dtypes import FLOAT32
+from tilegrad_compiler.core.values import Step, Value
+from tilegrad_compiler.graph.nodes import GraphValue
+from tilegrad_compiler.operators.updates import UPDATES
+from tilegrad_compiler.passes import loops
+from tilegrad_compiler.passes.pipeline import Observer, passes_for, run_passes
+from tilegrad_compiler.training.program import NEXT, Program
 
 
 class Cpu(Backend):
@@ -23,7 +33,7 @@ class Cpu(Backend):
         self.settings = "cpu", native
 
     def has_kernel(self, step: Step) -> bool:
-        return (self._native and has_native_kernel(step)) or has_standard_kernel(step)
+        return (self._native and _has_native_kernel(step)) or has_standard_kernel(step)
 
     def lower(self, program: Program, observe: Observer) -> Image:
         lower_for_cpu(program.graph, self._native, observe)
@@ -41,3 +51,27 @@ def image_of(program: Program) -> Image:
         zeros = [TURNS, *program.carried.values()]
     call_sites = host_calls.call_sites(graph)
     return Image.of(graph, program.arguments, zeros)._replace(call_sites=call_sites)
+
+
+def lower_for_cpu(graph: ir.Graph, native: bool, observe: Observer) -> None:
+    def lower_loops(graph: ir.Graph) -> None:
+        loops.lower_loops(graph, lambda body: run_passes(body, for_bodies, lambda *_: None))
+
+    ours = [forget_cheap_values, use_native_kernels, fuse_elementwise]
+    passes = [*passes_for(Cpu(native=native).has_kernel, guard_kernels), *ours * native]
+    for_bodies = [*passes, lower_loops]
+    run_passes(graph, [*passes, write_state_in_place, lower_loops], observe)
+
+
+def _has_native_kernel(step: Step) -> bool:
+    name, types = step.operator.name, tuple(x and x.dtype for x in step.inputs)
+    if name in UPDATES:  # these work in place, so they need the stored state itself
+        state = [step.inputs[0], *step.inputs[2:]]
+        is_stored = all(isinstance(x, GraphValue) and x.source.is_graph_input() for x in state)
+        return is_stored and types[0] == FLOAT32 and all(map(_is_only_stored, step.outputs))
+    return is_fusable(step) or has_native_form(step)
+
+
+def _is_only_stored(y: Value) -> bool:
+    readers = y.source.consumers() if isinstance(y, GraphValue) else ()
+    return all(str(node.outputs[0].name).endswith(NEXT) for node in readers)

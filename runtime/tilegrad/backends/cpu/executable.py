@@ -20,7 +20,7 @@ from tilegrad.backends.cpu.bundling import bundled
 from tilegrad.backends.cpu.in_place import DONE
 from tilegrad.backends.image import Image
 from tilegrad.backends.interface import FAILED, UpdateError
-from tilegrad.backends.sessions import Session, session_options
+from tilegrad.backends.sessions import Session, open_session, session_options
 from tilegrad.backends.timeline import Profile, read_profile
 from tilegrad.native import _native
 from tilegrad_compiler.core.dtypes import DType, NDArray
@@ -92,7 +92,9 @@ class CpuExecutable:
         options.enable_profiling, options.profile_file_prefix = bool(record_in), f"{record_in}/step"
         options.register_custom_ops_library(str(self._library))
         try:
-            session = Session(self.image.model if record_in else bundled(self.image.model), options)
+            session = open_session(
+                self.image.model if record_in else bundled(self.image.model), options
+            )
         except _REFUSALS as error:
             raise self._explained("onnxruntime cannot load this step", error) from None
         self._session, self._binding = session, session.io_binding()

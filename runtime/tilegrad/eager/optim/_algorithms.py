@@ -18,12 +18,14 @@ from tilegrad_compiler.training.optimizers import ALGORITHMS
 class _RuleOptimizer(Optimizer):
     _algorithm: ClassVar[str]
 
-    def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
+    def __init__(self, given: dict[str, Any]) -> None:
+        """`given` are the arguments of a subclass's constructor."""
+        defaults = {k: x for k, x in given.items() if k not in ("self", "params", "__class__")}
         for name, value in defaults.items():
             in_range = all(0 <= beta < 1 for beta in value) if name == "betas" else value >= 0
             if not in_range:
                 raise InvalidValueError(f"Invalid {name} value: {value}")
-        super().__init__(params, defaults)
+        super().__init__(given["params"], defaults)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the parameters that have a gradient. Returns the loss that `closure` gives."""
@@ -56,15 +58,7 @@ class SGD(_RuleOptimizer):
     ) -> None:
         if nesterov and (not momentum or dampening):
             raise InvalidValueError("Nesterov momentum requires a momentum and zero dampening")
-        super().__init__(
-            params,
-            lr=lr,
-            momentum=momentum,
-            dampening=dampening,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-            maximize=maximize,
-        )
+        super().__init__(locals())
 
 
 class Adam(_RuleOptimizer):
@@ -84,16 +78,7 @@ class Adam(_RuleOptimizer):
         maximize: bool = False,
         decoupled_weight_decay: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            maximize=maximize,
-            decoupled_weight_decay=decoupled_weight_decay,
-        )
+        super().__init__(locals())
 
 
 class AdamW(Adam):
@@ -131,13 +116,4 @@ class RMSprop(_RuleOptimizer):
         *,
         maximize: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            alpha=alpha,
-            eps=eps,
-            weight_decay=weight_decay,
-            momentum=momentum,
-            centered=centered,
-            maximize=maximize,
-        )
+        super().__init__(locals())
