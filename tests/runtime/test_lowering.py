@@ -11,7 +11,7 @@ import tilegrad
 from graph_checks import verify_graph
 from graphs import build
 from judges import Model
-from tilegrad.backends.cpu import forgetting, lowering
+from tilegrad.backends.cpu import backend, forgetting
 from tilegrad_compiler.core.dtypes import FLOAT32
 from tilegrad_compiler.core.values import Value, op
 from tilegrad_compiler.errors import Error
@@ -46,12 +46,12 @@ def test_cleaning_up_later_changes_nothing(stage, monkeypatch):
     for sign in ("# recomputation", "rectifies=1", "Fused", "RecurrenceGrad", "InPlace", "Assign"):
         assert sign in graph
 
-    @wraps(run := getattr(lowering, stage))
+    @wraps(run := getattr(backend, stage))
     def then_clean_up(graph):
         for each in (run, *CLEAN_UP, name_outputs_directly):
             each(graph)
 
-    monkeypatch.setattr(lowering, stage, then_clean_up)
+    monkeypatch.setattr(backend, stage, then_clean_up)
     cleaned, *found = trained(model, x)
     assert cleaned == graph
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
@@ -63,7 +63,7 @@ def test_cleaning_up_later_changes_nothing(stage, monkeypatch):
 )
 def test_the_verifier_catches_a_kernel_with_a_wrong_shape(name, function):
     graph, _ = build(lambda x: [function(x)], [Value((2, 3), FLOAT32)])
-    lowering.lower_for_cpu(graph, True, lambda *_: None)
+    backend.lower_for_cpu(graph, True, lambda *_: None)
     verify_graph(graph)
     GraphValue(graph.outputs[0], Value((7,), FLOAT32))
     with pytest.raises(Error, match=f"{name} declares"):
@@ -75,6 +75,6 @@ def test_a_pass_that_would_miss_the_inside_of_a_lowered_loop_refuses_it():
         return scan(lambda c, _: ([c[0] * 2], []), [x], length=3)[0]
 
     graph, _ = build(doubled, [Value((2,), FLOAT32)])
-    lowering.lower_for_cpu(graph, True, lambda *_: None)
+    backend.lower_for_cpu(graph, True, lambda *_: None)
     with pytest.raises(Error, match="Scan is not in the operator table"):
         merge_common_subexpressions(graph)
