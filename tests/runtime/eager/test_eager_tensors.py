@@ -38,6 +38,18 @@ def test_tensor_copies_and_as_tensor_shares(T):
         copied.requires_grad_().numpy()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("send", [lambda x: x, torch.to_dlpack], ids=["tensor", "capsule"])
+def test_dlpack_takes_bfloat16_and_capsules(dtype, send):
+    theirs = torch.arange(6, dtype=dtype).view(2, 3).T
+    (ours := eager.from_dlpack(send(theirs)))[0] += 0.5
+    assert ours.tolist() == theirs.tolist() == [[0.5, 3.5], [1, 4], [2, 5]]
+    for back in map(torch.from_dlpack, (ours, ours.__dlpack__())):
+        assert (back.dtype, back.data_ptr()) == (dtype, theirs.data_ptr()) and back.equal(theirs)
+    with pytest.raises(TypeError, match="unused DLPack capsule"):
+        eager.from_dlpack([1])
+
+
 def test_dlpack_shares_storage_with_pytorch():
     ours = eager.arange(6.0).view(2, 3).t()
     theirs = torch.from_dlpack(ours)

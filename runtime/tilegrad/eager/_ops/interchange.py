@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad.eager._core import types
+from tilegrad.eager._core import dlpack, types
 from tilegrad.eager._core.computing import mode
 from tilegrad.eager._core.context import grad_enabled
 from tilegrad.eager._core.tensor import Tensor
@@ -91,7 +91,7 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
 def __dlpack__(self: Tensor, **options: Any) -> Any:
     if self.requires_grad:
         raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
-    return mode().elements(self).__dlpack__(**options)
+    return dlpack.exported(mode().elements(self), **options)
 
 
 @method()
@@ -101,8 +101,8 @@ def __dlpack_device__(self: Tensor) -> Any:
 
 @function()
 def from_dlpack(ext_tensor: Any) -> Tensor:
-    """A tensor on the storage of another library's, such as PyTorch's."""
-    return from_numpy(np.from_dlpack(ext_tensor))
+    """A tensor on the storage of another library's, such as PyTorch's, or of a capsule."""
+    return from_numpy(dlpack.imported(ext_tensor))
 
 
 def _attributes(x: Tensor) -> dict[str, Any]:
