@@ -62,7 +62,8 @@ class Value:
         return op.ReduceSum(self, axes=tuple(axes), keepdims=keepdims) if axes else self
 
     def mean(self, axes: Sequence[int], keepdims: bool = True) -> Value:
-        return self.sum(axes, keepdims) / numel(self.shape[axis] for axis in axes)
+        total = self.cast(dtypes.widened(self.dtype)).sum(axes, keepdims)
+        return (total / numel(self.shape[axis] for axis in axes)).cast(self.dtype)
 
     def __add__(self, other: Operand) -> Value:
         return op.Add(self, other)

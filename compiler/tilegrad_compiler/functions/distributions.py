@@ -12,7 +12,7 @@ from tilegrad_compiler.core.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType
 from tilegrad_compiler.core.shapes import Dim, Shape, fixed
 from tilegrad_compiler.core.values import Value, constant, full, op
 from tilegrad_compiler.functions.ordering import searchsorted
-from tilegrad_compiler.functions.random import draw, randn
+from tilegrad_compiler.functions.random import draw, fine_draw, randn
 from tilegrad_compiler.functions.reductions import argmax, sort, sum_, topk
 from tilegrad_compiler.functions.registry import function
 from tilegrad_compiler.functions.shaping import select
@@ -22,14 +22,14 @@ from tilegrad_compiler.operators.table import require
 _TRIES = 16  # of a rejection method; all fail less often than once in 10**9 samples
 
 
-def _fine(shape: Sequence[Dim]) -> Value:
-    """float64 strictly between 0 and 1, with 48 random bits."""
-    return draw(shape, FLOAT64) + (draw(shape, FLOAT64) + 2.0**-25) * 2.0**-24
-
-
 def _first_accepted(candidates: Value, accepted: Value) -> Value:
     first = argmax(accepted.cast(INT64), 0, keepdim=True)
     return select(op.GatherElements(candidates, first, axis=0), 0, 0)
+
+
+def _rounded_down(number: int, dtype: DType) -> int:
+    lost = max(abs(number).bit_length() - int(dtypes.float_limits(dtype).nmant) - 1, 0)
+    return number >> lost << lost
 
 
 @function()
@@ -38,8 +38,11 @@ def randint(*bounds: int | Sequence[Dim], dtype: DType | None = None) -> Value:
     low, high = (0, *limits)[-2:]
     assert isinstance(low, int) and isinstance(high, int) and not isinstance(size, int)
     require(low < high, f"randint expects low to be less than high, but got {low} >= {high}.")
+    if dtype is not None and dtype in FLOATS:  # rounding must not leave the range
+        low, high = -_rounded_down(-low, dtype), _rounded_down(high - 1, dtype) + 1
+        require(low < high, f"{dtype} has no number in randint's range.")
     span = min(high - low, 2**63 - 1)
-    upper, lower = ((_fine(size) * 2**n).cast(INT64) for n in (31, 32))
+    upper, lower = ((fine_draw(size) * 2**n).cast(INT64) for n in (31, 32))
     bits: Value = upper * 2**32 + lower
     return (bits - bits / span * span + low).cast(dtype or INT64)
 
@@ -63,22 +66,22 @@ function("random.to")(lambda x, high: random(x, 0, high))
 
 @function()
 def randperm(n: int, dtype: DType | None = None) -> Value:
-    return sort(_fine((n,)))[1].cast(dtype or INT64)
+    return sort(fine_draw((n,)))[1].cast(dtype or INT64)
 
 
 @function()
 def exponential(x: Value, lambd: float = 1) -> Value:
-    return (op.Log(_fine(x.shape)) / -lambd).cast(x.dtype)
+    return (op.Log(fine_draw(x.shape)) / -lambd).cast(x.dtype)
 
 
 @function()
 def geometric(x: Value, p: float) -> Value:
-    return op.Ceil(op.Log(_fine(x.shape)) / math.log1p(-p)).cast(x.dtype)
+    return op.Ceil(op.Log(fine_draw(x.shape)) / math.log1p(-p)).cast(x.dtype)
 
 
 @function()
 def cauchy(x: Value, median: float = 0, sigma: float = 1) -> Value:
-    return (op.Tan((_fine(x.shape) - 0.5) * math.pi) * sigma + median).cast(x.dtype)
+    return (op.Tan((fine_draw(x.shape) - 0.5) * math.pi) * sigma + median).cast(x.dtype)
 
 
 @function()
@@ -92,17 +95,17 @@ def multinomial(weights: Value, num_samples: int, replacement: bool = False) -> 
     valid = (x >= 0) & ~op.IsInf(x) & (sum_(x, -1, keepdim=True) > 0)
     x = checked(x, valid, "probability tensor contains inf, nan, an element < 0, or only zeros")
     if replacement:
-        points = _fine((*x.shape[:-1], num_samples)) * sum_(x, -1, keepdim=True)
+        points = fine_draw((*x.shape[:-1], num_samples)) * sum_(x, -1, keepdim=True)
         found = searchsorted(op.CumSum(x, axis=x.ndim - 1, reverse=False), points)
         return op.Min(found, fixed(x.shape[-1]) - 1)
-    return topk(x / -op.Log(_fine(x.shape)), num_samples)[1]  # a race of exponential clocks
+    return topk(x / -op.Log(fine_draw(x.shape)), num_samples)[1]  # a race of exponential clocks
 
 
 def _by_inversion(first: Value, ratios: Value) -> Value:
     """Counts how many of the terms `first * cumprod(ratios)`, added up, stay below a uniform."""
     logarithms = op.CumSum(op.Log(op.Max(ratios, 0)), axis=0, reverse=False) + first
     totals = op.CumSum(op.Exp(logarithms), axis=0, reverse=False) + op.Exp(first)
-    point = _fine(first.shape)
+    point = fine_draw(first.shape)
     return sum_((totals < point).cast(FLOAT64), 0) + (op.Exp(first) < point).cast(FLOAT64)
 
 
@@ -113,9 +116,9 @@ def _counting(shape: Shape) -> Value:
 
 def _transformed_tries(shape: Shape, a: Value, b: Value, c: Value) -> tuple[Value, Value]:
     """Hörmann's transformed rejection (1993): candidates, and a uniform over the hat's height."""
-    u = _fine((_TRIES, *shape)) - 0.5
+    u = fine_draw((_TRIES, *shape)) - 0.5
     edge = 0.5 - op.Abs(u)
-    return op.Floor((a * 2 / edge + b) * u + c), _fine(u.shape) / (a / (edge * edge) + b)
+    return op.Floor((a * 2 / edge + b) * u + c), fine_draw(u.shape) / (a / (edge * edge) + b)
 
 
 @function()
@@ -159,9 +162,11 @@ def gamma(concentration: Value) -> Value:
     d, noise = alpha + (boost - 1 / 3), randn((4, *alpha.shape), FLOAT64)
     root = op.Max(noise / op.Sqrt(d * 9) + 1, 1e-30)
     cube = root * root * root
-    accepted = op.Log(_fine(noise.shape)) < noise * noise / 2 + d * (1 - cube + op.Log(cube))
+    accepted = op.Log(fine_draw(noise.shape)) < noise * noise / 2 + d * (1 - cube + op.Log(cube))
     steps = alpha + constant(np.arange(boost).reshape(-1, *[1] * alpha.ndim), FLOAT64)
-    y = _first_accepted(d * cube, accepted) * op.Exp(sum_(op.Log(_fine(steps.shape)) / steps, 0))
+    y = _first_accepted(d * cube, accepted) * op.Exp(
+        sum_(op.Log(fine_draw(steps.shape)) / steps, 0)
+    )
     tiny = float(dtypes.float_limits(concentration.dtype).tiny)
     return op.Max(y, tiny).cast(concentration.dtype)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilegrad_compiler.core.dtypes import INT64
+from tilegrad_compiler.core.dtypes import INT64, widened
 from tilegrad_compiler.core.shapes import fixed
 from tilegrad_compiler.core.values import Value, constant, full, op
 from tilegrad_compiler.functions.arithmetic import with_gradient_of
@@ -17,6 +17,7 @@ from tilegrad_compiler.functions.scattering import index_copy, segments
 from tilegrad_compiler.operators.assertions import checked
 from tilegrad_compiler.operators.indexing import without_wraparound
 from tilegrad_compiler.operators.layout import narrow, pad
+from tilegrad_compiler.operators.reductions import per
 
 SUM, MEAN, MAX = range(3)
 
@@ -33,7 +34,7 @@ def embedding(
     rows = op.Gather(weight, without_wraparound(indices, size), axis=0)
     if scale_grad_by_freq:
         frequency = op.Gather(_counts(indices, size), indices, axis=0)
-        rows = with_gradient_of(rows, rows / frequency.reshape(*indices.shape, 1).cast(rows.dtype))
+        rows = with_gradient_of(rows, per(rows, frequency.reshape(*indices.shape, 1)))
     if padding_idx >= 0:
         padding = op.Equal(indices, padding_idx).reshape(*indices.shape, 1)
         rows = with_gradient_of(rows, op.Where(padding, 0, rows))
@@ -76,10 +77,10 @@ def embedding_bag(
     if mode == MAX:
         y = _largest_rows(rows, owners, bags + 1)
     else:
-        y = op.GatherGrad(rows, owners, axis=0, size=bags + 1)
+        y = op.GatherGrad(rows.cast(widened(rows.dtype)), owners, axis=0, size=bags + 1)
     if mode == MEAN:
         y = y / op.Max(_counts(owners, bags + 1), 1).reshape(bags + 1, 1).cast(y.dtype)
-    return narrow(y, 0, 0, bags), None, None, None
+    return narrow(y, 0, 0, bags).cast(rows.dtype), None, None, None
 
 
 def _largest_rows(rows: Value, owners: Value, bags: int) -> Value:

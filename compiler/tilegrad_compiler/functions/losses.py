@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from tilegrad_compiler.core.dtypes import FLOATS, INT64
+from tilegrad_compiler.core.dtypes import FLOATS, INT64, widened
 from tilegrad_compiler.core.shapes import fixed, numel, replaced
-from tilegrad_compiler.core.values import Value, op
+from tilegrad_compiler.core.values import Value, full, op
 from tilegrad_compiler.functions.activations import log_sigmoid, log_softmax
 from tilegrad_compiler.functions.arithmetic import clamp_min, log1p
 from tilegrad_compiler.functions.promotion import promoting
 from tilegrad_compiler.functions.reductions import mean, sum_
 from tilegrad_compiler.functions.registry import function
 from tilegrad_compiler.functions.shaping import move_axis
+from tilegrad_compiler.operators.assertions import checked
 from tilegrad_compiler.operators.indexing import without_wraparound
 from tilegrad_compiler.operators.table import require
 
@@ -77,6 +78,27 @@ def binary_cross_entropy_with_logits(
     return reduced(losses if weight is None else losses * weight, reduction)
 
 
+@function()
+@promoting(1)
+def multilabel_margin_loss(x: Value, target: Value, reduction: int = MEAN) -> Value:
+    """A row's labels end at its first -1."""
+    require(x.ndim <= 2 and x.shape == target.shape, f"The targets {target} do not match {x}.")
+    count, classes = numel(x.shape[:-1]), numel(x.shape[-1:])
+    scores, labels = x.reshape(count, classes), target.reshape(count, classes)
+    labels = checked(labels, (labels >= -1) & (labels < classes), "a label is out of range")
+    is_label = op.Equal(op.CumSum((labels < 0).cast(INT64), axis=1, reverse=False), 0)
+    labels = op.Where(is_label, labels, 0)
+    hits = op.ScatterElements(
+        full(labels.shape, 0, INT64), labels, is_label.cast(INT64), axis=1, reduction="add"
+    )
+    wanted, others = (count, classes, 1), (count, 1, classes)
+    margins = 1 - op.GatherElements(scores, labels, axis=1).reshape(*wanted)
+    margins = margins + scores.reshape(*others)
+    counts = is_label.reshape(*wanted) & op.Equal(hits, 0).reshape(*others) & (margins > 0)
+    losses = op.Where(counts, margins, 0).sum((1, 2), keepdims=False) / classes
+    return reduced(losses.reshape(*x.shape[:-1]), reduction)
+
+
 class _Labels:
     """Class labels as one row per prediction, with their weights and the ignored ones."""
 
@@ -94,8 +116,8 @@ class _Labels:
         self.weights = None if weight is None else op.Gather(weight, self.classes, axis=0)
 
     def total_weight(self) -> Value:
-        counted = (~self.ignored).cast(self.rows.dtype)
-        return sum_(counted if self.weights is None else counted * self.weights)
+        counted = (~self.ignored).cast(wide := widened(self.rows.dtype))
+        return sum_(counted if self.weights is None else counted * self.weights.cast(wide))
 
     def weighted(self, losses: Value) -> Value:
         return losses if self.weights is None else losses * self.weights
@@ -106,7 +128,9 @@ class _Labels:
     def reduced(self, losses: Value, reduction: int) -> Value:
         if reduction == NONE:
             return losses.reshape(*self.shape)
-        return sum_(losses) / self.total_weight() if reduction == MEAN else sum_(losses)
+        if reduction == SUM:
+            return sum_(losses)
+        return (sum_(losses, dtype=widened(losses.dtype)) / self.total_weight()).cast(losses.dtype)
 
 
 @function("nll_loss_forward", "nll_loss2d_forward")
@@ -116,7 +140,8 @@ def nll_loss(
     labels = _Labels(x, target, weight, ignore_index)
     columns = without_wraparound(labels.classes, labels.rows.shape[1]).reshape(target.size, 1)
     losses = -op.GatherElements(labels.rows, columns, axis=1).reshape(target.size)
-    return labels.reduced(labels.masked(labels.weighted(losses)), reduction), labels.total_weight()
+    loss = labels.reduced(labels.masked(labels.weighted(losses)), reduction)
+    return loss, labels.total_weight().cast(x.dtype)
 
 
 @function()

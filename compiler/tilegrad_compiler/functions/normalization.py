@@ -9,6 +9,7 @@ from tilegrad_compiler.core.dtypes import float_limits, widened
 from tilegrad_compiler.core.shapes import Shape, numel
 from tilegrad_compiler.core.values import Value, apply, constant, op
 from tilegrad_compiler.functions.registry import function
+from tilegrad_compiler.operators.reductions import centered
 from tilegrad_compiler.operators.table import require
 
 
@@ -57,8 +58,8 @@ def native_group_norm(
     grouped = x.reshape(x.shape[0], *shape[:2], plane)
     y, _, _ = _normalize(grouped, weight, bias, shape, (2, 3), eps)
     # Unlike the other norms' statistics, these have a gradient in PyTorch.
-    centered = grouped - (mean := grouped.mean((2, 3)))
-    variance = (centered * centered).mean((2, 3))
+    offsets, mean = centered(grouped.cast(widened(x.dtype)), (2, 3))
+    variance = (offsets * offsets).mean((2, 3))
     statistics = (s.reshape(x.shape[0], groups) for s in (mean, 1 / op.Sqrt(variance + eps)))
     return y.reshape(*x.shape), *statistics
 

@@ -6,18 +6,19 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tilegrad_compiler.core.dtypes import FLOATS, INT32, INT64, DType, widened
+from tilegrad_compiler.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType, widened
 from tilegrad_compiler.core.shapes import axis_of, fixed, replaced
 from tilegrad_compiler.core.values import Value, constant, full, op
 from tilegrad_compiler.functions.arithmetic import with_gradient_of
 from tilegrad_compiler.functions.indexing import at_least_1d
 from tilegrad_compiler.functions.logic import isnan
 from tilegrad_compiler.functions.promotion import Scalable, promoted, promoting
-from tilegrad_compiler.functions.reductions import argmax, picked, sort, sum_, summable
+from tilegrad_compiler.functions.reductions import argmax, cumsum, picked, sort, sum_, summable
 from tilegrad_compiler.functions.registry import function
 from tilegrad_compiler.functions.shaping import unsqueeze
 from tilegrad_compiler.functions.special import logaddexp
 from tilegrad_compiler.operators.layout import narrow
+from tilegrad_compiler.operators.reductions import per
 from tilegrad_compiler.operators.table import require
 
 Combine = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
@@ -47,7 +48,12 @@ def _positions(x: Value, dim: int) -> Value:
 @function()
 def cumprod(x: Value, dim: int, dtype: DType | None = None) -> Value:
     x = summable(x, dtype)
-    return _running(lambda a, b: [a[0] * b[0]], [x.cast(widened(x.dtype))], dim)[0].cast(x.dtype)
+    wide = x.cast(FLOAT64 if x.dtype == FLOAT32 else widened(x.dtype))  # as PyTorch's total is
+    y = _running(lambda a, b: [a[0] * b[0]], [wide], dim)[0].cast(x.dtype)
+    if x.dtype not in FLOATS:
+        return y
+    # Factors after a zero are multiplied among themselves first, and may overflow.
+    return op.Where(op.IsNaN(y) & op.Equal(cumsum(x * 0, dim), 0), 0, y)
 
 
 @function("logcumsumexp", "_logcumsumexp")
@@ -110,7 +116,7 @@ def _shared_by_ties(y: Value, x: Value) -> Value:
     if x.dtype not in FLOATS:
         return y
     ties = op.Equal(x, y) | (op.IsNaN(x) & op.IsNaN(y))
-    return with_gradient_of(y, sum_(op.Where(ties, x, 0)) / sum_(ties).cast(x.dtype))
+    return with_gradient_of(y, per(sum_(op.Where(ties, x, 0)), sum_(ties)))
 
 
 @function("median.default")

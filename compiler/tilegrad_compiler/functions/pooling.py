@@ -9,7 +9,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from tilegrad_compiler.core.dtypes import FLOATS, INT64, NDArray
+from tilegrad_compiler.core.dtypes import FLOATS, INT64, NDArray, widened
 from tilegrad_compiler.core.shapes import fixed, fixed_shape, numel, replaced
 from tilegrad_compiler.core.values import Value, apply, constant, full, op
 from tilegrad_compiler.errors import UnsupportedError
@@ -77,7 +77,8 @@ def avg_pool(
         raise UnsupportedError("averaging integers (convert them to floats)")
     sizes = fixed_shape(x.shape[-rank:])
     windows = _windows(sizes, kernel_size, stride, padding, 1, ceil_mode)
-    padded = pad(batched(x, rank), windows.before, windows.after)
+    wide = x.cast(widened(x.dtype)) if divisor_override else x  # the factor may be large
+    padded = pad(batched(wide, rank), windows.before, windows.after)
     y = op.AveragePool(padded, kernel_shape=windows.kernel_shape, strides=windows.strides)
     counted = np.pad(
         np.ones(sizes), [(n, n) for n in windows.before], constant_values=count_include_pad
@@ -85,7 +86,7 @@ def avg_pool(
     beyond = tuple(b - a for a, b in zip(windows.before, windows.after, strict=True))
     taps = replace(windows, pads=(0,) * rank + beyond).view(counted)
     factor = np.prod(windows.kernel_shape) / (divisor_override or taps.sum(tuple(range(-rank, 0))))
-    return unbatched(y if np.all(factor == 1) else y * constant(factor, y.dtype), x)
+    return unbatched(y if np.all(factor == 1) else y * constant(factor, y.dtype), x).cast(x.dtype)
 
 
 def adaptive_places(size: int, count: int) -> tuple[NDArray, NDArray]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilegrad_compiler.core.dtypes import FLOAT32, DType, float_limits, widened
+from tilegrad_compiler.core.dtypes import FLOAT32, FLOAT64, DType, widened
 from tilegrad_compiler.core.shapes import Dim, broadcast
 from tilegrad_compiler.core.values import Value, current_interpreter, full, op
 from tilegrad_compiler.functions.arithmetic import with_gradient_of
@@ -20,11 +20,22 @@ def draw(shape: Sequence[Dim], dtype: DType = FLOAT32) -> Value:
     return op.SeededUniform(full(shape, 0, FLOAT32), state, stream=stream).cast(dtype)
 
 
+def fine_draw(shape: Sequence[Dim]) -> Value:
+    """float64 strictly between 0 and 1, with 48 random bits."""
+    return draw(shape, FLOAT64) + (draw(shape, FLOAT64) + 2.0**-25) * 2.0**-24
+
+
+def _between(shape: Sequence[Dim], low: float, high: float, dtype: DType) -> Value:
+    """As in PyTorch, what would be rounded up to `high` becomes `low`."""
+    require(low <= high, f"uniform_ expects from <= to, but found from={low} > to={high}")
+    unit = fine_draw(shape) if dtype == FLOAT64 else draw(shape)
+    y = (unit * (high - low) + low).cast(dtype)
+    return y if (low, high, dtype) == (0, 1, unit.dtype) else op.Where(y < high, y, low)
+
+
 @function()
 def rand(size: Sequence[Dim], dtype: DType | None = None) -> Value:
-    dtype = dtype or current_interpreter().default_float
-    # Rounding to 16 bits must not reach 1.
-    return op.Min(draw(size, dtype), 1 - float(float_limits(dtype).epsneg))
+    return _between(size, 0, 1, dtype or current_interpreter().default_float)
 
 
 @function()
@@ -47,7 +58,7 @@ def randn_like(x: Value, dtype: DType | None = None) -> Value:
 
 @function()
 def uniform(x: Value, low: float = 0, high: float = 1) -> Value:
-    return (draw(x.shape, widened(x.dtype)) * (high - low) + low).cast(x.dtype)
+    return _between(x.shape, low, high, x.dtype)
 
 
 @function()

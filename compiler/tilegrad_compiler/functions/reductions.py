@@ -12,7 +12,7 @@ from tilegrad_compiler.functions.indexing import at_least_1d
 from tilegrad_compiler.functions.promotion import promoting
 from tilegrad_compiler.functions.registry import function
 from tilegrad_compiler.functions.shaping import axes_of
-from tilegrad_compiler.operators.reductions import Axes, largest, sort_keys
+from tilegrad_compiler.operators.reductions import Axes, centered, largest, sort_keys
 from tilegrad_compiler.operators.table import require
 
 Dims = int | Sequence[int] | None
@@ -119,9 +119,9 @@ def all_(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
 @promoting(1)
 def var(x: Value, dim: Dims = None, correction: float | None = 1, keepdim: bool = False) -> Value:
     axes = reduced_axes(x, dim)
-    centered = x - x.mean(axes)
+    offsets, _ = centered(x, axes)
     count = fixed(numel(x.shape[axis] for axis in axes)) - (1 if correction is None else correction)
-    return (centered * centered).sum(axes, keepdim) / max(count, 0)
+    return (offsets * offsets).sum(axes, keepdim) / max(count, 0)
 
 
 def safe_root(x: Value, degree: float = 2) -> Value:

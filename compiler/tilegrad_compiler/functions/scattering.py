@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tilegrad_compiler.core.dtypes import BOOL, FLOATS, INT64, NDArray
+from tilegrad_compiler.core.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT64, NDArray
 from tilegrad_compiler.core.shapes import axis_of, broadcast, fixed, fixed_shape, replaced
 from tilegrad_compiler.core.values import Value, constant, current_interpreter, full, op
 from tilegrad_compiler.errors import UnsupportedError
@@ -25,6 +25,9 @@ def scatter_reduce(
     x: Value, dim: int, index: Value, src: Value, reduce: str, include_self: bool = True
 ) -> Value:
     require(reduce in _REDUCTIONS, f"reduce must be one of {', '.join(_REDUCTIONS)}.")
+    if reduce == "mean" and x.dtype in HALVES:  # neither the total nor the count may fit
+        wide = scatter_reduce(x.cast(FLOAT32), dim, index, src.cast(FLOAT32), reduce, include_self)
+        return wide.cast(x.dtype)
     how = _REDUCTIONS[reduce]
     counts = scatter_with(full(x.shape, 0, INT64), dim, index, 1, "add")
     start = x

@@ -7,6 +7,7 @@ from typing import Any
 
 from tilegrad_compiler.autodiff.walk import sum_to
 from tilegrad_compiler.core.values import Thunks, Value, apply, op
+from tilegrad_compiler.operators.reductions import centered
 from tilegrad_compiler.operators.table import composite, gradient, same_type
 
 Axes = tuple[int, ...]
@@ -22,11 +23,10 @@ def _normalization(
 
 
 def _statistics(x: Value, axes: Axes, epsilon: float) -> tuple[Value, Value, Value, Value]:
-    mean = x.mean(axes)
-    centered = x - mean
-    variance = (centered * centered).mean(axes)
+    offsets, mean = centered(x, axes)
+    variance = (offsets * offsets).mean(axes)
     reciprocal = 1 / op.Sqrt(variance + epsilon)
-    return mean, variance, reciprocal, centered * reciprocal
+    return mean, variance, reciprocal, offsets * reciprocal
 
 
 @gradient("Normalization")

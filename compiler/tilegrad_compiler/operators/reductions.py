@@ -7,7 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad_compiler.core.dtypes import FLOATS, INT64, NDArray, float_limits
+from tilegrad_compiler.core.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT64,
+    DType,
+    NDArray,
+    float_limits,
+    widened,
+)
 from tilegrad_compiler.core.shapes import fixed, replaced
 from tilegrad_compiler.core.values import Thunks, Value, constant, no_gradient, op, zeros_like
 from tilegrad_compiler.operators.table import require, same_type, standard
@@ -25,6 +34,17 @@ def largest(x: Value, axes: Axes, reduction: str = "ReduceMax") -> Value:
 
 def norm_of(x: Value) -> Value:
     return op.Sqrt((x * x).sum(range(x.ndim), keepdims=False))
+
+
+def per(x: Value, count: Value) -> Value:
+    """Divides by a count, which 16 bits would round or make infinite."""
+    return (x.cast(widened(x.dtype)) / count.cast(widened(x.dtype))).cast(x.dtype)
+
+
+def centered(x: Value, axes: Axes) -> tuple[Value, Value]:
+    """`x` less its mean, and that mean. A second pass finds what the first has rounded away."""
+    rough = x - (mean := x.mean(axes))
+    return rough - (rest := rough.mean(axes)), mean + rest
 
 
 def _has_nan(x: Value, axes: Axes) -> Value:
@@ -68,7 +88,16 @@ def _reducer(function: np.ufunc) -> Any:
     return lambda x, axes, keepdims: function.reduce(x, axes, keepdims=bool(keepdims))
 
 
-@standard("ReduceSum", _reduced_type, _reducer(np.add), static_inputs={1: "axes"})
+def _accumulator(x: NDArray) -> DType:
+    """numpy adds in pairs only along the axis that lies together in memory."""
+    return FLOAT64 if x.dtype == FLOAT32 else x.dtype
+
+
+def _sum_kernel(x: NDArray, *, axes: Axes, keepdims: bool) -> Any:
+    return np.sum(x, axes, _accumulator(x), keepdims=bool(keepdims))
+
+
+@standard("ReduceSum", _reduced_type, _sum_kernel, static_inputs={1: "axes"})
 def _sum(g: Value, y: Value, x: Value, *, axes: Axes, keepdims: bool) -> Thunks:
     return [lambda: _kept(g, x, axes).expand(*x.shape)]
 
@@ -77,7 +106,7 @@ def _sum(g: Value, y: Value, x: Value, *, axes: Axes, keepdims: bool) -> Thunks:
 @standard("ReduceMin", _extremum_type, _reducer(np.minimum), static_inputs={1: "axes"})
 def _extremum(g: Value, y: Value, x: Value, *, axes: Axes, keepdims: bool) -> Thunks:
     winners = op.Equal(x, _kept(y, x, axes)).cast(x.dtype)
-    return [lambda: winners * (_kept(g, x, axes) / winners.sum(axes))]
+    return [lambda: winners * per(_kept(g, x, axes), winners.cast(widened(x.dtype)).sum(axes))]
 
 
 @standard("ReduceProd", _reduced_type, _reducer(np.multiply), static_inputs={1: "axes"})
@@ -105,7 +134,8 @@ standard(
 
 
 def _running_sum(x: NDArray, *, axis: int, reverse: bool) -> NDArray:
-    return np.flip(np.flip(x, axis).cumsum(axis), axis) if reverse else x.cumsum(axis)
+    totals = (np.flip(x, axis) if reverse else x).cumsum(axis, _accumulator(x))
+    return np.flip(totals, axis) if reverse else totals
 
 
 @standard("CumSum", same_type, _running_sum, static_inputs={1: "axis"})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.core.dtypes import NDArray, widened
 from tilegrad_compiler.core.values import Thunks, Value, op
 from tilegrad_compiler.operators.indexing import without_wraparound
 from tilegrad_compiler.operators.table import composite, gradient, same_type, standard
@@ -31,7 +31,8 @@ def _softmax(g: Value, y: Value, x: Value, *, axis: int) -> Thunks:
 
 @standard("LogSoftmax", same_type, _log_softmax_kernel)
 def _log_softmax(g: Value, y: Value, x: Value, *, axis: int) -> Thunks:
-    return [lambda: g - op.Exp(y) * g.sum((axis,))]
+    wide = g.cast(widened(g.dtype))  # for the total, which could overflow
+    return [lambda: (wide - op.Exp(y.cast(wide.dtype)) * wide.sum((axis,))).cast(g.dtype)]
 
 
 def _columns(labels: Value, logits: Value, ignored: int) -> tuple[Value, Value]:

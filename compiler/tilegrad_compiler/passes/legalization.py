@@ -15,8 +15,6 @@ from tilegrad_compiler.passes.rewriting import Replacement, rewrite
 HasKernel = Callable[[Step], bool]
 
 _WIDER: dict[DType, tuple[DType, ...]] = {
-    dtypes.FLOAT16: (dtypes.FLOAT32,),
-    dtypes.BFLOAT16: (dtypes.FLOAT32,),
     dtypes.INT32: (dtypes.INT64, dtypes.FLOAT64),
     dtypes.UINT16: (dtypes.INT32, dtypes.INT64),
     dtypes.UINT32: (dtypes.INT64,),
@@ -25,6 +23,7 @@ _WIDER: dict[DType, tuple[DType, ...]] = {
         (dtypes.INT32, dtypes.INT64, dtypes.FLOAT32),
     ),
 }
+"""Floats hold each of these integers, but not their sums: an expansion is better than that."""
 
 
 def legalize(graph: ir.Graph, has_kernel: HasKernel) -> None:
@@ -35,8 +34,11 @@ def legalize(graph: ir.Graph, has_kernel: HasKernel) -> None:
         if not step.operator.widens or has_kernel(step):  # loops and host calls take any type
             return None
         for narrow in dict.fromkeys(x.dtype for x in reversed(step.inputs) if x is not None):
+            if narrow in dtypes.HALVES:
+                return _computed_as(step, narrow, dtypes.FLOAT32)
             for wide in _WIDER.get(narrow, ()):
-                if narrow in dtypes.HALVES or has_kernel(_retyped(step, narrow, wide)):
+                would_round = wide in dtypes.FLOATS and step.operator.expansion
+                if not would_round and has_kernel(_retyped(step, narrow, wide)):
                     return _computed_as(step, narrow, wide)
         if step.operator.expansion:
             return step.operator.expand(step.inputs, step.attributes)

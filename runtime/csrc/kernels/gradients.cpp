@@ -19,19 +19,21 @@ void sum(Call& call, Index outer, Index inner, const Shape& shape) {
       }
     });
   }
-  constexpr Index kColumns = 256, kRows = 128;  // partial sums keep the rounding small
+  constexpr Index kColumns = 256, kRows = 64;  // partial sums keep the rounding small
   call.in_ranges(ceil_div(kept, kColumns), outer * kColumns, [&](Index begin, Index end) {
     for (Index first = begin * kColumns; first < std::min(end * kColumns, kept);
          first += kColumns) {
       const Index width = std::min(kColumns, kept - first);
-      std::fill_n(result + first, width, 0.0f);
+      double all[kColumns];
+      std::fill_n(all, width, 0.0);
       for (Index start = 0; start < outer; start += kRows) {
         float part[kColumns] = {};
         for (Index o = start; o < std::min(outer, start + kRows); ++o) {
           for (Index k = 0; k < width; ++k) part[k] += x[o * kept + first + k];
         }
-        for (Index k = 0; k < width; ++k) result[first + k] += part[k];
+        for (Index k = 0; k < width; ++k) all[k] += part[k];
       }
+      std::copy_n(all, width, result + first);
     }
   });
 }

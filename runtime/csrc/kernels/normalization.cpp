@@ -34,17 +34,22 @@ struct Layout {
   }
 
   Moments moments_of(const float* x, Index set) const {
-    double sum = 0, squares = 0;
-    for (Index o = 0; o < outer; ++o) sum += row_sum(x + (o * sets + set) * row, row);
-    const float mean = sum / count;
-    for (Index o = 0; o < outer; ++o) {
-      const float* from = x + (o * sets + set) * row;
-      squares += sum_over(row, [=](Index i, Index left) {
-        const Floats centered = load(from + i, left, mean) - mean;
-        return centered * centered;
-      });
+    const auto average = [&](float center, const auto& term) {
+      double sum = 0;
+      for (Index o = 0; o < outer; ++o) {
+        sum += sum_over(row, [=, from = x + (o * sets + set) * row](Index i, Index left) {
+          return term(load(from + i, left, center) - center);
+        });
+      }
+      return sum / count;
+    };
+    const auto plain = [](Floats offset) { return offset; };
+    const auto squared = [](Floats offset) { return offset * offset; };
+    float mean = average(0, plain), variance = average(mean, squared);
+    if (mean * mean > 16 * variance) {  // the mean's rounding error would show beside the spread
+      mean += average(mean, plain);
+      variance = average(mean, squared);
     }
-    const float variance = squares / count;
     return {mean, variance, 1 / std::sqrt(variance + epsilon)};
   }
 

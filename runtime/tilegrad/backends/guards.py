@@ -2,28 +2,44 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from tilegrad_compiler.core.dtypes import FLOATS
+from tilegrad.backends import sums
+from tilegrad_compiler.core.dtypes import FLOATS, INT64
 from tilegrad_compiler.core.values import Array, Step, Value, apply, op
 from tilegrad_compiler.operators.assertions import checked
+from tilegrad_compiler.passes.pipeline import Pass
 from tilegrad_compiler.passes.rewriting import Replacement, rewrite
 
-_ERF_LOSES_NAN = tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 29)
+_VERSION = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 
 
-def guard_kernels(graph: ir.Graph) -> None:
+def guarding(is_exempt: Callable[[Step], bool] = lambda _: False) -> Pass:
     def guard(step: Step) -> Replacement:
-        name, (a, *rest) = step.operator.name, filter(None, step.inputs)
-        if name == "Erf":
-            return op.Where(op.Equal(a, a), op.Erf(a), a) if _ERF_LOSES_NAN else None
-        if a.dtype in FLOATS or (isinstance(b := rest[0], Array) and (b.data > 0).all()):
-            return None
-        return apply(name, a, _safe_divisor(a, b))
+        return None if is_exempt(step) else _GUARDS[step.operator.name](step, *step.inputs)
 
-    rewrite(graph, guard, {n for n in graph if n.op_type in ("Div", "Mod", "Erf")}.__contains__)
+    def guard_kernels(graph: ir.Graph) -> None:
+        rewrite(graph, guard, {node for node in graph if node.op_type in _GUARDS}.__contains__)
+
+    return guard_kernels
+
+
+def _erf(_: Step, x: Value) -> Value | None:
+    return op.Where(op.Equal(x, x), op.Erf(x), x)
+
+
+def _division(step: Step, a: Value, b: Value) -> Replacement:
+    if a.dtype in FLOATS:
+        return None
+    divisor = b if isinstance(b, Array) and (b.data > 0).all() else _safe_divisor(a, b)
+    if step.operator.name == "Mod" and a.dtype == INT64:  # some versions go through float64
+        return a - a / divisor * divisor
+    return None if divisor is b else apply(step.operator.name, a, divisor)
 
 
 def _safe_divisor(a: Value, b: Value) -> Value:
@@ -32,3 +48,35 @@ def _safe_divisor(a: Value, b: Value) -> Value:
     if lowest := np.iinfo(a.dtype).min:
         traps = traps | (op.Equal(a, lowest) & op.Equal(b, -1))
     return op.Where(traps, 1, checked(b, ~by_zero, "an integer is divided by zero"))
+
+
+def _of_int64(formula: Callable[..., Value], step: Step, *inputs: Value) -> Value | None:
+    if inputs[0].dtype != INT64:
+        return None
+    return formula(*inputs, **step.attributes).reshape(*step.outputs[0].shape)
+
+
+def _by_position(finder: str, x: Value, *, axes: tuple[int, ...], keepdims: bool) -> Value:
+    for axis in axes:
+        x = op.GatherElements(x, getattr(op, finder)(x, axis=axis), axis=axis)
+    return x
+
+
+_COMPARING: dict[str, Callable[..., Value]] = {
+    "Max": lambda a, b: op.Where(a < b, b, a),
+    "Min": lambda a, b: op.Where(a < b, a, b),
+    "Sign": lambda x: (x > 0).cast(INT64) - (x < 0).cast(INT64),
+    "ReduceMax": partial(_by_position, "ArgMax"),
+    "ReduceMin": partial(_by_position, "ArgMin"),
+}
+_GUARDS: dict[str, Callable[..., Replacement]] = {
+    "Div": _division,
+    "Mod": _division,
+    "ReduceSum": sums.accurate_sum,
+    "ReduceProd": sums.accurate_product,
+    "CumSum": sums.accurate_running_sum,
+}
+if _VERSION < (1, 29):  # it loses NaN
+    _GUARDS["Erf"] = _erf
+if _VERSION < (1, 32):  # it compares the lower 32 bits as if they had a sign
+    _GUARDS |= {name: partial(_of_int64, formula) for name, formula in _COMPARING.items()}

@@ -18,6 +18,7 @@ from tilegrad.backends import narrow_providers
 from tilegrad.backends.cpu.backend import image_of
 from tilegrad.backends.cpu.executable import CpuExecutable
 from tilegrad.backends.cpu.in_place import DONE
+from tilegrad.backends.guards import guarding
 from tilegrad.backends.image import Image
 from tilegrad.backends.interface import FAILED, Backend, Executable, UpdateError
 from tilegrad.backends.kernels import has_standard_kernel
@@ -54,7 +55,9 @@ class Provider(Backend):
         builder, graph = GraphBuilder(), program.graph
         inputs = {str(x.name): builder.input(str(x.name), value_of(x)) for x in graph.inputs}
         types = {str(y.name): value_of(y) for y in graph.outputs if y.name in program.outputs}
-        lower_to_standard(graph, self.has_kernel, faults=(faults := list[Origin]()))
+        is_narrow = not narrow_providers.NARROW.isdisjoint(name for name, _ in self._choices)
+        guard = guarding(lambda step: is_narrow and step.operator.name == "CumSum")  # no float64
+        lower_to_standard(graph, self.has_kernel, [guard], faults := list[Origin]())
         update = _Update(graph, faults, self._choices, self._threads(), list(inputs), list(types))
         types = {k: Value(y.shape, y.dtype) for k, y in types.items()} | {DONE: Value((), FLOAT32)}
         function = HostFunction("A provider", update, list(types.values()), works_in_place=True)

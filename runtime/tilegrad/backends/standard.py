@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from tilegrad.backends.guards import guard_kernels
+from tilegrad.backends.guards import guarding
 from tilegrad.backends.kernels import has_standard_kernel
 from tilegrad_compiler.core.values import Origin
 from tilegrad_compiler.errors import UnsupportedError
@@ -20,7 +20,7 @@ from tilegrad_compiler.passes.pipeline import Pass, passes_for, run_passes
 def lower_to_standard(
     graph: ir.Graph,
     has_kernel: HasKernel = has_standard_kernel,
-    guards: Sequence[Pass] = (guard_kernels,),
+    guards: Sequence[Pass] = (guarding(),),
     faults: list[Origin] | None = None,
 ) -> None:
     """With a list for `faults`, the graph reports them in a last output, as `flag_faults` says."""

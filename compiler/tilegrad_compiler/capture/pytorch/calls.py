@@ -134,12 +134,6 @@ def _refusing(message: str) -> Callable[..., None]:
     return refuse
 
 
-def _multilabel_margin_loss(_: StandIns, x: Tensor, *args: Any) -> Tensor:
-    """On fake tensors, PyTorch gives a single sample's loss a dimension too many."""
-    loss: Tensor = private.multilabel_margin_loss(x, *args)
-    return loss.reshape(()) if x.ndim < 2 else loss
-
-
 _backward = _refusing(
     "backward() cannot be called explicitly in `forward`: trainingModel adds the backward pass. "
     "For a gradient inside `forward`, use torch.autograd.grad."
@@ -169,7 +163,6 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     Tensor.__array__: lambda recorder, x, dtype=None: np.array(recorder.elements(x), dtype),
     Tensor.backward: _backward,
     torch.autograd.backward: _backward,
-    private.multilabel_margin_loss: _multilabel_margin_loss,
     private.pack_padded_sequence: _refusing(
         "Packed sequences have a size that depends on the data. Pass them padded, and pick or "
         "mask the outputs by length."

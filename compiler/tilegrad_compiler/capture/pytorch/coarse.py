@@ -51,6 +51,12 @@ def _one_product(
     return (a @ (b[0] if a.ndim < b.ndim else b)).to(out_dtype or a.dtype)
 
 
+def _one_loss_per_row(func: Any, x: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
+    """On fake tensors, PyTorch gives a single sample's loss a dimension too many."""
+    loss: Tensor = func(x, target, reduction)
+    return loss.sum() if x.ndim < 2 else loss
+
+
 class _Coarse(NamedTuple):
     name: str
     parameters: str = ""
@@ -65,6 +71,9 @@ COARSE: dict[Any, _Coarse] = {
     ),
     private.cross_entropy_loss: _Coarse("cross_entropy_loss", "input target"),
     private.grouped_mm: _Coarse("_grouped_mm", "", _one_product),
+    private.multilabel_margin_loss: _Coarse(
+        "multilabel_margin_loss", "input target", _one_loss_per_row
+    ),
     private.pad: _Coarse("pad", "input"),
     torch.ctc_loss: _Coarse("ctc_loss", "log_probs", _one_loss_per_sequence),
     torch.dropout: _Coarse("dropout", "input p train"),

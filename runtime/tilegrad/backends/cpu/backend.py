@@ -13,7 +13,7 @@ from tilegrad.backends.cpu.fusion import fuse_elementwise, is_fusable
 from tilegrad.backends.cpu.in_place import write_state_in_place
 from tilegrad.backends.cpu.iteration import TURNS, iterated
 from tilegrad.backends.cpu.native import has_native_form, use_native_kernels
-from tilegrad.backends.guards import guard_kernels
+from tilegrad.backends.guards import guarding
 from tilegrad.backends.image import Image
 from tilegrad.backends.interface import Backend, Executable
 from tilegrad.backends.kernels import has_standard_kernel
@@ -58,6 +58,7 @@ def lower_for_cpu(graph: ir.Graph, native: bool, observe: Observer) -> None:
         loops.lower_loops(graph, lambda body: run_passes(body, for_bodies, lambda *_: None))
 
     ours = [forget_cheap_values, use_native_kernels, fuse_elementwise]
+    guard_kernels = guarding(lambda step: native and has_native_form(step))
     passes = [*passes_for(Cpu(native=native).has_kernel, guard_kernels), *ours * native]
     for_bodies = [*passes, lower_loops]
     run_passes(graph, [*passes, write_state_in_place, lower_loops], observe)
@@ -68,7 +69,7 @@ def _has_native_kernel(step: Step) -> bool:
     if name in UPDATES:  # these work in place, so they need the stored state itself
         state = [step.inputs[0], *step.inputs[2:]]
         is_stored = all(isinstance(x, GraphValue) and x.source.is_graph_input() for x in state)
-        return is_stored and types[0] == FLOAT32 and all(map(_is_only_stored, step.outputs))
+        return is_stored and types[0] == types[2] == FLOAT32 and all(map(_is_only_stored, step.outputs))
     return is_fusable(step) or has_native_form(step)
 
 

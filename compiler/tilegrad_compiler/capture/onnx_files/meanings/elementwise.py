@@ -7,7 +7,7 @@ from functools import partial, reduce
 
 from tilegrad_compiler.capture.onnx_files.meanings.table import Fixed, element_type, meaning
 from tilegrad_compiler.capture.onnx_files.sizes import elements
-from tilegrad_compiler.core.dtypes import BOOL, FLOAT64, FLOATS
+from tilegrad_compiler.core.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, promote
 from tilegrad_compiler.core.values import Value, apply, full, op
 from tilegrad_compiler.functions import activations, arithmetic, random
 
@@ -52,7 +52,12 @@ def _pow(base: Value, exponent: Value) -> Value:
         return op.Pow(base.cast(FLOAT64), exponent.cast(FLOAT64)).cast(base.dtype)
     if isinstance(exponent, Fixed) and not exponent.ndim:
         return arithmetic.pow_(base, exponent.data.item())
-    return arithmetic.pow_(base, exponent.cast(base.dtype))
+    wide = base.dtype
+    if base.dtype in FLOATS and exponent.dtype != base.dtype:  # rounding could make it even
+        wide = (
+            promote(FLOAT32, promote(wide, exponent.dtype)) if exponent.dtype in FLOATS else FLOAT64
+        )
+    return arithmetic.pow_(base.cast(wide), exponent.cast(wide)).cast(base.dtype)
 
 
 @meaning("Clip")
