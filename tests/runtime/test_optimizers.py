@@ -1,15 +1,21 @@
 """The update subgraphs and kernels, against `torch.optim`."""
 
 import copy
-from functools import partial
+import re
+from contextlib import nullcontext
+from functools import partial, wraps
+from types import MethodType
 
 import pytest
 import torch
+from safetensors.numpy import load_file, save_file
 from torch import nn, optim
+from torch.optim import optimizer as every_optimizer
 from torch.testing import assert_close
 
 import tilegrad
 from judges import Model, Twins, check_training, regression
+from tilegrad import eager
 
 OPTIMIZERS = [
     partial(optim.SGD, lr=0.1),
@@ -154,6 +160,138 @@ def test_step_hooks_are_refused():
     twins.optimizer.register_step_post_hook(print)
     with pytest.raises(tilegrad.Error, match="step hooks"):
         twins.step(*batch())
+
+
+def clipping(plain):
+    def clip_first(self):
+        nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 0.1)
+        return plain(self)
+
+    return clip_first
+
+
+def disguised(plain):
+    return wraps(plain)(clipping(plain))
+
+
+def under_a_scheduler(optimizer, patch):
+    optimizer.step = MethodType(disguised(optim.SGD.step), optimizer)
+    optim.lr_scheduler.StepLR(optimizer, 1)
+
+
+def over_a_scheduler(optimizer, patch):
+    optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.step = disguised(optimizer.step)
+
+
+ADDITIONS = {
+    "instance": lambda x, patch: setattr(x, "step", MethodType(clipping(optim.SGD.step), x)),
+    "class": lambda x, patch: patch.setattr(optim.SGD, "step", clipping(optim.SGD.step)),
+    "class, disguised": lambda x, patch: patch.setattr(
+        optim.SGD, "step", disguised(optim.SGD.step)
+    ),
+    "under a scheduler": under_a_scheduler,
+    "over a scheduler": over_a_scheduler,
+    "hook before": lambda x, patch: every_optimizer.register_optimizer_step_pre_hook(clipping(x)),
+    "hook after": lambda x, patch: every_optimizer.register_optimizer_step_post_hook(clipping(x)),
+}
+
+
+@pytest.mark.parametrize("add", ADDITIONS.values(), ids=ADDITIONS)
+def test_code_around_the_step_is_refused_whenever_it_appears(add, monkeypatch):
+    train(twins := Twins(network()), 2)
+    line = r"(?s)clip_first.*test_optimizers.py:\d+: def clip_first"
+    with monkeypatch.context() as patch, add(twins.optimizer, patch) or nullcontext():
+        with pytest.raises(tilegrad.Error, match=line):
+            twins.step(*batch())
+        with pytest.raises(tilegrad.Error, match=line):
+            tilegrad.trainingModel(network(), optimizer=twins.optimizer)
+    vars(twins.optimizer).pop("step", None)
+    train(twins, 1)
+
+
+def test_the_step_of_another_optimizer_is_refused():
+    twins = Twins(network())
+    for other in twins.eager_optimizer.step, MethodType(optim.Adam.step, twins.optimizer):
+        twins.optimizer.step = other
+        with pytest.raises(tilegrad.Error, match=re.escape("SGD.step has been wrapped or")):
+            twins.step(*batch())
+
+
+def test_a_weight_that_is_listed_twice_is_refused():
+    with pytest.warns(UserWarning, match="duplicate"):
+        twins = Twins(network(), lambda weights: optim.SGD(list(weights) * 2))
+    with pytest.raises(tilegrad.Error, match="lists a weight twice"):
+        twins.step(*batch())
+
+
+def test_adagrad_starts_a_later_group_from_the_constructors_value():
+    def make(weights):
+        optimizer = optim.Adagrad([next(weights)], 0.1, initial_accumulator_value=0.5)
+        optimizer.add_param_group({"params": list(weights), "initial_accumulator_value": 9})
+        return optimizer
+
+    train(Twins(network(), make))
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, optim.NAdam])
+def test_counts_follow_the_default_type(kind, tmp_path):
+    twins = Twins(network(), kind)
+    twins.step.saveCheckpoint(tmp_path / "with float32 counts")
+    data = batch()
+    torch.set_default_dtype(torch.float64)
+    try:
+        twins.step.loadCheckpoint(tmp_path / "with float32 counts")
+        twins.check(*data), twins.check(*data)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_close(twins.optimizer.state_dict()["state"], twins.eager_optimizer.state_dict()["state"])
+
+
+def table(library):
+    """Its gradients' squares are zero in float16."""
+
+    class Table(library.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rows = library.nn.Parameter(library.zeros(4, 2).half())
+
+        def forward(self, row):
+            return self.rows[row].float().sum() * 1e-4
+
+    return Table()
+
+
+@pytest.mark.parametrize(
+    "kind", [optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Adagrad]
+)
+def test_float16_moments_need_an_eps_that_bounds_the_move(kind):
+    twins = Twins(table(torch), partial(kind, lr=1, eps=1e-4), rtol=0.02, atol=0)
+    for row in torch.arange(8)[:, None] % 4:
+        twins.check(row)
+    twins.optimizer.param_groups[0]["eps"] = 1e-8
+    with pytest.raises(tilegrad.Error, match=r"squared gradients in float16.*tilegrad.optim"):
+        twins.step(row)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_our_eager_adam_keeps_float32_moments_for_float16_weights(is_compiled, tmp_path):
+    ours, theirs = table(eager), table(torch).float()
+    optimizer, judge = eager.optim.Adam(ours.parameters()), optim.Adam(theirs.parameters())
+    step = tilegrad.trainingModel(ours, optimizer=optimizer)
+    for row in range(4):
+        judge.zero_grad(), theirs(torch.tensor([row])).backward(), judge.step()
+        if is_compiled:
+            step(eager.tensor([row]))
+        else:
+            optimizer.zero_grad(), ours(eager.tensor([row])).backward(), optimizer.step()
+    assert_close(torch.from_dlpack(ours.rows.detach()), theirs.rows.half(), rtol=3e-3, atol=0)
+
+    step.saveCheckpoint(path := tmp_path / "state")
+    narrowed = {k: x.astype("e") if "exp_avg" in k else x for k, x in load_file(path).items()}
+    save_file(narrowed, path)  # as earlier releases wrote it
+    step.loadCheckpoint(path), step(eager.tensor([0]))
+    assert ours.rows.abs().max() < 5e-3
 
 
 @pytest.mark.parametrize(

@@ -8,16 +8,22 @@ from tilegrad_compiler.core.dtypes import FLOAT64
 from tilegrad_compiler.core.values import Value, no_gradient, op
 from tilegrad_compiler.operators.reductions import norm_of
 from tilegrad_compiler.operators.table import composite
-from tilegrad_compiler.operators.updates import average, bias_correction, decayed, with_decay
+from tilegrad_compiler.operators.updates import (
+    as_stored,
+    average,
+    bias_correction,
+    decayed,
+    with_decay,
+)
 
 Values = Sequence[Value]
 
 
 @composite("AdagradUpdate", gradient=no_gradient)
-def _adagrad(w: Value, g: Value, step: Value, *rest: Value) -> Values:
+def _adagrad(w: Value, g: Value, step: Value, *rest: Value, in_float16: bool = False) -> Values:
     lr, weight_decay, lr_decay, eps, total = rest
     g = decayed(g, w, weight_decay)
-    total, rate = total + g * g, lr / (step.cast(FLOAT64) * lr_decay + 1)
+    total, rate = as_stored(total + g * g, in_float16), lr / (step.cast(FLOAT64) * lr_decay + 1)
     return w - g * rate.cast(w.dtype) / (op.Sqrt(total) + eps.cast(w.dtype)), step + 1, total
 
 
@@ -40,7 +46,9 @@ def _adamax(w: Value, g: Value, step: Value, *rest: Value) -> Values:
 
 
 @composite("NAdamUpdate", gradient=no_gradient)
-def _nadam(w: Value, g: Value, step: Value, *rest: Value, decoupled: bool) -> Values:
+def _nadam(
+    w: Value, g: Value, step: Value, *rest: Value, decoupled: bool, in_float16: bool = False
+) -> Values:
     lr, weight_decay, beta1, beta2, eps, momentum_decay, product, mean, square = rest
     (w, g), step = with_decay(w, g, lr, weight_decay, decoupled), step + 1
     now, soon = (
@@ -48,7 +56,7 @@ def _nadam(w: Value, g: Value, step: Value, *rest: Value, decoupled: bool) -> Va
         for ahead in (0, 1)
     )
     product = product * now.cast(product.dtype)
-    mean, square = average(mean, g, beta1), average(square, g * g, beta2)
+    mean, square = average(mean, g, beta1), as_stored(average(square, g * g, beta2), in_float16)
     of_gradient = lr * (1 - now) / (1 - product.cast(FLOAT64))
     of_mean = lr * soon / (1 - product.cast(FLOAT64) * soon)
     spread = op.Sqrt(square / bias_correction(beta2, step).cast(w.dtype)) + eps.cast(w.dtype)
@@ -57,10 +65,12 @@ def _nadam(w: Value, g: Value, step: Value, *rest: Value, decoupled: bool) -> Va
 
 
 @composite("RAdamUpdate", gradient=no_gradient)
-def _radam(w: Value, g: Value, step: Value, *rest: Value, decoupled: bool) -> Values:
+def _radam(
+    w: Value, g: Value, step: Value, *rest: Value, decoupled: bool, in_float16: bool = False
+) -> Values:
     lr, weight_decay, beta1, beta2, eps, mean, square = rest
     (w, g), step = with_decay(w, g, lr, weight_decay, decoupled), step + 1
-    mean, square = average(mean, g, beta1), average(square, g * g, beta2)
+    mean, square = average(mean, g, beta1), as_stored(average(square, g * g, beta2), in_float16)
     debiasing, limit = bias_correction(beta2, step), 2 / (1 - beta2) - 1
     length = limit - step.cast(FLOAT64) * 2 * (1 - debiasing) / debiasing
     ratio = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilegrad_compiler.core.dtypes import FLOAT64
+from tilegrad_compiler.core.dtypes import FLOAT16, FLOAT64
 from tilegrad_compiler.core.values import Value, no_gradient, op
 from tilegrad_compiler.operators.table import composite
 
@@ -28,6 +28,11 @@ def bias_correction(beta: Value, step: Value) -> Value:
 
 def average(old: Value, new: Value, keep: Value) -> Value:
     return old * keep.cast(old.dtype) + new * (1 - keep).cast(old.dtype)
+
+
+def as_stored(square: Value, in_float16: bool) -> Value:
+    """PyTorch divides by the root of what it has stored, even if that has underflowed."""
+    return square.cast(FLOAT16).cast(square.dtype) if in_float16 else square
 
 
 @composite("SgdUpdate", gradient=no_gradient)
@@ -65,10 +70,11 @@ def _adam(
     square: Value,
     *peak: Value,
     decoupled: bool,
+    in_float16: bool = False,
 ) -> Sequence[Value]:
     """With a third moment, the running peak of the second, this is AMSGrad."""
     (w, g), step = with_decay(w, g, lr, weight_decay, decoupled), step + 1
-    mean, square = average(mean, g, beta1), average(square, g * g, beta2)
+    mean, square = average(mean, g, beta1), as_stored(average(square, g * g, beta2), in_float16)
     peak = tuple(op.Max(old, square) for old in peak)
     size = lr / bias_correction(beta1, step)
     correction = 1 / op.Sqrt(bias_correction(beta2, step))
@@ -89,10 +95,11 @@ def _rms_prop(
     square: Value,
     *rest: Value,
     centered: bool,
+    in_float16: bool = False,
 ) -> Sequence[Value]:
     """`rest` holds the mean gradient if centered, then the velocity if there is momentum."""
     g = decayed(g, w, weight_decay)
-    moments = [variance := average(square, g * g, alpha)]
+    moments = [variance := as_stored(average(square, g * g, alpha), in_float16)]
     if centered:
         moments.append(mean := average(rest[0], g, alpha))
         variance = variance - mean * mean

@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilegrad_compiler.core.dtypes import FLOAT64, NDArray
+from tilegrad_compiler.core.dtypes import FLOAT16, FLOAT64, NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
 from tilegrad_compiler.core.values import NUMPY, Array, Value, constant
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.training.optimizers import Settings, UpdateRule
 
 Tensor = Any
+
+_UNDERFLOW = 2.0**-25
+"""The most that float16 rounds to zero. Dividing by less could throw a weight far away."""
 
 
 class Moments(NamedTuple):
@@ -25,7 +28,7 @@ class Moments(NamedTuple):
 
     def of(self, weight: Tensor, rule: UpdateRule) -> dict[str, Tensor]:
         """All that the rule takes. What the optimizer lacks, or has in another type, is new."""
-        stored, state = self.stored.get(weight, {}), {}
+        stored, state = self.stored.get(weight, {}), dict[str, Tensor]()
         for key in rule.state:
             like = rule.type_of(key, Array(self.to_numpy(weight)))
             shape, old = fixed_shape(like.shape), stored.get(key)
@@ -37,6 +40,9 @@ class Moments(NamedTuple):
                 array = self.to_numpy(old) if hasattr(old, "detach") else np.array(old)
             if array.shape != shape:
                 raise Error(f"The optimizer's {key} has the shape {array.shape}, not {shape}.")
+            if key == "exp_avg_sq" and array.dtype == FLOAT16 != like.dtype:
+                is_lost = (array == 0) & (self.to_numpy(state["exp_avg"]) != 0)
+                old, array = None, np.where(is_lost, _UNDERFLOW, array.astype(like.dtype))
             fits = hasattr(old, "detach") and array.dtype == like.dtype
             state[key] = old if fits else self.from_numpy(array.astype(like.dtype, copy=False))
         return state

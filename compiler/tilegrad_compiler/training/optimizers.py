@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tilegrad_compiler.core.dtypes import FLOAT32, DType, widened
+from tilegrad_compiler.core.dtypes import FLOAT16, FLOAT32, DType, widened
 from tilegrad_compiler.core.values import OPERATORS, Value, apply, op
 
 Settings = Mapping[str, Any]
 """A parameter group, with the keys of `torch.optim`."""
 
 SHARED_SETTINGS = ("loss_scaling", "max_grad_norm")
-_SCALAR_STATE = ("step", "mu_product")
+SCALAR_STATE = ("step", "mu_product")
+_DIVIDE_BY_A_ROOT = ("AdamUpdate", "NAdamUpdate", "RAdamUpdate", "RmsPropUpdate", "AdagradUpdate")
 
 
 class UpdateRule(NamedTuple):
@@ -26,7 +27,9 @@ class UpdateRule(NamedTuple):
     initial: Mapping[str, float] = {}
     """State that does not start at zero."""
     storage: Mapping[str, DType] = {}
-    """Moments that are not stored in their weight's type."""
+    """State that is not stored in its weight's type, or in float32 if it is a scalar."""
+    widens_float16: bool = False
+    """Whether a float16 weight has float32 moments."""
 
     @property
     def state(self) -> tuple[str, ...]:
@@ -37,10 +40,24 @@ class UpdateRule(NamedTuple):
         """PyTorch stores no count for SGD, whose first step is the one without a buffer."""
         return self.moments if self.operator == "SgdUpdate" else self.state
 
+    @property
+    def summary(self) -> str:
+        """Such as `Sgd(momentum_buffer, nesterov)`."""
+        flags = {**self.attributes, "maximize": self.maximize}
+        parts = ", ".join([*self.moments, *(flag for flag, is_on in flags.items() if is_on)])
+        return f"{self.operator.removesuffix('Update')}({parts})"
+
     def type_of(self, key: str, weight: Value) -> Value:
-        if key in _SCALAR_STATE:
-            return Value((), FLOAT32)
-        return Value(weight.shape, self.storage.get(key, weight.dtype))
+        if key in SCALAR_STATE:
+            return Value((), self.storage.get(key, FLOAT32))
+        usual = FLOAT32 if self.widens_float16 and weight.dtype == FLOAT16 else weight.dtype
+        return Value(weight.shape, self.storage.get(key, usual))
+
+    @property
+    def underflows_in_float16(self) -> bool:
+        """Whether a float16 weight's squared gradients are stored in float16, as by PyTorch."""
+        is_chosen = self.widens_float16 or bool(self.storage.keys() - SCALAR_STATE)
+        return self.operator in _DIVIDE_BY_A_ROOT and not is_chosen
 
     def apply(
         self,
@@ -54,13 +71,16 @@ class UpdateRule(NamedTuple):
         old, wide = (weight, *state), widened(weight.dtype)
         keys = ("weight", *self.state)
         w, step, *moments = (
-            x if k in _SCALAR_STATE else x.cast(wide) for k, x in zip(keys, old, strict=True)
+            x if k in SCALAR_STATE else x.cast(wide) for k, x in zip(keys, old, strict=True)
         )
         inputs = w, (-gradient if self.maximize else gradient).cast(wide), step, *settings, *moments
+        attributes = self.attributes
+        if weight.dtype == FLOAT16 and self.underflows_in_float16:
+            attributes = attributes | {"in_float16": True}
         if condition is None:
-            new = apply(self.operator, *inputs, **self.attributes)
+            new = apply(self.operator, *inputs, **attributes)
         else:  # expanded, for a native kernel always writes
-            new = OPERATORS[self.operator].expand(inputs, self.attributes)
+            new = OPERATORS[self.operator].expand(inputs, attributes)
         pairs = [(y.cast(x.dtype), x) for y, x in zip(new, old, strict=True)]
         return [op.Where(condition, y, x) if condition else y for y, x in pairs]
 

@@ -11,8 +11,10 @@ from tilegrad.eager._core.computing import mode
 from tilegrad.eager._core.context import Switch
 from tilegrad.eager._core.generator import drawing_from, draws_are_fixed
 from tilegrad.eager._core.tensor import Tensor, over
+from tilegrad.eager.optim._algorithms import rule_of
 from tilegrad.frontends.interface import Frontend, needless_backward
 from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.training.optimizers import Settings, UpdateRule
 
 
 class Loss(Tensor):
@@ -56,6 +58,9 @@ class Eager(Frontend):
         """Eager code and a trace hash the same counters, so even their dropout agrees."""
         with Switch(drawing_from, eager.Generator()), Switch(draws_are_fixed, True):
             yield
+
+    def update_rule(self, optimizer: Any, algorithm: str, group: Settings) -> UpdateRule:
+        return rule_of(algorithm, group)
 
     def mark_written(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:

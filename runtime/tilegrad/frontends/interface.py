@@ -15,6 +15,7 @@ from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
 from tilegrad_compiler.errors import Error
+from tilegrad_compiler.training.optimizers import Settings, UpdateRule
 
 if TYPE_CHECKING:
     from tilegrad_compiler.capture.recorder import Recorder
@@ -89,6 +90,10 @@ class Frontend(ABC):
     ) -> Any:
         """Records a call of a module or function that the host makes eagerly, in each step."""
         raise Error("tilegrad.CPU takes PyTorch models only.")
+
+    @abstractmethod
+    def update_rule(self, optimizer: Any, algorithm: str, group: Settings) -> UpdateRule:
+        """What one of the library's own optimizers does to a group."""
 
     def step_hooks(self, optimizer: Any) -> list[dict[Any, Any]]:
         return []

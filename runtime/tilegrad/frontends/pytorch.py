@@ -11,13 +11,15 @@ import torch
 
 from tilegrad.frontends.interface import Frontend, needless_backward
 from tilegrad.frontends.pytorch_chance import LOSSES, without_chance
+from tilegrad_compiler.capture.origins import current_origin
 from tilegrad_compiler.capture.pytorch import private, types
 from tilegrad_compiler.capture.pytorch.host_layers import record_layer_on_host
 from tilegrad_compiler.capture.pytorch.layers import initialize_lazy_layers
 from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
-from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.core.dtypes import FLOAT64, NDArray
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.training.loss import note_loss
+from tilegrad_compiler.training.optimizers import ALGORITHMS, SCALAR_STATE, Settings, UpdateRule
 
 
 class Loss(torch.Tensor):
@@ -50,6 +52,12 @@ class PyTorch(Frontend):
         return TorchRecorder(dict.fromkeys(LOSSES, note_loss))
 
     def prepare(self, model: torch.nn.Module, call: BoundArguments) -> None:
+        if any(isinstance(x, torch.nn.parallel.DistributedDataParallel) for x in model.modules()):
+            raise Error(
+                "DistributedDataParallel cannot be compiled, and is not needed: a trainingModel "
+                "averages the gradients of all processes itself. Pass its `.module`.",
+                current_origin({}).source,
+            )
         initialize_lazy_layers(model, call)
 
     def to_numpy(self, tensor: torch.Tensor) -> NDArray:
@@ -92,6 +100,14 @@ class PyTorch(Frontend):
 
     def call_on_host(self, recorder: Any, name: str, layer: Any, args: Any, kwargs: Any) -> Any:
         return record_layer_on_host(recorder, name, layer, args, kwargs)
+
+    def update_rule(self, optimizer: Any, algorithm: str, group: Settings) -> UpdateRule:
+        if (key := "initial_accumulator_value") in optimizer.defaults:  # a group's own is ignored
+            group = {**group, key: optimizer.defaults[key]}
+        rule = ALGORITHMS[algorithm](group)
+        if torch.get_default_dtype() != torch.float64 or group.get("fused") or algorithm == "SGD":
+            return rule
+        return rule._replace(storage=dict.fromkeys(SCALAR_STATE, FLOAT64))
 
     def step_hooks(self, optimizer: torch.optim.Optimizer) -> list[dict[Any, Any]]:
         return private.step_hooks(optimizer)

@@ -112,7 +112,7 @@ def _read(owner: State, path: StrPath, file: Any) -> tuple[Tensors, list[str]]:
             raise Error(f"{path} is for the optimizer '{theirs[:200]}', and this one is '{ours}'.")
         _check(path, {name: like for name, like in found.items() if name in expected}, expected)
         stored = {name: file.get_tensor(name) for name in settings}
-        for types in optimizer_state.types_under(link, tensors, stored):
+        for types in optimizer_state.types_under(link, tensors, stored, found):
             expected |= types if types.keys() & found else {}  # a frozen weight has none
     own = {name: like for name, like in own.items() if name in found}
     _check(path, found, expected | own)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilegrad.frontends.interface import Tensor
 from tilegrad.training.optimizers import OptimizerLink
-from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.core.dtypes import FLOAT16, FLOAT32, FLOAT64, NDArray
 from tilegrad_compiler.core.values import Array, Value
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.training.optimizers import SHARED_SETTINGS, UpdateRule
@@ -43,7 +43,9 @@ def moments(link: OptimizerLink, tensors: Named) -> dict[str, NDArray]:
     }
 
 
-def types_under(link: OptimizerLink, tensors: Named, state: State) -> Iterator[dict[str, Value]]:
+def types_under(
+    link: OptimizerLink, tensors: Named, state: State, found: Mapping[str, Value]
+) -> Iterator[dict[str, Value]]:
     """Each weight's moments, once the file's hyper-parameters apply: momentum adds one."""
     for key in () if link.shared_settings else SHARED_SETTINGS:
         if state[name := f"optimizer.{key}"] != settings(link)[name]:
@@ -52,7 +54,15 @@ def types_under(link: OptimizerLink, tensors: Named, state: State) -> Iterator[d
     rules = [link.rule_of(group | changes) for group, changes in groups]
     for name, weight, rule in _trained(link, tensors, rules):
         like = Array(link.moments.to_numpy(weight))
-        yield {f"optimizer.{name}.{key}": rule.type_of(key, like) for key in rule.state}
+        types = {f"optimizer.{name}.{key}": rule.type_of(key, like) for key in rule.state}
+        yield {key: _as_found(x, found.get(key, x)) for key, x in types.items()}
+
+
+def _as_found(expected: Value, found: Value) -> Value:
+    """A count may be of either precision, and a float16 moment is widened when it is used."""
+    pair = found.dtype, expected.dtype
+    fits = pair == (FLOAT16, FLOAT32) or (not expected.ndim and set(pair) == {FLOAT32, FLOAT64})
+    return Value(expected.shape, found.dtype) if fits else expected
 
 
 def restore(link: OptimizerLink, tensors: Named, state: State) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 
 from tilegrad.frontends.interface import Frontend, Tensor
 from tilegrad.native import _native
+from tilegrad.training import refusals
 from tilegrad_compiler.core.dtypes import DType
-from tilegrad_compiler.errors import Error, UsageError
+from tilegrad_compiler.errors import UsageError
 from tilegrad_compiler.training.moments import Moments
 from tilegrad_compiler.training.optimizers import ALGORITHMS, Group, Settings, Training, UpdateRule
 
@@ -21,10 +22,11 @@ class OptimizerLink:
 
     def __init__(self, optimizer: Any, frontend: Frontend, algorithm: str) -> None:
         self.optimizer, self._frontend, self._algorithm = optimizer, frontend, algorithm
-        self.groups()  # which refuses what it can
+        self._refuse_additions()
+        self.groups()  # which refuses settings that have no formula
 
     def rule_of(self, group: Settings) -> UpdateRule:
-        return ALGORITHMS[self._algorithm](group)
+        return self._frontend.update_rule(self.optimizer, self._algorithm, group)
 
     def accumulator(self) -> DType | None:
         """The type that gradients are added up in, if not the usual one."""
@@ -38,8 +40,6 @@ class OptimizerLink:
         return Moments(self.optimizer.state, self._frontend.to_numpy, self._frontend.from_numpy)
 
     def groups(self) -> list[Group]:
-        if any(self._frontend.step_hooks(self.optimizer)):
-            raise Error("An optimizer's step hooks cannot be compiled. Run that code in your loop.")
         return [Group(self.rule_of(g), g["params"]) for g in self.optimizer.param_groups]
 
     def weights(self) -> Iterator[tuple[Tensor, UpdateRule]]:
@@ -55,12 +55,15 @@ class OptimizerLink:
         return found
 
     def training(self, adapts_scale: bool = False) -> Training:
-        scale, limit = self._shared().values()
+        self._refuse_additions()
+        groups, (scale, limit) = self.groups(), self._shared().values()
+        for group, settings in zip(groups, self.optimizer.param_groups, strict=True):
+            refusals.check_weights(self.optimizer, group, settings, self._frontend.library)
         scales, clips = scale != 1 or adapts_scale, math.isfinite(limit)
-        return Training(self.groups(), scales, adapts_scale, clips, self.accumulator())
+        return Training(groups, scales, adapts_scale, clips, self.accumulator())
 
     def watch(self, *others: dict[str, Any]) -> Callable[[], bool]:
-        """A test that the groups, the settings and these dicts are untouched."""
+        """A test that `step`, the groups, the settings and these dicts are untouched."""
         optimizer, groups = self.optimizer, self.optimizer.param_groups
         values = [value for group in groups for key, value in group.items() if key != "params"]
         values += [getattr(optimizer, key) for key in self.shared_settings]
@@ -68,7 +71,10 @@ class OptimizerLink:
         hooks = self._frontend.step_hooks(optimizer)
         containers = [vars(optimizer), groups, *groups, *lists, *hooks, *others]
         can_watch = _is_plain(values) and all(isinstance(x, (list, dict)) for x in containers)
-        return _native.watch(containers) if can_watch else lambda: False
+        if not can_watch:
+            return lambda: False
+        is_untouched, step = _native.watch(containers), type(optimizer).step
+        return lambda: is_untouched() and type(optimizer).step is step
 
     def take_over(self, earlier: OptimizerLink) -> None:
         """State carries over to an optimizer of the same kind that has none of its own."""
@@ -79,6 +85,9 @@ class OptimizerLink:
             state.update(
                 {weight: dict(old[weight]) for weight, _ in self.weights() if weight in old}
             )
+
+    def _refuse_additions(self) -> None:
+        refusals.check_step(self.optimizer, self._frontend.step_hooks(self.optimizer))
 
     def _shared(self) -> dict[str, float]:
         given = {key: float(getattr(self.optimizer, key)) for key in self.shared_settings}

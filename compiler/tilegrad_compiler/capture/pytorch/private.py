@@ -13,6 +13,7 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode"]
@@ -136,7 +137,8 @@ def global_module_hooks() -> list[dict[Any, Any]]:
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[dict[Any, Any]]:
-    return [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    own: list[Any] = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    return [*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
 
 
 def note_step(optimizer: torch.optim.Optimizer) -> None:

@@ -12,7 +12,13 @@ from tilegrad.eager.optim._optimizer import Optimizer
 from tilegrad_compiler.core.values import Array
 from tilegrad_compiler.errors import InvalidValueError
 from tilegrad_compiler.training.moments import Moments
-from tilegrad_compiler.training.optimizers import ALGORITHMS
+from tilegrad_compiler.training.optimizers import ALGORITHMS, Settings, UpdateRule
+
+
+def rule_of(algorithm: str, group: Settings) -> UpdateRule:
+    """Unlike PyTorch's, these keep squares in float32, for small ones are zero in float16."""
+    rule = ALGORITHMS[algorithm](group)
+    return rule._replace(widens_float16=rule.underflows_in_float16)
 
 
 class _RuleOptimizer(Optimizer):
@@ -33,7 +39,7 @@ class _RuleOptimizer(Optimizer):
             loss = closure() if closure else None
         moments = Moments(self.state, mode().elements, over)
         for group in self.param_groups:
-            rule = ALGORITHMS[self._algorithm](group)
+            rule = rule_of(self._algorithm, group)
             for weight in group["params"]:
                 if weight.grad is not None:
                     moments.update(weight, Array(moments.to_numpy(weight.grad)), rule, group)
