@@ -137,14 +137,37 @@ class _Assembly:
         return x.expand(*[rounds] * (keeping == "all"), self.batching.replicas, *x.shape)
 
     def _exchanged(self, outcome: Outcome, peers: Peers) -> Outcome:
-        exchange, share = Exchanges(), 1 / peers.processes if self.batching.is_mean else 1
+        share = 1 / peers.processes if self.batching.is_mean else 1
+        shared = {
+            k: x
+            for k, x in outcome.changed.items()
+            if self.batching.shares_buffers or k in outcome.gradients
+        }
+        self.program.exchanged = self._contents(outcome, shared)
+        exchange = Exchanges(peers, self.program.exchanged)
         totals = exchange(peers.add_up, processing.scaled(outcome.gradients, constant(share)))
         votes = exchange(peers.add_up, {k: x.cast(INT64) for k, x in outcome.conditions.items()})
-        shared = {
-            k: x for k, x in outcome.changed.items() if self.batching.shares_buffers or k in totals
-        }
         changed = outcome.changed | exchange(peers.take_first, shared)
         return Outcome(outcome.outputs, changed, totals, {k: x > 0 for k, x in votes.items()})
+
+    def _contents(self, outcome: Outcome, shared: dict[str, Value]) -> str:
+        """A line for each thing that is exchanged, and for what is then done with it."""
+        assert self.training
+        groups, scales_loss, adapts_scale, clips, _ = self.training
+        rules = {id(weight): rule for rule, weights in groups for weight in weights}
+        lines = [f"the value of {k}, {Value(x.shape, x.dtype)}" for k, x in shared.items()]
+        lines += [f"whether {name} has a gradient" for name in outcome.conditions]
+        for name, g in outcome.gradients.items():
+            rule = rules.get(id(self.step.state[name].host))
+            how = rule.summary if rule else "no optimizer"
+            lines.append(f"the gradient of {name}, {Value(g.shape, g.dtype)}, for {how}")
+        flags = {
+            "a mean of the gradients": self.batching.is_mean,
+            "loss scaling": scales_loss,
+            "automatic loss scaling": adapts_scale,
+            "max_grad_norm": clips,
+        }
+        return "\n".join(sorted([*lines, *(flag for flag, is_on in flags.items() if is_on)]))
 
     def _update(self, training: Training, outcome: Outcome, scale: Value | None) -> None:
         gradients, conditions = outcome.gradients, outcome.conditions

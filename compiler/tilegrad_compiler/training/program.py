@@ -74,3 +74,5 @@ class Program:
     """What it was assembled from, if it was traced."""
     micro_batch: Callable[[], Program] | None = None
     """Makes the program of one micro-batch on one replica, if this one is more."""
+    exchanged: str = ""
+    """What it exchanges with other processes, which they must agree on."""

@@ -121,7 +121,7 @@ class Jitted:
             guards = Guards([self.arguments.guard(), *guards_of(program.step, state)])
         report = backend.check(program)
         if self.batching.peers:
-            self.batching.peers.join()
+            self.batching.peers.join(program.exchanged)
         key = key_of(program.graph, backend.settings, program.iterations)
         image = self.cache.get(key) or self.cache.put(key, backend.lower(program, observe))
         variant = Variant(program, self.batching, backend, backend.open(image), state)

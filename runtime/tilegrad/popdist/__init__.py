@@ -1,4 +1,4 @@
-"""popdist's names, for a script that `torchrun` starts."""
+"""popdist's names, for a script that runs in several processes."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from importlib import import_module
 from typing import Any
 
 from tilegrad.poptorch.settings.base import environment_number
-from tilegrad.poptorch.settings.groups import DistributedOptions
+from tilegrad.poptorch.settings.groups import DistributedOptions, process_in_group
 
 
 def isPopdistEnvSet() -> bool:
-    """Whether a launcher started this process."""
-    return "WORLD_SIZE" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ
+    """Whether a launcher started this process, or the script a process group."""
+    is_launched = "WORLD_SIZE" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ
+    return is_launched or process_in_group() is not None
 
 
 def getInstanceIndex() -> int:
@@ -54,7 +55,7 @@ def execute_on_instances(
     init()
     result = function(*args, **kwargs) if getInstanceIndex() in instances else None
     if getNumInstances() > 1:
-        import_module("torch.distributed").barrier()
+        import_module("tilegrad.training.distributed").wait_for_all()
     return result
 
 

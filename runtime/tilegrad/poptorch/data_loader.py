@@ -13,6 +13,7 @@ from torch.utils import data
 
 from tilegrad.poptorch.enums import DataLoaderMode, SharingStrategy
 from tilegrad.poptorch.options import Options, frozen, given_options
+from tilegrad.poptorch.settings.groups import require_still_alone
 from tilegrad_compiler.errors import Error, UsageError
 
 
@@ -116,6 +117,7 @@ class DataLoader(data.DataLoader[Any]):
             None if batch_size is None or batch_sampler else batch_size * pieces
         )
         is_shared = auto_distributed_partitioning and options.Distributed.numProcesses > 1
+        self._takes_all = auto_distributed_partitioning and not is_shared
         is_stream = isinstance(dataset, data.IterableDataset)
         if not drop_last and pieces > 1:
             warnings.warn(
@@ -159,6 +161,8 @@ class DataLoader(data.DataLoader[Any]):
         )
 
     def __iter__(self) -> Any:
+        if self._takes_all:
+            require_still_alone(self.options.Distributed, "DataLoader")
         if self._piece_size and self.combinedBatchSize:
             return _rebatched(super().__iter__(), self.combinedBatchSize, self._drops_last)
         return super().__iter__()

@@ -6,6 +6,7 @@ import inspect
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tilegrad.backends.cpu.backend import Cpu
 from tilegrad.backends.interface import Backend
@@ -14,12 +15,14 @@ from tilegrad.backends.provider import Provider
 from tilegrad.jit.disk_cache import DiskCache
 from tilegrad.jit.function import Jitted
 from tilegrad.jit.guards import Change
+from tilegrad.jit.variant import Variant
 from tilegrad.poptorch import strict
 from tilegrad.poptorch.enums import CommGroupType, MeanReductionStrategy, OutputMode, ReductionType
 from tilegrad.poptorch.extensions import POST_COMPILE_HOOKS, PRE_COMPILE_HOOKS
 from tilegrad.poptorch.in_forward.context import Trace, current_trace
 from tilegrad.poptorch.options import Options
 from tilegrad.poptorch.progress import showing_progress
+from tilegrad.poptorch.settings.groups import process_in_group, require_still_alone
 from tilegrad.poptorch.simulator_settings import formats_of, settings_of
 from tilegrad.training.state import State
 from tilegrad_compiler.capture.tracing import tracing_lock
@@ -117,12 +120,20 @@ class JittedModel(Jitted):
         if is_for_ipu := options.use_model or options.offline_target:
             backend = simulator_of(options, backend, bool(state.link), options.use_model)
         batching, processes = batching_of(options), options.Distributed.numProcesses
-        if state.link and state.process is not None and not options.offline_target:
+        if state.link and processes > 1 and not options.offline_target:
             from tilegrad.training.distributed import peers_of  # needs PyTorch
 
-            batching = batching._replace(peers=peers_of(state, state.process, processes))
+            batching = batching._replace(
+                peers=peers_of(state, options.Distributed.processId, processes)
+            )
+        self._trains_alone = bool(state.link) and processes == 1
         step = ModelStep(state, options, is_for_ipu)
         super().__init__(step, backend, batching, DiskCache(options.cache_path))
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Variant, list[Any]]:
+        if self._trains_alone and process_in_group():
+            require_still_alone(self._options.Distributed, "trainingModel")
+        return super().prepare(args, kwargs)
 
     def add_program(self, causes: Sequence[Change], observe: Observer) -> None:
         if self._options.use_model:

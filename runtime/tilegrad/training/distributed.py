@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import atexit
+import hashlib
 import os
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import distributed
 
-from tilegrad.training.state import State
+from tilegrad.training.state import STEPS_OF_A_PROCESS, State
+from tilegrad_compiler.capture.origins import current_origin
 from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.core.values import Value
 from tilegrad_compiler.errors import Error, InvalidValueError
 from tilegrad_compiler.training.collectives import Peers
 
@@ -46,9 +49,25 @@ def _timeout() -> timedelta:
     raise InvalidValueError(f"{TIMEOUT_VARIABLE} must be a number of seconds, not {text!r}.")
 
 
-def _together(collective: Callable[..., Any], array: NDArray, **keywords: int) -> None:
+_BESIDE: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def _group() -> Any:
+    """The default group, or a gloo group beside it if it takes no tensors of the CPU."""
+    if not distributed.is_initialized():
+        raise Error("The process group has been destroyed, so this trainingModel cannot go on.")
+    if "cpu:" in distributed.get_backend_config():
+        return None
+    if (world := distributed.group.WORLD) not in _BESIDE:
+        _BESIDE[world] = distributed.new_group(backend="gloo", timeout=_timeout())
+    return _BESIDE[world]
+
+
+def _together(collective: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
     try:
-        collective(torch.from_numpy(array), **keywords)
+        collective(*arguments, group=_group(), **keywords)
+    except Error:
+        raise
     except RuntimeError as error:
         raise Error(
             "Another process has died, or did not answer in time. Start all again from a "
@@ -56,25 +75,64 @@ def _together(collective: Callable[..., Any], array: NDArray, **keywords: int) -
         ) from error
 
 
+def wait_for_all() -> None:
+    _add_up(np.zeros(1))
+
+
 def _add_up(array: NDArray) -> NDArray:
-    _together(distributed.all_reduce, array)
+    _together(distributed.all_reduce, torch.from_numpy(array))
     return array
 
 
 def take_first(array: NDArray) -> NDArray:
     """The first process's array, in whatever type."""
     copy = np.array(array, order="C")
-    _together(distributed.broadcast, copy.reshape(-1).view(np.uint8), src=0)
+    _together(distributed.broadcast, torch.from_numpy(copy.reshape(-1).view(np.uint8)), src=0)
     return copy
+
+
+def _agree(contents: str) -> None:
+    """Compares hashes, whose size is the same whatever the processes are about to send."""
+    digest = int.from_bytes(hashlib.sha256(contents.encode()).digest()[:7])
+    extremes = torch.tensor([digest, -digest], device="cpu")
+    _together(distributed.all_reduce, extremes, distributed.ReduceOp.MAX)
+    if extremes.sum() == 0:
+        return
+    texts = [""] * distributed.get_world_size()
+    _together(distributed.all_gather_object, texts, contents)
+    other = next(rank for rank, text in enumerate(texts) if text != texts[0])
+    lines = {rank: texts[rank].splitlines() for rank in (0, other)}
+    differences = "".join(
+        f"\n  only process {rank} has {line}"
+        for rank, own in lines.items()
+        for line in sorted(set(own) - set(lines[other - rank]), key=own.index)[:3]
+    )
+    raise Error(
+        "The processes do not train the same model in the same way. Give all the same layers, "
+        f"frozen weights and optimizer, or call options.Distributed.disable().{differences}",
+        current_origin({}).source,
+    )
 
 
 def peers_of(state: State, rank: int, count: int) -> Peers:
     """When they first join, all processes take the first one's weights."""
+    model, has_joined = state.model, False
+    if state.process is None:  # the group is younger than the executor
+        state.random_state[1] += rank * STEPS_OF_A_PROCESS
+        state.process = rank
 
-    @cache
-    def join_once() -> None:
+    def join_once(exchanged: str) -> None:
+        nonlocal has_joined
+        if has_joined:
+            return
         join(rank, count)
-        for x in map(state.frontend.to_numpy, (*state.model.parameters(), *state.model.buffers())):
+        named = [*model.named_parameters(), *model.named_buffers()]
+        arrays = dict(sorted((name, state.frontend.to_numpy(x)) for name, x in named))
+        lines = [f"the layer {k}, {type(x).__name__}" for k, x in model.named_modules() if k]
+        lines += [f"the tensor {k}, {Value(x.shape, x.dtype)}" for k, x in arrays.items()]
+        _agree("\n".join([exchanged, "a trainingModel that is new", *sorted(lines)]))
+        for x in arrays.values():
             x[...] = take_first(x)
+        has_joined = True
 
-    return Peers(count, _add_up, take_first, join_once)
+    return Peers(count, _add_up, take_first, _agree, join_once)

@@ -25,6 +25,7 @@ from tilegrad.backends.timeline import Profile, read_profile
 from tilegrad.native import _native
 from tilegrad_compiler.core.dtypes import DType, NDArray
 from tilegrad_compiler.errors import Error
+from tilegrad_compiler.training.collectives import REHEARSING
 
 _CPU = ort.OrtDevice(ort.OrtDevice.cpu(), ort.OrtDevice.default_memory(), 0)
 _TINY_ELEMENTS, _PLANNED_ELEMENTS = 2**16, 2**22
@@ -109,7 +110,7 @@ class CpuExecutable:
             return Profile({}, {})
         twin = copy.copy(self)
         twin._bound = {name: array.copy() for name, array in self._bound.items()}
-        with TemporaryDirectory() as folder:
+        with TemporaryDirectory() as folder, REHEARSING.using(True):
             session = twin._open(record_in=folder)
             for _ in range(runs):
                 twin._run()

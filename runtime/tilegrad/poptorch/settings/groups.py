@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import copy
 import os
+import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
 from tilegrad.poptorch.enums import MeanReductionStrategy, ReductionType
 from tilegrad.poptorch.settings.base import Settings, environment_number, half_or_single, typed
+from tilegrad_compiler.capture.origins import current_origin
 from tilegrad_compiler.core.dtypes import FLOAT32
-from tilegrad_compiler.errors import InvalidValueError, UsageError
+from tilegrad_compiler.errors import Error, InvalidValueError, UsageError
 
-_LAUNCHERS = (("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"), ("WORLD_SIZE", "RANK"))
+_LAUNCHERS = (("WORLD_SIZE", "RANK"), ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"))
+"""`mpirun` may start `torchrun`, and never the other way round."""
 
 
 def _deprecated(name: str) -> None:
@@ -177,12 +180,30 @@ class TensorLocationOptions(Settings):
 
 
 class DistributedOptions(Settings):
-    """Which of how many processes this is. By default `torchrun` or Open MPI says."""
+    """Which of how many processes this is.
+
+    By default the script's own process group says, or else `torchrun`, or else Open MPI.
+    """
 
     def __init__(self) -> None:
-        given = (names for names in _LAUNCHERS if all(name in os.environ for name in names))
-        rank, count = next((_process_from(*names) for names in given), (0, 1))
-        super().__init__(processId=rank, numProcesses=count)
+        super().__init__(processId=None, numProcesses=None)
+        _launched_process()  # which refuses variables that make no sense
+
+    @property
+    def processId(self) -> int:
+        """This process's rank."""
+        return self._identity()[0]
+
+    @property
+    def numProcesses(self) -> int:
+        """How many processes train together."""
+        return self._identity()[1]
+
+    def _identity(self) -> tuple[int, int]:
+        """It is looked up each time, for the group may start after the options were made."""
+        if self._values["processId"] is None:
+            return process_in_group() or _launched_process()
+        return self._values["processId"], self._values["numProcesses"]
 
     def configureProcessId(self, process_id: int, num_processes: int) -> Self:
         """Says so directly."""
@@ -201,6 +222,29 @@ class DistributedOptions(Settings):
     def disable(self) -> Self:
         """Trains alone, whatever the launcher says."""
         return self.configureProcessId(0, 1)
+
+
+def process_in_group() -> tuple[int, int] | None:
+    """The rank and the size of PyTorch's default process group, if it has started."""
+    library = sys.modules.get("torch.distributed")
+    if library and library.is_available() and library.is_initialized():
+        return library.get_rank(), library.get_world_size()
+    return None
+
+
+def _launched_process() -> tuple[int, int]:
+    given = (names for names in _LAUNCHERS if all(name in os.environ for name in names))
+    return next((_process_from(*names) for names in given), (0, 1))
+
+
+def require_still_alone(options: DistributedOptions, what: str) -> None:
+    """For what was set up for one process."""
+    if options.numProcesses > 1:
+        raise Error(
+            f"This {what} was set up for one process, and now there are {options.numProcesses}. "
+            "Call init_process_group first, or options.Distributed.disable() to work alone.",
+            current_origin({}).source,
+        )
 
 
 def _process_from(count_variable: str, rank_variable: str) -> tuple[int, int]:
