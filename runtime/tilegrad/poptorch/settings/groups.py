@@ -227,7 +227,7 @@ class DistributedOptions(Settings):
 def process_in_group() -> tuple[int, int] | None:
     """The rank and the size of PyTorch's default process group, if it has started."""
     library = sys.modules.get("torch.distributed")
-    if library and library.is_available() and library.is_initialized():
+    if library and getattr(library, "is_initialized", bool)():  # some builds lack it
         return library.get_rank(), library.get_world_size()
     return None
 
