@@ -97,6 +97,13 @@ def test_the_accessor_wraps_anything():
     assert listed(tilegrad.AsynchronousDataAccessor(pairs, rebatched_size=4)) == [[1] * 4, [1] * 2]
 
 
+def test_a_distributed_samplers_share_is_not_shared_again():
+    (options := tilegrad.Options()).Distributed.configureProcessId(1, 2)
+    sampler = torch.utils.data.DistributedSampler(rows := torch.arange(8), 2, 1)
+    loader = tilegrad.DataLoader(options, rows, 2, sampler=sampler)
+    assert torch.cat(list(loader)).tolist() == list(sampler)
+
+
 def test_forked_workers_and_a_compiled_model_get_along():
     options, data = batched(2), [(torch.ones(2), torch.zeros(2))] * 16
     step = tilegrad.trainingModel(regression(nn.Linear(2, 2)), options)

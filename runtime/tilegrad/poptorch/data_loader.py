@@ -116,6 +116,8 @@ class DataLoader(data.DataLoader[Any]):
         self.combinedBatchSize = (
             None if batch_size is None or batch_sampler else batch_size * pieces
         )
+        if isinstance(kwargs.get("sampler"), data.DistributedSampler):  # it is a share already
+            auto_distributed_partitioning = False
         is_shared = auto_distributed_partitioning and options.Distributed.numProcesses > 1
         self._takes_all = auto_distributed_partitioning and not is_shared
         is_stream = isinstance(dataset, data.IterableDataset)

@@ -69,7 +69,8 @@ def _has_native_kernel(step: Step) -> bool:
     if name in UPDATES:  # these work in place, so they need the stored state itself
         state = [step.inputs[0], *step.inputs[2:]]
         is_stored = all(isinstance(x, GraphValue) and x.source.is_graph_input() for x in state)
-        return is_stored and types[0] == types[2] == FLOAT32 and all(map(_is_only_stored, step.outputs))
+        is_single = types[0] == types[2] == FLOAT32  # the weight and its count
+        return is_stored and is_single and all(map(_is_only_stored, step.outputs))
     return is_fusable(step) or has_native_form(step)
 
 
