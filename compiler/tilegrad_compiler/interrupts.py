@@ -56,6 +56,45 @@ def holding_ctrl_c() -> Iterator[None]:
             answer_ctrl_c()
 
 
+@contextmanager
+def before_signals(act: Callable[[Callable[[], Any]], object]) -> Iterator[None]:
+    """Hands each call of the user's own signal handlers to `act`, which is to make it."""
+    numbers = signal.valid_signals() if current_thread() is main_thread() else ()
+    handlers = {n: x for n in numbers if callable(x := signal.getsignal(n))}
+    handlers = {
+        n: x
+        for n, x in handlers.items()
+        if x is not signal.default_int_handler and not isinstance(x, _Holder)
+    }
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        act(partial(handlers[number], number, frame))  # type: ignore[index]
+
+    try:
+        for number in handlers:
+            signal.signal(number, handle)
+        yield
+    finally:
+        for number, handler in handlers.items():
+            if signal.getsignal(number) is handle:
+                signal.signal(number, handler)
+
+
+@contextmanager
+def holding_signals() -> Iterator[None]:
+    """Other handlers than Ctrl-C's, which may use tensors, wait for the end or a second signal."""
+    waiting: list[Callable[[], Any]] = []
+    try:
+        with (
+            holding_ctrl_c(),
+            before_signals(lambda call: call() if waiting else waiting.append(call)),
+        ):
+            yield
+    finally:
+        for call in waiting:
+            call()
+
+
 class _Block(RLock):  # type: ignore[misc]
     """A lock is entered and left in C, so it is held exactly while its `with` block runs."""
 

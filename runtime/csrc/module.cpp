@@ -33,5 +33,6 @@ PYBIND11_MODULE(_native, module) {
   pybind11::class_<Buffers>(module, "Buffers")
       .def(pybind11::init<list>())
       .def("fill", &Buffers::fill);
-  module.def("watch", watch, arg("containers"), arg("tensors") = list(), arg("fields") = list());
+  module.def("watch", watch, arg("containers"), arg("tensors") = list(), arg("fields") = list(),
+             arg("entries") = list());
 }

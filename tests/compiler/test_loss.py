@@ -30,6 +30,13 @@ def gradient(forward):
     [
         (lambda w: (w * 5, mse(w)), 6),
         (lambda w: mse(w) + l1(w), 7),
+        (lambda w: 0.5 * mse(w), 3),
+        (lambda w: {"part": (a := mse(w)), "total": 0.5 * a - w}, 2),
+        (lambda w: ((a := w * w), (b := w * 4), (total := a + b), total.sqrt(), b / 2), 10),
+        (lambda w: ((a := mse(w)).exp(), a, a.view(1)), 6),
+        (lambda w: (w * w * 2, l1(w).detach()), 12),
+        (lambda w: (w * w * 2, [l1(w), 0][1]), 12),
+        (lambda w: (w.expand(2), mse(w).detach()), 6),
         (lambda w: ((a := mse(w)), a + 2 * l1(w)), 8),
         (lambda w: (mse(w), identity_loss(w * 4, "sum")), 4),
         (lambda w: identity_loss(mse(w) + identity_loss(w, "none"), "mean"), 7),
@@ -45,14 +52,28 @@ def test_the_loss_is_found(forward, expected):
     assert gradient(forward) == expected
 
 
-def test_a_scaled_loss_trains_on_what_is_returned_and_says_so():
-    with pytest.warns(UserWarning, match="PopTorch would ignore"):
-        assert gradient(lambda w: 0.5 * mse(w)) == 3
-
-
-def test_terms_after_identity_loss_draw_a_warning():
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda w: identity_loss(w * 2, "sum") + w * w,
+        lambda w: (identity_loss(w * w, "sum"), identity_loss(w * 2, "sum")),
+    ],
+)
+def test_terms_beside_the_last_identity_loss_draw_a_warning(forward):
     with pytest.warns(UserWarning, match="not trained on"):
-        assert gradient(lambda w: identity_loss(w * 2, "sum") + w * w) == 2
+        assert gradient(forward) == 2
+
+
+def test_a_statistic_that_follows_the_loss_is_no_candidate():
+    def forward(m):
+        loss = m.w * m.w
+        with torch.no_grad():
+            m.total += loss * m.w
+        return loss, m.total
+
+    model = Model(forward, {"total": torch.zeros(())}, w=torch.tensor(3.0))
+    tilegrad.trainingModel(model, optimizer=sgd(model.parameters()))()
+    assert model.w.item() == pytest.approx(2.4)
 
 
 @pytest.mark.parametrize(

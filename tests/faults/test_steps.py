@@ -127,7 +127,7 @@ def test_two_threads_share_an_executor(options):
 def test_one_thread_trains_while_another_compiles_the_same_model():
     model, x = regression(nn.Linear(3, 3)), torch.randn(4, 3)
     twins = check_training(model, x, x, steps=1)
-    variant, done = twins.step._jitted.programs[0].variant, threading.Event()
+    variant, done = twins.step._jitted.traces[0].variant, threading.Event()
 
     def evaluate():
         try:
@@ -141,7 +141,7 @@ def test_one_thread_trains_while_another_compiles_the_same_model():
             twins.step(x, x)
 
     in_threads(evaluate, train)
-    assert twins.step._jitted.programs[0].variant is variant
+    assert twins.step._jitted.traces[0].variant is variant
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

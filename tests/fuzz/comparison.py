@@ -51,7 +51,7 @@ class Rounding(TorchDispatchMode):
 
 class Verdict(NamedTuple):
     kind: str
-    """agreed, unjudged or failed."""
+    """agreed, unjudged, refused or failed."""
     reason: str = ""
 
 

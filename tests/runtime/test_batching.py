@@ -89,7 +89,7 @@ def test_the_graph_does_not_grow_with_the_counts_and_a_call_is_one_run(monkeypat
     def size(count):
         step = tilegrad.trainingModel(classifier(), batched(count, count, count))
         step(torch.randn(2 * count**3, 4), torch.zeros(2 * count**3, dtype=torch.int64))
-        return len(step._program("").variant.executable.image.failures)
+        return len(step._jitted.programs[0].loaded.executable.image.failures)
 
     assert size(2) == size(12) and len(runs) == 2
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections import namedtuple
 from dataclasses import dataclass
+from functools import partial
 
 import onnxruntime
 import pytest
@@ -86,7 +87,7 @@ def test_a_short_last_batch_shares_the_state():
 
 
 def test_constant_recompiling_warns_and_stays_bounded():
-    step = tilegrad.inferenceModel(Model(lambda m, x, k: x * k))
+    step = tilegrad.inferenceModel(Model(lambda m, x, k: x.repeat(k).sum()))
     with pytest.warns(UserWarning, match=r"(?s)compiled 17 times.*expected 15 but got 16"):
         assert [step(torch.tensor(2.0), k).item() for k in range(20)] == list(range(0, 40, 2))
     assert len(step._jitted.programs) == 16
@@ -186,7 +187,7 @@ def test_a_step_is_one_run_on_the_hosts_own_storage(monkeypatch):
     )
     twins.check(*batch())
     assert len(runs) == 1
-    bound = twins.step._jitted.programs[0].variant.executable._bound
+    bound = twins.step._jitted.programs[0].loaded.executable._bound
     assert bound["body.0.weight"].ctypes.data == twins.model.body[0].weight.data_ptr()
 
 
@@ -219,15 +220,16 @@ def test_lifecycle():
     twins.check(*batch())
 
 
-def test_a_model_has_one_live_trainer():
-    step = tilegrad.trainingModel(model := network())
+def test_on_an_ipu_a_model_has_one_live_trainer():
+    wrap = partial(tilegrad.trainingModel, options=tilegrad.Options().useIpuModel(True))
+    step = wrap(model := network())
     with pytest.raises(RuntimeError, match="Model has already been wrapped"):
-        tilegrad.trainingModel(step)
+        wrap(step)
     step.destroy()
-    second = tilegrad.trainingModel(model)
+    second = wrap(model)
     with pytest.raises(RuntimeError, match=r"cannot be multiplied|reduction dim"):
         second(torch.ones(2, 9), torch.ones(2, 2))
-    assert tilegrad.trainingModel(model)(*batch()).isfinite()
+    assert wrap(model)(*batch()).isfinite()
 
 
 def test_the_model_borrows_two_methods_that_its_copies_lack():

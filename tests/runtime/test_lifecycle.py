@@ -104,14 +104,13 @@ def test_timing():
     assert step.getHostIpuLatency() == step.getIpuHostLatency() == (0, 0, 0)
 
 
-def test_compile_hooks_run_around_tracing():
-    events = []
-    before = tilegrad.registerPreCompileHook(lambda: events.append("before"))
-    after = tilegrad.registerPostCompileHook(lambda: events.append("after"))
-    model = Model(lambda m, x: events.append("forward"))
+def test_compile_hooks_run_around_tracing(capsys):
+    before = tilegrad.registerPreCompileHook(lambda: print("before"))
+    after = tilegrad.registerPostCompileHook(lambda: print("after"))
+    model = Model(lambda m, x: print("forward"))
     assert tilegrad.inferenceModel(model, batched(2))(X) is None
     before.remove(), after.remove(), tilegrad.inferenceModel(model)(X)
-    assert events == ["before", "forward", "after", "forward"]
+    assert capsys.readouterr().out.split() == ["before", "forward", "after", "forward"]
     with pytest.raises(RuntimeError, match="must be callable"):
         tilegrad.registerPreCompileHook(1)
 

@@ -29,7 +29,7 @@ def trained(model, x):
     step = tilegrad.trainingModel(copy.deepcopy(model))
     losses = [step(x, x) for _ in range(2)]
     graph = onnx.ModelProto.FromString(
-        bundled(step._jitted.programs[0].variant.executable.image.model)
+        bundled(step._jitted.programs[0].loaded.executable.image.model)
     )
     sizes = [a.i for node in graph.graph.node for a in node.attribute if a.name == "block"]
     return (losses, step.state_dict()), sizes

@@ -42,15 +42,15 @@ def test_dropout_follows_the_modules_flag_and_not_the_kind_of_executor():
     assert tilegrad.trainingModel(model.eval())(ones)[0].equal(ones)
 
 
-def test_forward_and_its_hooks_run_once_and_only_then_on_the_ipu(options):
+def test_forward_and_its_hooks_are_on_the_ipu_in_steps_alone(options):
     seen, model = [], Summed()
     model.register_forward_hook(lambda *_: seen.append(tilegrad.isRunningOnIpu()))
     step = tilegrad.trainingModel(model, options)
     assert not seen
     step.compile(X), step.compile(X)
-    assert model.w == 1 and step.isAttachedToDevice()
+    assert model.w == 1 and step.isAttachedToDevice() and not seen
     step(X), step(X), model(X)
-    assert seen == [True, False]
+    assert seen == [True, True, False]
 
 
 def test_tensors_can_be_made_inside_forward(options):
@@ -103,7 +103,7 @@ def test_identity_loss_only_reduces_in_inference():
 def test_the_executor_reads_from_the_module_and_keeps_what_is_written():
     model = Model(lambda m, x: (m.w * x).sum(), {"count": torch.zeros(1)}, w=torch.ones(1))
     step = tilegrad.trainingModel(model)
-    assert step.w is model.w and step.count is model.count and step.eval() is model
+    assert step.w is model.w and step.count is model.count and step.eval() is step
     assert step.forward(X).requires_grad and not step.isCompiled()
     step.note = "mine"
     assert not hasattr(model, "note") and not isinstance(step, nn.Module)
@@ -211,7 +211,6 @@ def test_other_types_are_refused(options):
         (lambda m, x: torch.linalg.svdvals(x[None]), "Unsupported ops found in compiled model"),
         (lambda m, x: delattr(m, "total"), "Buffer total is removed from the model"),
         (lambda m, x: delattr(m, "w"), "Parameter w is removed from the model"),
-        (lambda m, x: setattr(m, "total", x), "Buffer total is reassigned within the model"),
     ],
 )
 def test_a_failed_trace_says_why_and_leaves_the_module_whole(forward, phrase):
@@ -220,6 +219,15 @@ def test_a_failed_trace_says_why_and_leaves_the_module_whole(forward, phrase):
         tilegrad.inferenceModel(model)(X)
     assert all(type(getattr(caught.value, k)) is str for k in ("message", "type", "location"))
     assert type(model.total) is torch.Tensor and (model.w + model.total).item() == 1
+
+
+def test_on_an_ipu_a_buffer_keeps_its_shape():
+    model = Model(lambda m, x: setattr(m, "total", x * 2), {"total": torch.zeros(1)})
+    with pytest.raises(tilegrad.Error, match="Buffer total is reassigned within the model"):
+        tilegrad.inferenceModel(model, on_ipu())(X)
+    assert model.total.tolist() == [0]
+    tilegrad.inferenceModel(model)(X)
+    assert model.total.tolist() == [2, 4]
 
 
 def test_the_errors_are_where_scripts_look_for_them():

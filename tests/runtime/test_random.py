@@ -39,15 +39,21 @@ def test_the_seed_decides_the_stream():
     assert not torch.equal(first_mask(1), first_mask(2))
 
 
-def test_without_a_seed_the_hosts_generator_decides_and_does_not_move():
-    def first_mask(seed):
+def test_without_a_seed_the_hosts_generator_decides():
+    def first_masks(seed):
         torch.manual_seed(seed)
-        before, mask = torch.get_rng_state(), compiled()()[0]
-        assert torch.equal(before, torch.get_rng_state())
-        return mask
+        steps = compiled(), compiled()
+        return torch.stack([step()[0] for step in steps])
 
-    assert torch.equal(first_mask(1), first_mask(1))
-    assert not torch.equal(first_mask(1), first_mask(2))
+    assert torch.equal(masks := first_masks(1), first_masks(1))
+    assert not torch.equal(masks[0], first_masks(2)[0]) and not torch.equal(*masks)
+
+
+def test_a_model_that_draws_nothing_leaves_the_hosts_generator_alone(tmp_path):
+    step = tilegrad.trainingModel(Model(lambda m: m.w.sum(), w=torch.ones(1)))
+    before = torch.get_rng_state()
+    step(), step.saveCheckpoint(tmp_path / "state")
+    assert torch.equal(before, torch.get_rng_state())
 
 
 def test_the_stream_goes_on_after_destroy():

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
 from tilegrad_compiler.capture.aliases import Alias, lasting
-from tilegrad_compiler.capture.attributes import Read
 from tilegrad_compiler.capture.origins import current_origin
+from tilegrad_compiler.capture.python.watching import Watcher
 from tilegrad_compiler.capture.validation import harmless_answer
 from tilegrad_compiler.core.dtypes import BOOL, NDArray
 from tilegrad_compiler.core.values import Origin, Value, current_interpreter, op
 from tilegrad_compiler.errors import Error, unsupported_operators
-from tilegrad_compiler.graph.builder import GraphBuilder
+from tilegrad_compiler.graph.builder import RANDOM_STATE, GraphBuilder
 from tilegrad_compiler.graph.nodes import producer
 from tilegrad_compiler.operators.assertions import confirmed
 
@@ -30,7 +30,7 @@ VALUE_UNKNOWN = (
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class Source:
     """A host tensor that the graph takes as an input."""
 
@@ -39,6 +39,10 @@ class Source:
     stand_in: Tensor
     initial: Value
     alias: Alias
+
+
+def input_name(name: str) -> str:
+    return f"{name}_" if name == RANDOM_STATE else name
 
 
 def _unmarked(x: Value) -> Value:
@@ -56,12 +60,12 @@ class Recorder(ABC):
         self.state: dict[int, Source] = {}
         """Every other host tensor that is used, by identity."""
         self.hooks: dict[Value, dict[Any, Callable[[Tensor], Tensor | None]]] = {}
-        self.reads: list[Read] = []
+        self.watcher = Watcher(self.tensor_type)
         self.unsupported: dict[str, str] = {}
         self.checks: list[Value] = []
         """Values that a step must compute, because doing so fails if a condition is broken."""
         self.update_conditions: dict[Value, Value] = {}
-        self.reads_strides = False
+        self.reads_offsets = False
         self.caller_names: Mapping[int, str] = {}
         """What origins call the objects whose methods run, by identity."""
         self.excluded_paths: Sequence[str] = ()
@@ -76,6 +80,16 @@ class Recorder(ABC):
         """A tensor that holds `value`, and needs a gradient if `like` does."""
 
     @abstractmethod
+    def is_stand_in(self, candidate: Any) -> bool: ...
+
+    @abstractmethod
+    def is_parameter(self, tensor: Tensor) -> bool: ...
+
+    @abstractmethod
+    def make_real(self, stand_in: Tensor, elements: NDArray) -> None:
+        """In place, once the recording has ended."""
+
+    @abstractmethod
     def alias_of(self, tensor: Tensor) -> Alias: ...
 
     @abstractmethod
@@ -84,6 +98,14 @@ class Recorder(ABC):
 
     @abstractmethod
     def gradient_mode(self, enabled: bool) -> AbstractContextManager[Any]: ...
+
+    def paused(self) -> AbstractContextManager[Any]:
+        """While this lasts, a look at a tensor's traits leaves no mark."""
+        return nullcontext()
+
+    def view_in(self, tensor: Tensor, base: Tensor) -> tuple[Any, Any, int] | None:
+        """The shape, strides and offset by which it shows the storage of `base`, if it does."""
+        return None
 
     def differentiable(self, value: Value) -> Tensor:
         """A stand-in that the front end takes for the result of trainable weights."""
@@ -111,17 +133,19 @@ class Recorder(ABC):
             self.builder.origin = before._replace(module=origin.module, source=origin.source)
 
     def source(self, host: Tensor, name: str) -> Source:
-        value = self.builder.input(name, self.type_of(host))
+        value = self.builder.input(input_name(name), self.type_of(host))
         stand_in = self.stand_in(value, like=host)
         return Source(
             str(value.source.name), host, stand_in, value, lasting(self.alias_of(stand_in))
         )
 
-    def state_of(self, host: Tensor, name: str = "captured") -> Source:
+    def state_of(self, host: Tensor, name: str = "") -> Source:
         if id(host) not in self.state:
+            name = name or self.watcher.reach.paths.get(id(host), "captured")
             self.state[id(host)] = source = self.source(host, name)
             if hooks := self.hooks_of(host):
                 self.hooks[source.initial] = hooks
+                self.watcher.add_root(tuple(hooks.values()), f"the hooks of {name}")
         return self.state[id(host)]
 
     def read(self, tensor: Tensor) -> Value:
@@ -163,7 +187,7 @@ class Recorder(ABC):
 
     def check_sharing(self) -> None:
         names = {source.alias: source.name for source in self.state.values()}
-        learning = {source.alias for source in self.state.values() if source.host.requires_grad}
+        learning = {x.alias for x in self.state.values() if x.stand_in.requires_grad}
         for alias, (other, version) in self._sharing.items():
             pair = {alias, other.root}
             is_updated = pair <= names.keys() and not learning.isdisjoint(pair)
@@ -185,7 +209,7 @@ class Recorder(ABC):
         for value in self.hooks:
             hooked.setdefault(_unmarked(value), []).append(value)
         hooks = {x: partial(self._run_hooks, values) for x, values in hooked.items()}
-        with self.gradient_mode(differentiable):
+        with self.gradient_mode(differentiable), self.watcher.running(False):
             found = self.builder.backward(seeds, list(map(_unmarked, wrt)), hooks)
         self.builder.origin = origin
         return {x: g for x in wrt if (g := found.get(_unmarked(x)))}
@@ -193,8 +217,9 @@ class Recorder(ABC):
     def _run_hooks(self, values: Sequence[Value], gradient: Value) -> Value:
         tensor = self.stand_in(gradient)
         for hook in [hook for value in values for hook in self.hooks[value].values()]:
-            if (result := hook(tensor)) is not None:
-                tensor = result
+            with self.watcher.running(True):
+                if (result := hook(tensor)) is not None:
+                    tensor = result
         if repr(changed := self.read(tensor)) != repr(gradient):
             raise Error(f"A hook turned a gradient of {gradient} into {changed}.")
         return changed

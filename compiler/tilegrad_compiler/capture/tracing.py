@@ -6,14 +6,15 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from inspect import BoundArguments
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from tilegrad_compiler.capture.active import active_recorder
-from tilegrad_compiler.capture.attributes import Read
+from tilegrad_compiler.capture.effects import Effects, Outside
 from tilegrad_compiler.capture.recorder import Recorder, Tensor
-from tilegrad_compiler.capture.trees import Tree, flatten, with_tensors
+from tilegrad_compiler.capture.trees import Tree, with_tensors
 from tilegrad_compiler.core.values import Step, Value, interpreting, op
 from tilegrad_compiler.errors import Error, as_our_error
 from tilegrad_compiler.graph.nodes import steps_of
@@ -48,9 +49,12 @@ class Traced:
     passed: Value | None
     """What must be computed for the function's checks to be made."""
 
-    reads: list[Read]
-    """The Python values that the steps depend on."""
-    reads_strides: bool
+    effects: Effects
+    stored: dict[str, Value]
+    """What the effects put in Python's objects."""
+    carried: dict[str, Value]
+    """State that they put another tensor in the place of, and that tensor."""
+    reads_offsets: bool
     """Whether it is right only for tensors that lie in storage as new ones do."""
 
 
@@ -59,32 +63,47 @@ def capture(
     call: BoundArguments,
     recorder: Recorder,
     named: Mapping[str, Tensor],
+    roots: Mapping[str, Any],
+    keeps_objects: bool,
 ) -> Traced:
-    """`named` are host tensors that are to be inputs under these names, whether used or not."""
-    builder, results = recorder.builder, list[Tensor]()
+    """Leaves the objects around the call as they were.
 
-    def stand_in(tensor: Tensor, name: str) -> Tensor:
-        recorder.arguments.append(source := recorder.source(tensor, name))
-        return source.stand_in
-
+    `named` are host tensors that are to be inputs under these names, whether used or not. `roots`
+    are objects that the function holds, by name. With `keeps_objects`, an object that is returned
+    and is older than the call stays itself, tensors and all.
+    """
+    builder, outside, results = recorder.builder, Outside(recorder), list[Tensor]()
     token = active_recorder.set(recorder)
-    try:
-        with tracing_lock, interpreting(builder), recorder.intercepting():
-            for name, tensor in named.items():
-                recorder.state_of(tensor, name)
-            call = with_tensors(call, recorder.tensor_type, stand_in)
-            with recorder.gradient_mode(True):
-                tree = flatten(function(*call.args, **call.kwargs), recorder.tensor_type, results)
-            values = list(map(recorder.read, results))
-            passed = reduce(op.And, recorder.checks) if recorder.checks else None
-    except Error as error:
-        recorder.raise_unsupported()  # the likelier cause
-        error.location = error.location or str(builder.origin)
-        raise
-    except Exception as error:  # such as PyTorch's complaint about a shape
-        raise as_our_error(error) from error.__cause__
-    finally:
-        active_recorder.reset(token)
+    with tracing_lock:
+        try:
+            with interpreting(builder), recorder.intercepting():
+                for name, tensor in named.items():
+                    recorder.state_of(tensor, name)
+                passed = with_tensors(call, recorder.tensor_type, partial(_stand_in, recorder, {}))
+                for (name, original), (_, argument) in zip(
+                    *map(_named, (call, passed)), strict=True
+                ):
+                    outside.add_argument(name, original, argument)
+                for path, root in roots.items():
+                    recorder.watcher.add_root(root, path)
+                try:
+                    with recorder.watcher.watching():
+                        returned = function(*passed.args, **passed.kwargs)
+                finally:
+                    outside.note_changes()
+                tree = outside.template(returned, results, keeps_objects)
+                values = list(map(recorder.read, results))
+                passing = reduce(op.And, recorder.checks) if recorder.checks else None
+                effects = outside.finish()
+        except Error as error:
+            recorder.raise_unsupported()  # the likelier cause
+            error.location = error.location or str(builder.origin)
+            raise
+        except Exception as error:  # such as PyTorch's complaint about a shape
+            raise as_our_error(error) from error.__cause__
+        finally:
+            active_recorder.reset(token)
+            outside.undo()
     recorder.raise_unsupported()
     sources = (*recorder.state.values(), *recorder.arguments)
     return Traced(
@@ -96,7 +115,20 @@ def capture(
         values,
         tree,
         {source.name: source.alias.value for source in sources if source.alias.version},
-        passed,
-        recorder.reads,
-        recorder.reads_strides,
+        passing,
+        effects,
+        outside.stored,
+        outside.carried,
+        recorder.reads_offsets,
     )
+
+
+def _stand_in(recorder: Recorder, earlier: dict[int, Tensor], tensor: Tensor, name: str) -> Tensor:
+    """A tensor that is given twice is one tensor."""
+    recorder.arguments.append(source := recorder.source(tensor, name))
+    return earlier.setdefault(id(tensor), source.stand_in)
+
+
+def _named(call: BoundArguments) -> list[tuple[str, Any]]:
+    names = chain(call.signature.parameters, repeat("args"))
+    return [*zip(names, call.args, strict=False), *call.kwargs.items()]

@@ -4,22 +4,55 @@ from __future__ import annotations
 
 import dataclasses
 import reprlib
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
+from enum import Enum
+from functools import lru_cache
 from inspect import BoundArguments
 from itertools import islice
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from types import MemberDescriptorType, ModuleType
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+from numpy.random import Generator
+
+
+def slots_of(owner: Any) -> dict[str, MemberDescriptorType]:
+    return _slots(cast("Hashable", type(owner)))
+
+
+@lru_cache(maxsize=1024)
+def _slots(kind: type) -> dict[str, MemberDescriptorType]:
+    tables = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return {k: x for table in tables for k, x in table.items() if type(x) is MemberDescriptorType}
+
+
+def own_table(owner: Any) -> dict[str, Any] | None:
+    """Its `__dict__`, without asking its class."""
+    with suppress(AttributeError):
+        table: dict[str, Any] = object.__getattribute__(owner, "__dict__")
+        return table
+    return None
+
+
+def attributes_of(owner: Any) -> dict[str, Any]:
+    attributes = dict(own_table(owner) or ())
+    for name, slot in slots_of(owner).items():
+        with suppress(AttributeError):
+            attributes[name] = slot.__get__(owner)
+    return attributes
 
 
 class Constant:
-    """A leaf that is no tensor. Equal constants compile to the same program."""
+    """A leaf that is no tensor. Equal constants compile to the same program.
 
-    def __init__(self, value: Any) -> None:
+    Two objects that can change count as equal here. What is read of them is guarded apart.
+    """
+
+    def __init__(self, value: Any, can_change: bool = False) -> None:
         self.value = value
-        is_array = isinstance(value, np.ndarray)
-        self._identity = (value.dtype, value.shape, value.tobytes()) if is_array else value
+        self._identity = None if can_change else _identity_of(value)
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -32,10 +65,19 @@ class Constant:
         return reprlib.repr(self.value)
 
 
+def _identity_of(value: Any) -> Any:
+    """0.0 is not -0.0, and a NaN is itself."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        return value.dtype, value.shape, value.tobytes()
+    return repr(value) if isinstance(value, (float, complex)) else value
+
+
 class Branch(NamedTuple):
     kind: type
     items: list[tuple[Any, Tree]]
     attributes: list[tuple[str, Tree]]
+    setting: Any = None
+    """A deque's length, or a defaultdict's factory."""
 
 
 class Parsed:
@@ -49,60 +91,102 @@ class Parsed:
         return isinstance(other, Parsed) and self._identity == other._identity
 
 
+_SCALARS = frozenset({bool, int, float, str, type(None)})
 PARSERS: dict[type, Any] = {}
 
 Tree = Branch | Constant | Parsed | None
 """A structure without its tensors. None stands where one was."""
 
 
-def flatten(node: Any, tensor_type: type, found: list[Any], above: tuple[int, ...] = ()) -> Tree:
-    """Appends the tensors in `node` to `found`."""
-    if isinstance(node, tensor_type):
-        found.append(node)
-        return None
-    if PARSERS and (kind := next((k for k in type(node).__mro__ if k in PARSERS), None)):
-        found += (tensors := list(PARSERS[kind].yieldTensors(node)))
-        return Parsed(PARSERS[kind], node, len(tensors), _opened(node, tensor_type, [], above))
-    return _opened(node, tensor_type, found, above)
+def flatten(
+    node: Any,
+    tensor_type: type,
+    found: list[Any],
+    mutable: list[Any] | None = None,
+    is_leaf: Callable[[Any], bool] | None = None,
+) -> Tree:
+    """Appends the tensors in `node` to `found`, and all else that can change to `mutable`."""
+    return _Flattening(tensor_type, found, [] if mutable is None else mutable, is_leaf)(node, ())
 
 
-def _opened(node: Any, tensor_type: type, found: list[Any], above: tuple[int, ...]) -> Tree:
-    items: Iterable[tuple[Any, Any]] = ()
-    if isinstance(node, dict):
-        items = node.items()
-    elif isinstance(node, (tuple, list)):
-        items = enumerate(node)
-    elif not hasattr(node, "__dict__") or callable(node) or id(node) in above:
-        return Constant(node)
-    count, above = len(found), (*above, id(node))
-    children = [(key, flatten(child, tensor_type, found, above)) for key, child in items]
-    attributes = [
-        (name, flatten(child, tensor_type, found, above))
-        for name, child in getattr(node, "__dict__", {}).items()
-    ]
-    is_record = isinstance(node, (dict, list, SimpleNamespace)) or dataclasses.is_dataclass(node)
-    if len(found) == count and not (is_record or type(node) is tuple):
-        return Constant(node)
-    return Branch(type(node), children, attributes)
+class _Flattening(NamedTuple):
+    tensor_type: type
+    found: list[Any]
+    mutable: list[Any]
+    is_leaf: Callable[[Any], bool] | None
+
+    def __call__(self, node: Any, above: tuple[int, ...]) -> Tree:
+        if type(node) in _SCALARS or (self.is_leaf and self.is_leaf(node)):
+            return Constant(node)
+        if isinstance(node, self.tensor_type):
+            self.found.append(node)
+            return None
+        if PARSERS and (kind := next((k for k in type(node).__mro__ if k in PARSERS), None)):
+            self.found.extend(tensors := list(PARSERS[kind].yieldTensors(node)))
+            contents = self._replace(found=[], mutable=[])._opened(node, above)
+            return Parsed(PARSERS[kind], node, len(tensors), contents)
+        return self._opened(node, above)
+
+    def _opened(self, node: Any, above: tuple[int, ...]) -> Tree:
+        items: Iterable[tuple[Any, Any]] = ()
+        if id(node) in above or isinstance(node, (Enum, ModuleType)):
+            return Constant(node)
+        if isinstance(node, dict):
+            items = node.items()
+        elif isinstance(node, (tuple, list, deque)):
+            items = enumerate(node)
+        elif callable(node) or (own_table(node) is None and not slots_of(node)):
+            can_change = callable(node) or isinstance(node, (set, np.ndarray, Iterator, Generator))
+            self.mutable.extend([node] * can_change)
+            return Constant(node, isinstance(node, set))
+        count, parts, above = len(self.found), len(self.mutable), (*above, id(node))
+        children = [(key, self(child, above)) for key, child in items]
+        is_bare = type(node) in (tuple, list, dict)
+        attributes = (
+            [] if is_bare else [(k, self(x, above)) for k, x in attributes_of(node).items()]
+        )
+        is_record = isinstance(node, (dict, list, tuple, deque)) or dataclasses.is_dataclass(node)
+        if len(self.found) == count and not (is_record and _can_be_rebuilt(node)):
+            self.mutable[parts:] = [node]
+            return Constant(node, can_change=not isinstance(node, tuple))
+        self.mutable.extend([node] * (not isinstance(node, tuple)))
+        setting: Any = node.maxlen if isinstance(node, deque) else None
+        setting = node.default_factory if isinstance(node, defaultdict) else setting
+        return Branch(type(node), children, attributes, setting)
 
 
-def unflatten(tree: Tree, tensors: Iterator[Any]) -> Any:
+def _can_be_rebuilt(record: Any) -> bool:
+    return not isinstance(record, tuple) or type(record) is tuple or hasattr(record, "_fields")
+
+
+def unflatten(tree: Tree, tensors: Iterator[Any], now: Callable[[Any], Any] = lambda x: x) -> Any:
+    """`now` gives what stands for a constant."""
     if tree is None:
         return next(tensors)
     if isinstance(tree, Constant):
-        return tree.value
+        return now(tree.value)
     if isinstance(tree, Parsed):
         return tree.parser.reconstruct(tree.original, iter(list(islice(tensors, tree.count))))
     kind: Any = tree.kind
-    items = {key: unflatten(child, tensors) for key, child in tree.items}
-    if issubclass(kind, (tuple, list)):
-        node = kind(*items.values()) if hasattr(kind, "_fields") else kind(items.values())
+    items = {key: unflatten(child, tensors, now) for key, child in tree.items}
+    if issubclass(kind, tuple):
+        node = kind._make(items.values()) if hasattr(kind, "_fields") else kind(items.values())
     else:
         node = kind.__new__(kind)  # a constructor may want other arguments, or check them
-        for key, item in items.items():
+        if isinstance(node, deque):
+            deque.__init__(node, items.values(), tree.setting)
+        elif isinstance(node, list):
+            list.extend(node, items.values())
+        elif isinstance(node, defaultdict):
+            node.default_factory = tree.setting
+        for key, item in items.items() if isinstance(node, dict) else ():
             node[key] = item
     for name, child in tree.attributes:
-        vars(node)[name] = unflatten(child, tensors)
+        value = unflatten(child, tensors, now)
+        if slot := slots_of(node).get(name):
+            slot.__set__(node, value)
+        else:
+            vars(node)[name] = value
     return node
 
 

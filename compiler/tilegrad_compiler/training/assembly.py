@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from tilegrad_compiler.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64
@@ -38,6 +39,9 @@ def assemble(step: TracedStep, batching: Batching | None = None) -> Program:
 
 class _Assembly:
     def __init__(self, step: TracedStep, batching: Batching) -> None:
+        micro_batch = None if batching == Batching() else partial(assemble, step)
+        if batching.stores:
+            step = replace(step, outputs=step.outputs | step.stored)
         if step.training and step.training.accumulator == FLOAT16:  # a total could overflow
             batching = batching._replace(is_running_mean=True)
         self.step, self.training, self.batching = step, step.training, batching
@@ -50,9 +54,9 @@ class _Assembly:
             {RANDOM_STATE: RandomState()},
             iterations=batching.iterations,
             step=step,
-            micro_batch=None if batching == Batching() else partial(assemble, step),
+            micro_batch=micro_batch,
         )
-        self.state = {k: self._input(k, s.value, HostTensor(s.host)) for k, s in step.state.items()}
+        self.state = {k: self._input(k, s.value, HostTensor(k)) for k, s in step.state.items()}
         self.next: dict[GraphValue, Value] = {}
         self.loops = batching.accumulation * batching.replicas > 1
 
@@ -118,11 +122,11 @@ class _Assembly:
 
     def _replica_copies(self, name: str) -> GraphValue | None:
         """Buffers that are not shared go their own ways. Weights are always shared."""
-        (host, x), count = self.step.state[name], self.batching.replicas - 1
+        x, count = self.step.state[name].value, self.batching.replicas - 1
         if self.batching.shares_buffers or not count or name in self.step.gradients:
             return None
         like = Value((count, *x.shape), x.dtype)
-        return self._input(f"{name}.replicas", like, ReplicaCopies(host, count))
+        return self._input(f"{name}.replicas", like, ReplicaCopies(name, count))
 
     def _for_each_replica(self, first: Value, others: Value | None) -> Value:
         if others is None:
@@ -198,10 +202,10 @@ class _Assembly:
         condition: Value | None,
     ) -> None:
         self.builder.origin = Origin(name, phase="update")
-        weight, host = self.state[name], self.step.state[name].host
+        weight = self.state[name]
         state = [
             self._input(
-                f"optimizer.{name}.{key}", rule.type_of(key, weight), OptimizerState(host, key)
+                f"optimizer.{name}.{key}", rule.type_of(key, weight), OptimizerState(name, key)
             )
             for key in rule.state
         ]

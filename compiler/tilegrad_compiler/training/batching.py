@@ -32,6 +32,8 @@ class Batching(NamedTuple):
     keeping: Keeping = ALL
     """For the results."""
     peers: Peers | None = None
+    stores: bool = False
+    """Whether the tensors that the function leaves in Python's objects are outputs."""
 
     @property
     def replicas(self) -> int:
@@ -41,6 +43,15 @@ class Batching(NamedTuple):
     def pieces(self) -> int:
         """The micro-batches in the input of one update."""
         return self.accumulation * (max(self.chunks) + 1)
+
+    @property
+    def micro_batches(self) -> int:
+        """The micro-batches that a call runs."""
+        return self.iterations * self.accumulation * self.replicas
+
+    @property
+    def is_whole(self) -> bool:
+        return self.micro_batches == 1
 
     @property
     def call_pieces(self) -> int:

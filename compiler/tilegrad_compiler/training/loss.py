@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from tilegrad_compiler.autodiff.walk import downstream
-from tilegrad_compiler.core.dtypes import FLOATS
-from tilegrad_compiler.core.values import Step, Value
+from tilegrad_compiler.core.values import Array, Step, Value
 from tilegrad_compiler.errors import Error, NoLossError
 from tilegrad_compiler.interrupts import Scoped
 
@@ -39,44 +38,53 @@ def choose_loss(
     results: Sequence[Value],
     trainable: Sequence[Value],
 ) -> Value:
+    """`results` are those that the front end has a gradient path for."""
     learning = downstream(steps, trainable)
-    scalars = [y for y in dict.fromkeys(results) if y.size == 1 and y.dtype in FLOATS]
-    marks = [m for m in {m.value: m for m in marks}.values() if m.explicit or m.value in learning]
-    reach = {mark.value: downstream(steps, [mark.value]) for mark in marks}
-    final = [m for m in marks if not any(o is not m and o.value in reach[m.value] for o in marks)]
-
-    if explicit := [mark for mark in final if mark.explicit]:
-        loss = _only(explicit)
-        rest = downstream([s for s in steps if loss not in s.outputs], trainable)
-        if any(y in reach[loss] and y in rest for y in scalars):
+    scalars = [y for y in dict.fromkeys(results) if y.size == 1 and y in learning]
+    if explicit := [mark for mark in marks if mark.explicit]:
+        loss = _only(explicit[-1:])
+        rest = downstream([step for step in steps if loss not in step.outputs], trainable)
+        flows = [x for x in downstream(steps, [loss]) if x in scalars and x in rest]
+        if flows or any(loss not in downstream(steps, [mark.value]) for mark in explicit):
             warnings.warn(
-                "A returned scalar adds trainable terms to the result of identity_loss, and they "
-                "are not trained on. Apply identity_loss last.",
+                f"The loss is the last identity_loss, at {explicit[-1].location}. Other terms that "
+                "are marked or added to it later are not trained on.",
                 stacklevel=2,
             )
         return loss
-    if len(final) == 1 and final[0].value in scalars:
-        return final[0].value
-    totals = [y for y in scalars if y in learning and all(y in reach[m.value] for m in final)]
-    if len(totals) == 1:
-        if len(final) == 1 and final[0].value.size == 1:
-            warnings.warn(
-                "Training on the scalar that the model returns. PopTorch would ignore what "
-                f"follows the loss function at {final[0].location}. {_ADVICE}",
-                stacklevel=2,
+    marks = [mark for mark in {m.value: m for m in marks}.values() if mark.value in learning]
+    if not scalars:
+        if not marks:
+            raise NoLossError(
+                "Couldn't find a loss in graph: `forward` returns no scalar that depends on a "
+                f"trainable weight. Compute the loss in `forward` and return it. {_ADVICE}"
             )
-        return totals[0]
-    if totals:
-        raise Error(
-            f"Multiple independent losses found in graph: {len(totals)} returned scalars could "
-            f"each be the loss. {_ADVICE}"
-        )
-    if not final:
-        raise NoLossError(
-            "Couldn't find a loss in graph: `forward` returns no scalar that depends on a "
-            f"trainable weight. Compute the loss in `forward` and return it. {_ADVICE}"
-        )
-    return _only(final)
+        totals = _totals(steps, [mark.value for mark in marks])
+        return _only([mark for mark in marks if mark.value in totals])
+    if len(scalars) > 1:
+        metrics = {y for x in scalars for y in _functions_of(x, steps)}
+        scalars = _totals(steps, [y for y in scalars if y not in metrics])
+    if len(scalars) > 1:
+        fed = downstream(steps, [mark.value for mark in marks])
+        scalars = [y for y in scalars if y in fed] or scalars
+    lines = {y: str(step.origin) for step in steps for y in step.outputs if y in scalars}
+    return _only([LossMark(y, False, lines.get(y, "a weight")) for y in scalars])
+
+
+def _functions_of(x: Value, steps: Sequence[Step]) -> set[Value]:
+    """What is computed from `x` and constants alone."""
+    constants: set[Value | None] = {None}
+    found = {x}
+    for step in steps:
+        varying = {a for a in step.inputs if a not in constants and not isinstance(a, Array)}
+        if varying <= found:
+            (found if varying else constants).update(step.outputs)
+    return found - {x}
+
+
+def _totals(steps: Sequence[Step], values: Sequence[Value]) -> list[Value]:
+    """Those that flow into no other."""
+    return [x for x in values if downstream(steps, [x]).isdisjoint({*values} - {x})]
 
 
 def _only(marks: Sequence[LossMark]) -> Value:

@@ -30,12 +30,12 @@ class Moments(NamedTuple):
         """All that the rule takes. What the optimizer lacks, or has in another type, is new."""
         stored, state = self.stored.get(weight, {}), dict[str, Tensor]()
         for key in rule.state:
-            like = rule.type_of(key, Array(self.to_numpy(weight)))
+            like = rule.type_of(key, Array(elements := self.to_numpy(weight)))
             shape, old = fixed_shape(like.shape), stored.get(key)
             if key not in rule.stored_state:
                 old = rule.initial.get(key) or any(stored.get(k) is not None for k in rule.moments)
-            if old is None:
-                array = np.full(shape, rule.initial.get(key, 0), like.dtype)
+            if old is None:  # PyTorch's fused optimizers take a weight's layout for its moments'
+                array = np.full_like(elements, rule.initial.get(key, 0), like.dtype, shape=shape)
             else:
                 array = self.to_numpy(old) if hasattr(old, "detach") else np.array(old)
             if array.shape != shape:

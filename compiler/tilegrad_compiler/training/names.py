@@ -1,10 +1,12 @@
-"""The names by which users anchor a step's tensors, in PopTorch's style."""
+"""The names of a step's tensors. Those for anchoring are in PopTorch's style."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
+from tilegrad_compiler.capture.recorder import input_name
 from tilegrad_compiler.core.values import Step, Value
 from tilegrad_compiler.operators.gradient_flow import PASSING
 
@@ -29,3 +31,18 @@ def named_values(
                 names[f"{prefix}:{counts[prefix]}"] = y
                 counts[prefix] += 1
     return names
+
+
+def member_names(model: Any) -> Iterator[tuple[str, Any]]:
+    for path, module in model.named_modules():
+        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None:
+                yield f"{path}.{key}".lstrip("."), tensor
+
+
+def members(model: Any) -> dict[str, Any]:
+    """Parameters and buffers, each by its input's name, which is the first of its own."""
+    found: dict[int, tuple[str, Any]] = {}
+    for name, tensor in member_names(model):
+        found.setdefault(id(tensor), (input_name(name), tensor))
+    return dict(found.values())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -17,11 +17,12 @@ NEXT = ".next"
 
 
 class HostTensor(NamedTuple):
-    tensor: Any
+    name: str
+    """Among the step's state, as are the names below."""
 
 
 class OptimizerState(NamedTuple):
-    parameter: Any
+    weight: str
     key: str
 
 
@@ -42,7 +43,7 @@ class OwnState(NamedTuple):
 class ReplicaCopies(NamedTuple):
     """The other replicas' values of a buffer. They start as the host's."""
 
-    tensor: Any
+    buffer: str
     copies: int
 
 

@@ -6,11 +6,12 @@ import inspect
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import compress
 from typing import Any, Literal, NamedTuple
 
-from tilegrad_compiler.autodiff.walk import downstream
+from tilegrad_compiler.autodiff.walk import downstream, upstream
 from tilegrad_compiler.capture.active import active_recorder
-from tilegrad_compiler.capture.modules import members, standing_in
 from tilegrad_compiler.capture.recorder import Recorder, Source
 from tilegrad_compiler.capture.tracing import Traced, capture
 from tilegrad_compiler.capture.trees import flatten, tensor_names
@@ -20,7 +21,7 @@ from tilegrad_compiler.errors import Error
 from tilegrad_compiler.graph.nodes import steps_of
 from tilegrad_compiler.passes.pipeline import Observer
 from tilegrad_compiler.training.loss import LossMark, choose_loss, noting_losses
-from tilegrad_compiler.training.names import GRADIENT, UPDATED, named_values
+from tilegrad_compiler.training.names import GRADIENT, UPDATED, member_names, members, named_values
 from tilegrad_compiler.training.optimizers import Training
 from tilegrad_compiler.training.reach import both, conditions_of_reach
 from tilegrad_compiler.training.recomputation import with_recomputation
@@ -69,6 +70,8 @@ class TracedStep(Traced):
     """The output for each anchor."""
     updated_anchors: dict[str, str] = field(default_factory=dict)
     """Outputs that are a weight after its update, and that weight."""
+    reshaped: list[str] = field(default_factory=list)
+    """The buffers that are given another shape or type."""
     overlaps: set[str] = field(default_factory=set)
     """The transfers, "FromHost" and "ToHost", that a device may overlap with compute."""
 
@@ -97,30 +100,67 @@ class StepFunction:
         self._found: dict[str, Any] = {}
         """What the backward pass adds to the step."""
 
-    def trace(self, call: inspect.BoundArguments) -> TracedStep:
-        traced = capture(self._run, call, self._recorder, members(self._model))
+    def trace(
+        self, call: inspect.BoundArguments, has_gradients: bool, is_whole: bool
+    ) -> TracedStep:
+        """`is_whole` says that the call is no more than this one micro-batch."""
+        recorder, model = self._recorder, self._model
+        recorder.caller_names = {id(module): path for path, module in model.named_modules()}
+        name = type(model).__name__
+        recorder.watcher.reach.paths |= {k: x or name for k, x in recorder.caller_names.items()}
+        function = partial(self._run, has_gradients or bool(self._training))
+        traced = capture(function, call, recorder, named := members(model), {name: model}, is_whole)
+        # Within a call, and in a state file, the new tensor must take the old one's place.
+        traced.carried = {k: x for k, x in traced.carried.items() if k in named or not is_whole}
+        traced.changed |= traced.carried
         step = TracedStep(**vars(traced), training=self._training, **self._found)
         self._name_outputs(step)
         self._finish(step)
         return step
 
-    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
-        recorder, graph = self._recorder, self._builder.graph
-        with standing_in(recorder, self._model):
-            with noting_losses(self._mark):
-                returned = self._model(*args, **kwargs)
+    def _run(self, has_gradients: bool, /, *args: Any, **kwargs: Any) -> Any:
+        recorder, model = self._recorder, self._model
+        _ = [*model.parameters(), *model.buffers()]  # so that all members are guarded
+        before = dict(member_names(model))
+        with noting_losses(self._mark), recorder.gradient_mode(has_gradients):
+            returned = model(*args, **kwargs)
+        with recorder.watcher.running(False):
             recorder.raise_unsupported()
-            flatten(returned, recorder.tensor_type, tensors := list[Any]())
-            results, self._forward = list(map(recorder.read, tensors)), steps_of(graph)
-            self._observe("forward", graph)
-            inputs = {s.name: s.initial for s in (*recorder.state.values(), *recorder.arguments)}
-            arguments = [source.initial for source in recorder.arguments]
-            self._names = named_values(self._forward, inputs, arguments, self._names_have_modules)
-            if self._training:
-                self._loss = self._choose_loss(results)
-                self._backward(self._loss, self._training)
-                self._observe("backward", graph)
+            self._check_members(before)
+            self._after_forward(returned)
         return returned
+
+    def _check_members(self, before: Mapping[str, Any]) -> None:
+        recorder, after = self._recorder, dict(member_names(self._model))
+        for name in before.keys() - after.keys():
+            kind = "Parameter" if recorder.is_parameter(before[name]) else "Buffer"
+            raise Error(f"{kind} {name} is removed from the model. Let `forward` leave it there.")
+        self._found["reshaped"] = [
+            name
+            for name, x in before.items()
+            if x is not after[name]
+            and repr(recorder.type_of(x)) != repr(recorder.type_of(after[name]))
+        ]
+        for name, x in after.items():
+            is_new = recorder.is_stand_in(x) and recorder.is_parameter(x)
+            if is_new and recorder.builder.known(recorder.read(x)) is None:
+                raise Error(
+                    f"`forward` creates the parameter {name}, which no optimizer has. Call the "
+                    "model once before making its optimizer, or use a lazy layer."
+                )
+
+    def _after_forward(self, returned: Any) -> None:
+        recorder, graph = self._recorder, self._builder.graph
+        flatten(returned, recorder.tensor_type, tensors := list[Any]())
+        results, self._forward = list(map(recorder.read, tensors)), steps_of(graph)
+        self._observe("forward", graph)
+        inputs = {s.name: s.initial for s in (*recorder.state.values(), *recorder.arguments)}
+        arguments = [source.initial for source in recorder.arguments]
+        self._names = named_values(self._forward, inputs, arguments, self._names_have_modules)
+        if self._training:
+            self._loss = self._choose_loss(results, [x.requires_grad for x in tensors])
+            self._backward(self._loss, self._training)
+            self._observe("backward", graph)
 
     def _mark(self, tensor: Any, explicit: bool) -> None:
         """A loss inside a loop, a branch or a host call has no value out here."""
@@ -128,22 +168,32 @@ class StepFunction:
             recorder = self._recorder
             self._marks.append(LossMark(recorder.read(tensor), explicit, str(recorder.here())))
 
-    def _choose_loss(self, results: Sequence[Value]) -> Value:
-        self._builder.origin = _definition(self._model)
+    def _choose_loss(self, results: Sequence[Value], have_paths: Sequence[bool]) -> Value:
+        recorder, self._builder.origin = self._recorder, _definition(self._model)
         trainable = {source.name for source in self._trainable()}
-        learning = [
-            source
-            for source in self._recorder.state.values()
-            if source.name in trainable
-            or (source.host.requires_grad and source.stand_in.requires_grad)
-        ]
-        if strays := [source.name for source in learning if source.name not in trainable]:
+        with recorder.paused():
+            learning = [x for x in recorder.state.values() if x.stand_in.requires_grad]
+            computed = [x for x in learning if x.host.grad_fn is not None]
+            strays = [
+                x
+                for x in learning
+                if x.name not in trainable and x.host.requires_grad and x.host.is_leaf
+            ]
+        weights = [x.initial for x in learning if x.name in trainable or x in (*strays, *computed)]
+        loss = choose_loss(self._forward, self._marks, [*compress(results, have_paths)], weights)
+        recorder.check_gradient_paths(loss)
+        reached = upstream(self._forward, [loss]) if strays or computed else ()
+        for source in computed:
+            if source.initial in reached:
+                raise Error(
+                    f"{source.name} was computed from weights outside `forward` and is used inside "
+                    "it, so its gradient would be lost. Compute it in `forward`, or detach it."
+                )
+        if names := [x.name for x in strays if x.initial in reached]:
             warnings.warn(
-                f"These parameters are in no optimizer group and stay frozen: {', '.join(strays)}",
+                f"These parameters are in no optimizer group and stay frozen: {', '.join(names)}",
                 stacklevel=2,
             )
-        loss = choose_loss(self._forward, self._marks, results, [s.initial for s in learning])
-        self._recorder.check_gradient_paths(loss)
         among = results if loss in results else [mark.value for mark in self._marks]
         self._found["loss_place"] = LossPlace(among is results, among.index(loss))
         return loss
@@ -202,13 +252,16 @@ class StepFunction:
             else:
                 step.anchors[short] = f"anchor.{short}"
                 step.updated_anchors[f"anchor.{short}"] = long.removeprefix(UPDATED)
+        for write in step.effects.writes:
+            keeping = ALL if write.manner == "append" else FINAL
+            step.keeping |= {stored.output: keeping for stored in write.tensors}
         if step.passed:
             output("checks", step.passed, FINAL)
 
     def _finish(self, step: TracedStep) -> None:
         split, tidying = len(self._forward), Tidying()
         forward, backward = tidying(step.steps[:split]), tidying(step.steps[split:])
-        tables = (step.outputs, step.changed, step.gradients, step.conditions)
+        tables = (step.outputs, step.changed, step.gradients, step.conditions, step.stored)
         for table in tables:
             table.update({name: tidying.value(x) for name, x in table.items()})
         step.losses = [tidying.value(mark.value) for mark in self._marks]

@@ -27,6 +27,10 @@ inline pybind11::object traits_key(const pybind11::tuple& arguments, const pybin
     add(&view->type, 1);
     add(&view->rank, 1);
     add(view->shape, view->rank);
+    add(view->strides, view->rank);
+    int32_t first = 0;  // of the places where this very tensor stands
+    while (PyTuple_GET_ITEM(arguments.ptr(), first) != argument.ptr()) ++first;
+    add(&first, 1);
   }
   return pybind11::bytes(key);
 }

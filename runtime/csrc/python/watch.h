@@ -8,29 +8,67 @@
 
 namespace tilegrad {
 
-// Calls `visit` with the items of a list, or the keys and values of a dict, while it gives true.
+// Calls `visit` with a dict's keys and values, the content of a cell or a context variable, or the
+// items of anything else, while it gives true.
 template <typename Visit>
 bool each_item(PyObject* container, Visit visit) {
-  if (PyList_Check(container)) {
+  if (PyDict_Check(container)) {
+    PyObject *key, *value;
+    for (Py_ssize_t left = PyDict_GET_SIZE(container), position = 0; left; --left) {
+      PyDict_Next(container, &position, &key, &value);
+      if (!visit(key) || !visit(value)) return false;
+    }
+  } else if (PyList_Check(container)) {
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(container); ++i) {
       if (!visit(PyList_GET_ITEM(container, i))) return false;
     }
-    return true;
-  }
-  PyObject *key, *value;
-  for (Py_ssize_t left = PyDict_GET_SIZE(container), position = 0; left; --left) {
-    PyDict_Next(container, &position, &key, &value);
-    if (!visit(key) || !visit(value)) return false;
+  } else if (PyCell_Check(container)) {
+    return !PyCell_GET(container) || visit(PyCell_GET(container));
+  } else if (PyContextVar_CheckExact(container)) {
+    PyObject* value;
+    PyContextVar_Get(container, Py_Ellipsis, &value);
+    return visit(pybind11::reinterpret_steal<pybind11::object>(value).ptr());
+  } else {
+    for (const auto item : pybind11::handle(container)) {
+      if (!visit(item.ptr())) return false;
+    }
   }
   return true;
 }
 
+// A number that changes whenever a dict does, or 0. Since Python 3.13, not all writes change it.
+inline uint64_t version_of([[maybe_unused]] PyObject* container) {
+#if PY_VERSION_HEX < 0x030D0000
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+  if (PyDict_Check(container)) return reinterpret_cast<PyDictObject*>(container)->ma_version_tag;
+#pragma GCC diagnostic pop
+#endif
+  return 0;
+}
+
+// Most containers in a model are tables of hooks that have none, so these get a loop of their own.
+class Empty {
+ public:
+  static const Py_ssize_t* size_of(PyObject* container) {
+    if (PyDict_Check(container)) return &reinterpret_cast<PyDictObject*>(container)->ma_used;
+    return PySet_Check(container) ? &reinterpret_cast<PySetObject*>(container)->used : nullptr;
+  }
+
+  explicit Empty(pybind11::handle container)
+      : container_(container.cast<pybind11::object>()), size_(size_of(container.ptr())) {}
+
+  bool holds() const { return *size_ == 0; }
+
+ private:
+  pybind11::object container_;
+  const Py_ssize_t* size_;
+};
+
 class Contents {
  public:
-  explicit Contents(pybind11::handle container) : container_(container.cast<pybind11::object>()) {
-    if (!PyDict_Check(container.ptr()) && !PyList_Check(container.ptr())) {
-      throw pybind11::type_error("not a list or dict");
-    }
+  explicit Contents(pybind11::handle container)
+      : container_(container.cast<pybind11::object>()), version_(version_of(container.ptr())) {
     each_item(container.ptr(), [&](PyObject* item) {
       items_.push_back(pybind11::reinterpret_borrow<pybind11::object>(item));
       return true;
@@ -38,6 +76,7 @@ class Contents {
   }
 
   bool holds() const {
+    if (version_ && version_ == version_of(container_.ptr())) return true;
     auto next = items_.begin();
     const auto is_next = [&](PyObject* item) {
       return next != items_.end() && next++->ptr() == item;
@@ -47,7 +86,53 @@ class Contents {
 
  private:
   pybind11::object container_;
+  uint64_t version_;
   std::vector<pybind11::object> items_;
+};
+
+// Some of a dict's entries, and that it gains none. Each is found by its position, without hashing.
+class Entries {
+ public:
+  Entries(pybind11::handle table, const pybind11::object& keys)
+      : table_(table.cast<pybind11::dict>()), version_(version_of(table.ptr())), size_(table_.size()) {
+    PyObject *key, *value;
+    for (Py_ssize_t left = size_, position = 0; left; --left) {
+      PyDict_Next(table_.ptr(), &position, &key, &value);
+      const bool is_wanted = keys.contains(pybind11::handle(key));
+      if (is_wanted || left == 1) {  // a new key would come last
+        entries_.push_back({position - 1, held(key), held(is_wanted ? value : nullptr)});
+      }
+    }
+  }
+
+  bool holds() const {
+    if (version_ && version_ == version_of(table_.ptr())) return true;
+    if (PyDict_GET_SIZE(table_.ptr()) != size_) return false;
+    PyObject *key, *value;
+    Py_ssize_t position = 0;
+    for (const auto& entry : entries_) {
+      position = entry.position;
+      if (!PyDict_Next(table_.ptr(), &position, &key, &value) || key != entry.key.ptr())
+        return false;
+      if (entry.value && value != entry.value.ptr()) return false;
+    }
+    return !PyDict_Next(table_.ptr(), &position, &key, &value);
+  }
+
+ private:
+  struct Entry {
+    Py_ssize_t position;
+    pybind11::object key, value;
+  };
+
+  static pybind11::object held(PyObject* object) {
+    return pybind11::reinterpret_borrow<pybind11::object>(object);
+  }
+
+  pybind11::dict table_;
+  uint64_t version_;
+  Py_ssize_t size_;
+  std::vector<Entry> entries_;
 };
 
 class Layout {
@@ -84,8 +169,17 @@ struct Field {
 class Watch {
  public:
   Watch(const pybind11::list& containers, const pybind11::list& tensors,
-        const pybind11::list& fields) {
-    for (const auto container : containers) contents_.emplace_back(container);
+        const pybind11::list& fields, const pybind11::list& entries) {
+    for (const auto container : containers) {
+      if (const auto size = Empty::size_of(container.ptr()); size && !*size) {
+        empty_.emplace_back(container);
+      } else {
+        contents_.emplace_back(container);
+      }
+    }
+    for (const auto pair : entries) {
+      entries_.emplace_back(pair.cast<pybind11::tuple>()[0], pair.cast<pybind11::tuple>()[1]);
+    }
     for (const auto tensor : tensors) {
       const auto view = view_of(tensor.ptr());
       if (!(sees_tensors_ = view.has_value())) break;
@@ -98,7 +192,10 @@ class Watch {
     }
   }
 
-  bool holds() const { return sees_tensors_ && all(contents_) && all(layouts_) && all(fields_); }
+  bool holds() const {
+    return sees_tensors_ && all(empty_) && all(entries_) && all(contents_) && all(layouts_) &&
+           all(fields_);
+  }
 
  private:
   template <typename Parts>
@@ -109,7 +206,9 @@ class Watch {
     return true;
   }
 
+  std::vector<Empty> empty_;
   std::vector<Contents> contents_;
+  std::vector<Entries> entries_;
   std::vector<Layout> layouts_;
   std::vector<Field> fields_;
   bool sees_tensors_ = true;
@@ -117,7 +216,7 @@ class Watch {
 
 // A bare C function, since pybind11's dispatch would cost more than most watches do.
 inline pybind11::object watch(const pybind11::list& containers, const pybind11::list& tensors,
-                              const pybind11::list& fields) {
+                              const pybind11::list& fields, const pybind11::list& entries) {
   static PyMethodDef definition{
       "holds",
       [](PyObject* capsule, PyObject*) -> PyObject* {
@@ -129,7 +228,7 @@ inline pybind11::object watch(const pybind11::list& containers, const pybind11::
         }
       },
       METH_NOARGS, nullptr};
-  const pybind11::capsule owner(new Watch(containers, tensors, fields),
+  const pybind11::capsule owner(new Watch(containers, tensors, fields, entries),
                                 [](void* made) { delete static_cast<Watch*>(made); });
   return pybind11::reinterpret_steal<pybind11::object>(PyCFunction_New(&definition, owner.ptr()));
 }

@@ -48,10 +48,7 @@ class Eager(Frontend):
         return eager.get_num_threads()
 
     def modes(self) -> Hashable:
-        return eager.get_default_dtype()
-
-    def global_hooks(self) -> list[dict[Any, Any]]:
-        return []
+        return eager.get_default_dtype(), eager.is_grad_enabled()
 
     @contextmanager
     def without_chance(self, model: Any, draws: list[Any]) -> Iterator[None]:

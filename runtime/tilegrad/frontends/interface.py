@@ -26,7 +26,9 @@ Tensor = Any
 def needless_backward() -> Error:
     return Error(
         "backward() cannot be called explicitly on the results of a compiled model: calling a "
-        "trainingModel already runs the backward pass and the update. Remove this call."
+        "trainingModel already runs the backward pass and the update. Remove this call. "
+        "Clipping gradients after the call would do nothing either: use max_grad_norm of "
+        "tilegrad.optim."
     )
 
 
@@ -61,9 +63,6 @@ class Frontend(ABC):
     @abstractmethod
     def modes(self) -> Hashable:
         """The global settings that a trace depends on."""
-
-    @abstractmethod
-    def global_hooks(self) -> list[dict[Any, Any]]: ...
 
     @abstractmethod
     def mark_written(self, tensors: list[Tensor]) -> None: ...

@@ -85,10 +85,7 @@ class PyTorch(Frontend):
 
     def modes(self) -> Hashable:
         autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-        return autocast, torch.get_default_dtype()
-
-    def global_hooks(self) -> list[dict[Any, Any]]:
-        return private.global_module_hooks()
+        return autocast, torch.get_default_dtype(), torch.is_grad_enabled()
 
     @contextmanager
     def outside_trace(self) -> Iterator[None]:

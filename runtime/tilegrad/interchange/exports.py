@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from tilegrad.interchange import serving, standard
@@ -20,7 +21,6 @@ from tilegrad.jit.function import Jitted
 from tilegrad.logs import logger
 from tilegrad.storage.onnx_models import write_model
 from tilegrad.training import checkpoints
-from tilegrad_compiler.capture.modules import members
 from tilegrad_compiler.core.dtypes import FLOATS
 from tilegrad_compiler.core.values import Array, Value
 from tilegrad_compiler.errors import Error, UsageError
@@ -29,6 +29,7 @@ from tilegrad_compiler.graph.builder import RANDOM_STATE, GraphBuilder
 from tilegrad_compiler.graph.nodes import value_of
 from tilegrad_compiler.interrupts import holding_ctrl_c
 from tilegrad_compiler.passes.cleanup import remove_dead_code
+from tilegrad_compiler.training.names import members
 from tilegrad_compiler.training.program import NEXT, HostTensor
 
 
@@ -87,7 +88,7 @@ def _in_eval_mode(model: Any) -> Iterator[None]:
 
 def _prediction(forward: Jitted, has_loss: bool, call: inspect.BoundArguments) -> Recording:
     """The forward pass, up to the results that are no loss."""
-    program = forward.lower(call)
+    program = forward.lower(call, repeats=True)
     graph, step = program.graph, program.step
     assert step
     tainted: set[Value | None] = {*step.losses}
@@ -103,10 +104,9 @@ def _prediction(forward: Jitted, has_loss: bool, call: inspect.BoundArguments) -
             "export the module that makes them with inferenceModel(module).exportOnnx."
         )
     if step.changed:
-        warnings.warn(
-            f"The model writes to {', '.join(step.changed)} even in eval mode. The export has no "
-            "state, so each of its runs starts from the present values.",
-            stacklevel=6,
+        raise Error(
+            f"The model writes to {', '.join(step.changed)} even in eval mode, but an export has "
+            "no state. Write only while `self.training`, or take and return the tensor."
         )
     graph.outputs.clear()
     graph.outputs.extend(kept)
@@ -116,7 +116,7 @@ def _prediction(forward: Jitted, has_loss: bool, call: inspect.BoundArguments) -
 
 
 def _update(update: Jitted, call: inspect.BoundArguments) -> Recording:
-    program, state = update.lower(call), update.function.state
+    program, state = update.lower(call, repeats=True), update.function.state
     named = members(state.model)
     for name, slot in program.state.items():
         if isinstance(slot, HostTensor) and name not in named and _is_written(program.graph, name):
@@ -124,5 +124,11 @@ def _update(update: Jitted, call: inspect.BoundArguments) -> Recording:
                 "The model changes a tensor that is neither a parameter nor a buffer, and so has "
                 "no name in the state file. Register it as one."
             )
-    (binding := Binding(program.state, (), state)).before_run()
-    return Recording(program.graph, binding.arrays)
+    assert program.step and state.link
+    arrays = Binding(
+        program.state, {k: x.host for k, x in program.step.state.items()}, state
+    ).arrays
+    settings = state.link.settings()
+    return Recording(
+        program.graph, arrays | {k: np.array(settings[k]) for k in arrays.keys() & settings}
+    )

@@ -13,7 +13,7 @@ from tilegrad.native import _native
 from tilegrad_compiler.capture.trees import Branch, Constant, Parsed, Tree, flatten
 from tilegrad_compiler.errors import Error, UsageError
 
-TRAITS = ("Data type", "Shape", "requires_grad", "Hook")
+TRAITS = ("Data type", "Shape", "Strides", "requires_grad", "Hook")
 _COMPLAINTS: dict[str, tuple[type[Error], str]] = {
     r"missing a required.*argument: '(.*)'": (Error, "Mandatory parameter {} missing"),
     r"too many positional arguments": (UsageError, "Too many arguments provided"),
@@ -38,7 +38,15 @@ def bind_call(
 
 def traits(tensors: Sequence[Tensor]) -> list[Any]:
     """All that a trace can learn about tensors."""
-    return [(x.dtype, x.shape, x.requires_grad, tuple(x._backward_hooks or ())) for x in tensors]
+    return [
+        (x.dtype, x.shape, x.stride(), x.requires_grad, tuple(x._backward_hooks or ()))
+        for x in tensors
+    ]
+
+
+def _repeats(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
+    first: dict[int, int] = {}
+    return [(first[id(x)], i) for i, x in enumerate(tensors) if first.setdefault(id(x), i) != i]
 
 
 class _NoTensor:
@@ -54,6 +62,8 @@ class Arguments:
         self._kwargs: dict[str, Any] = {}
         self._key: object = None
         """Equal for calls with the same facts."""
+        self.parts: list[Any] = []
+        """Their containers, and all else in them that can change."""
 
     def take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         """Gives their tensors, in the order of a program's inputs."""
@@ -62,11 +72,11 @@ class Arguments:
             args, kwargs = call.args, call.kwargs
         self._args, self._kwargs = args, kwargs
         self._key = None if kwargs else _native.traits_key(args, self._tensor_type)
-        if self._key is not None:
-            return list(args)
-        tensors: list[Tensor] = []
-        trees = [flatten(x, self._tensor_type, tensors) for x in (*args, *kwargs.values())]
-        self._key = trees, traits(tensors), list(kwargs)
+        tensors, self.parts = [] if self._key is None else list(args), []
+        if self._key is None:
+            values = (*args, *kwargs.values())
+            trees = [flatten(x, self._tensor_type, tensors, self.parts) for x in values]
+            self._key = trees, traits(tensors), _repeats(tensors), list(kwargs)
         return tensors
 
     def bound(self) -> inspect.BoundArguments:
@@ -80,7 +90,7 @@ class Arguments:
         return Guard(self._facts, watched)
 
     def _facts(self) -> Facts:
-        call, found = self.bound(), {}
+        call, found = self.bound(), dict[tuple[str, str], Any]()
         for name, parameter in self._signature.parameters.items():
             if parameter.kind is parameter.VAR_POSITIONAL:
                 found["Number of positional arguments", name] = len(call.args)
@@ -90,6 +100,8 @@ class Arguments:
             tensors: list[Tensor] = []
             tree = flatten(argument, self._tensor_type if name in given else _NoTensor, tensors)
             found.update(self._described(name, tree, iter(traits(tensors))))
+        flatten((self._args, self._kwargs), self._tensor_type, tensors := [])
+        found["Identity", "the tensors that are given twice"] = _repeats(tensors)
         return {Fact(*key, is_of_argument=True): value for key, value in found.items()}
 
     def _described(self, name: str, tree: Tree, rest: Iterator[Any]) -> Iterator[Any]:

@@ -2,53 +2,92 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import chain
 from typing import Any
 
 from tilegrad.frontends.interface import Tensor
-from tilegrad.jit.arguments import TRAITS, traits
-from tilegrad.jit.guards import Fact, Facts, Guard, Same, Test
+from tilegrad.jit.arguments import TRAITS, Arguments, traits
+from tilegrad.jit.guards import Change, Fact, Facts, Guard, Test
 from tilegrad.native import _native
 from tilegrad.training.optimizers import OptimizerLink
 from tilegrad.training.state import State
-from tilegrad_compiler.capture.attributes import MEMBER_TABLES, Read
+from tilegrad_compiler.capture.effects import Effects
+from tilegrad_compiler.capture.python import chance
+from tilegrad_compiler.capture.python.holders import Holder
+from tilegrad_compiler.capture.python.reads import Comparison
 from tilegrad_compiler.capture.tracing import Traced
 
-_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
-
-def guards_of(traced: Traced, state: State) -> Iterator[Guard]:
-    yield _on_members(state)
-    yield _on_reads(traced.reads)
+def guards_of(traced: Traced, state: State, arguments: Arguments) -> Iterator[Guard]:
+    yield arguments.guard()
+    if traced.effects.cause:
+        yield _on_chance(traced.effects, *traced.effects.cause)
+    yield _OnPython(traced.effects, arguments, {id(x.host) for x in traced.state.values()})
     yield _on_tensors({name: x.host for name, x in traced.state.items()})
     yield _on_modes(state)
     if state.link:
         yield _on_optimizer(state)
 
 
-def _on_members(state: State) -> Guard:
-    tables = {
-        f"{path}.{name}".lstrip("."): getattr(module, name)
-        for path, module in state.model.named_modules()
-        for name in (*MEMBER_TABLES, *_HOOK_TABLES)
-    } | {f"the global hooks {i}": table for i, table in enumerate(state.frontend.global_hooks())}
-    return Guard(
-        lambda: {
-            Fact("Member", f"{name}[{i}]"): (key, Same(member))
-            for name, table in tables.items()
-            for i, (key, member) in enumerate(table.items())
-        },
-        lambda: _native.watch(list(tables.values())),
-    )
+def _on_chance(effects: Effects, what: str, location: str) -> Guard:
+    def is_unspent() -> bool:
+        states = effects.generators.items()
+        return not effects.is_spent and all(chance.state_of(k) == x for k, x in states)
+
+    return Guard(lambda: {Fact("Chance", what, location): is_unspent()}, lambda: is_unspent)
 
 
-def _on_reads(reads: Sequence[Read]) -> Guard:
-    tables = list({id(read.table): read.table for read in reads}.values())
-    return Guard(
-        lambda: {Fact("Value", read.name, read.location): Same(read.now()) for read in reads},
-        lambda: _native.watch(tables),
-    )
+class _OnPython(Guard):
+    """Holders that have been touched once are compared in each call, and the rest are watched."""
+
+    def __init__(self, effects: Effects, arguments: Arguments, used: set[int]) -> None:
+        self._effects, self._arguments, self._reads = effects, arguments, effects.reads
+        self._alike = partial(_alike, used)
+        # By now, compile hooks and the recorder have undone their patches.
+        for holder in self._reads.holders:
+            holder.contents = holder.wanted(holder.owner)
+        self._restless: list[Holder] = []
+        self._watch_all_but({x for x in self._reads.holders if x.kind.container(x.owner) is None})
+
+    def changes(self) -> list[Change]:
+        effects, reads, is_settled = self._effects, self._reads, self._is_settled()
+        if len(effects.parts) == len(self._arguments.parts):
+            effects.take(self._arguments.parts)
+        holders = self._restless if is_settled else reads.holders
+        found = Comparison(reads, holders, self._alike)
+        if not found.differences:
+            reads.current |= {key: new for key, (_, new) in found.replaced.items()}
+            if not (is_settled and found.touched.issubset(self._restless)):
+                self._watch_all_but(found.touched)
+        roots = {key.split()[0] for key in effects.given}
+        return [
+            Change(Fact("Value", name, location, re.split(r"\W", name)[0] in roots), old, new)
+            for name, location, old, new in found.differences
+        ]
+
+    def _watch_all_but(self, touched: set[Holder]) -> None:
+        holders, given = self._reads.holders, self._effects.given
+        touched = touched | {*self._restless, *self._reads.by_owner.get(id(given), ())}
+        self._restless = [holder for holder in holders if holder in touched]
+        whole, some = list[Any](), list[Any]()
+        for holder in holders:
+            if holder not in touched:
+                container = holder.kind.container(holder.owner)
+                if holder.is_whole or not isinstance(container, dict):
+                    whole.append(container)
+                else:
+                    some.append((container, holder.contents))
+        self._is_settled = _native.watch(whole, entries=some)
+        self.is_untouched = (lambda: False) if touched or self._effects.parts else self._is_settled
+
+
+def _alike(used: set[int], old: Tensor, new: Tensor) -> bool:
+    if id(old) in used:
+        return not old.requires_grad and traits([old]) == traits([new])
+    return bool(old.shape == new.shape and old.dtype == new.dtype)
 
 
 def _on_tensors(named: Mapping[str, Tensor]) -> Guard:
@@ -66,7 +105,9 @@ def _on_modes(state: State) -> Guard:
         first = modes()
         return lambda: modes() == first
 
-    return Guard(lambda: {Fact("Value", "autocast and the default type"): modes()}, watched)
+    return Guard(
+        lambda: {Fact("Value", "the modes (autocast, default type, gradients)"): modes()}, watched
+    )
 
 
 def _on_optimizer(state: State) -> Guard:

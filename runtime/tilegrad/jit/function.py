@@ -7,6 +7,8 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from tilegrad.backends import interface
@@ -17,20 +19,24 @@ from tilegrad.jit.assumptions import guards_of
 from tilegrad.jit.disk_cache import DiskCache, key_of
 from tilegrad.jit.garbage import collecting_at_the_end
 from tilegrad.jit.guards import Change, Guards
-from tilegrad.jit.variant import Variant
+from tilegrad.jit.variant import Loaded, Variant
 from tilegrad.logs import logger
 from tilegrad.training.state import State
 from tilegrad_compiler.capture.origins import current_origin
 from tilegrad_compiler.capture.tracing import tracing_lock
 from tilegrad_compiler.capture.trees import with_tensors
+from tilegrad_compiler.errors import Error
 from tilegrad_compiler.passes.pipeline import Observer
 from tilegrad_compiler.training.assembly import assemble
 from tilegrad_compiler.training.batching import Batching, first_piece
+from tilegrad_compiler.training.lifting import Outline, Place, lifted, outline_of
+from tilegrad_compiler.training.names import members
 from tilegrad_compiler.training.program import Program
+from tilegrad_compiler.training.repeating import require_repeatable
 from tilegrad_compiler.training.step import TracedStep
 from tilegrad_sim.report.report import Report
 
-MOST_VARIANTS = 16
+MOST_PROGRAMS = _MOST_TRACES = 16
 _MOST_EXPLAINED, _MOST_CAUSES = 100, 3
 
 
@@ -39,19 +45,32 @@ class Function(Protocol):
     signature: inspect.Signature
     state: State
 
-    def trace(self, call: inspect.BoundArguments, observe: Observer) -> TracedStep:
-        """`call` is one micro-batch."""
+    def trace(self, call: inspect.BoundArguments, observe: Observer, is_whole: bool) -> TracedStep:
+        """`call` is one micro-batch, and `is_whole` says that there is no other."""
 
 
 class Compiled(NamedTuple):
-    guards: Guards
-    variant: Variant
+    loaded: Loaded
+    outline: Outline
+    """Of the trace that it was compiled from."""
+    varying: set[Place]
+    """The numbers there that are inputs."""
+    fixed: Outline
+    """Of the trace with those inputs."""
     key: str | None
     """In the disk cache."""
     report: Report | None
 
 
+class Trace(NamedTuple):
+    guards: Guards
+    variant: Variant
+    program: Compiled
+
+
 class Jitted:
+    """Guards find the trace for a call. A new trace finds its program by its form."""
+
     def __init__(
         self,
         function: Function,
@@ -60,17 +79,98 @@ class Jitted:
         cache: DiskCache | None = None,
     ) -> None:
         self.function, self.backend, self.batching = function, backend, batching
-        self.cache = cache or DiskCache()
-        self.arguments = Arguments(function.signature, function.state.frontend.library.Tensor)
-        self.programs: deque[Compiled] = deque(maxlen=MOST_VARIANTS)
+        self.cache, self._frontend = cache or DiskCache(), function.state.frontend
+        self.arguments = Arguments(function.signature, self._frontend.library.Tensor)
+        self.traces: list[Trace] = []
         """The one used last comes first."""
         self.compilation_seconds = 0.0
-        self._compilations = 0
+        self._compilations = self._retraces = 0
         self._history: deque[str] = deque(maxlen=_MOST_EXPLAINED)
+        self._latest_retrace = ""
 
-    def lower(self, call: inspect.BoundArguments, observe: Observer = lambda *_: None) -> Program:
-        """The one road from a call to a program."""
-        library, pieces = self.function.state.frontend.library, self.batching.call_pieces
+    @property
+    def programs(self) -> list[Compiled]:
+        return list({id(trace.program): trace.program for trace in self.traces}.values())
+
+    def lower(
+        self,
+        call: inspect.BoundArguments,
+        observe: Observer = lambda *_: None,
+        repeats: bool = False,
+    ) -> Program:
+        """A program that stands alone. If it `repeats`, it must be right for later calls too."""
+        apart = with_tensors(
+            call,
+            self._frontend.library.Tensor,
+            lambda x, _: x.detach().requires_grad_(x.requires_grad),
+        )
+        return self._assemble(self._trace(apart, observe, False, repeats), observe)
+
+    def prepare(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Variant, list[Tensor]]:
+        """What runs a call, and the call's tensors."""
+        tensors, traces = self.arguments.take(args, kwargs), self.traces
+        if not traces or traces[0].guards.broken():
+            with tracing_lock:  # another thread's trace may have written to the model for a while
+                found = next((i for i, x in enumerate(traces) if not x.guards.broken()), None)
+                changes = [] if found is not None else [x.guards.changes() for x in traces]
+            if found is not None:
+                traces.insert(0, traces.pop(found))
+            else:
+                with collecting_at_the_end():
+                    self.add_trace(tensors, min(changes, key=len, default=[]))
+        return traces[0].variant, tensors
+
+    def add_trace(self, tensors: list[Tensor], causes: Sequence[Change]) -> None:
+        """For the latest arguments. `causes` are what keeps the nearest trace from serving."""
+        state, is_whole, started = self.function.state, self.batching.is_whole, time.perf_counter()
+        with self.observing() as observe:
+            with tracing_lock:
+                step = self._trace(self.arguments.bound(), observe, is_whole, not is_whole)
+                guards = Guards(guards_of(step, state, self.arguments))
+                step.effects.take(self.arguments.parts)
+            outline, varying = outline_of(step), set[Place]()
+            why = "".join(f"\n  {cause}" for cause in causes[:_MOST_CAUSES])
+            for program in (x for x in self.programs if x.outline.form == outline.form):
+                fitted = lifted(step, program.varying, self._frontend.from_numpy)
+                if (outline_of(fitted) if program.varying else outline) == program.fixed:
+                    self._retraces, self._latest_retrace = self._retraces + 1, why
+                    break
+                varying |= program.varying | outline.varying(program.outline)
+            else:
+                fitted = lifted(step, varying, self._frontend.from_numpy)
+                program = self.compile(fitted, outline, varying, observe)
+                self._note_compilation(why, time.perf_counter() - started)
+        variant = Variant(fitted, program.loaded, self.batching, state, tensors)
+        self._keep(Trace(guards, variant, program))
+
+    def observing(self) -> AbstractContextManager[Observer]:
+        return nullcontext(interface.unobserved)
+
+    def compile(
+        self, step: TracedStep, outline: Outline, varying: set[Place], observe: Observer
+    ) -> Compiled:
+        backend, fixed = self.backend, outline_of(step) if varying else outline
+        report = backend.check(program := self._assemble(step, observe))
+        if self.batching.peers:
+            self.batching.peers.join(program.exchanged)
+        key = key_of(program.graph, backend.settings, program.iterations)
+        image = self.cache.get(key) or self.cache.put(key, backend.lower(program, observe))
+        slots = {name: slot for name, slot in program.state.items() if name in image.inputs}
+        loaded = Loaded(backend.open(image), slots, program.outputs, dict(backend.result_types))
+        return Compiled(loaded, outline, varying, fixed, key, report)
+
+    def explain(self) -> str:
+        lines = list(self._history) or ["Nothing has been compiled."]
+        if self._retraces:
+            lines.append(f"Traces that needed no new program: {self._retraces}. The latest cause:")
+        return "\n".join(lines) + self._latest_retrace
+
+    def _trace(
+        self, call: inspect.BoundArguments, observe: Observer, is_whole: bool, repeats: bool
+    ) -> TracedStep:
+        library, pieces = self._frontend.library, self.batching.call_pieces
         types = {
             getattr(library, lacking.name): getattr(library, instead.name)
             for lacking, instead in self.backend.argument_types.items()
@@ -80,54 +180,42 @@ class Jitted:
             x = first_piece(x, name, pieces=pieces)
             return x.detach().to(types[x.dtype]) if x.dtype in types else x
 
-        step = self.function.trace(with_tensors(call, library.Tensor, example), observe)
+        trace = partial(
+            self.function.trace, with_tensors(call, library.Tensor, example), observe, is_whole
+        )
+        step = trace()
+        if repeats:
+            require_repeatable(step, trace, self._frontend.from_numpy)
+        if self.batching.replicas > 1 or self.batching.peers:
+            for name in step.carried.keys() - members(self.function.state.model).keys():
+                raise Error(
+                    f"`forward` carries {name} from one micro-batch to the next, and replicas "
+                    "would each need their own. Make it a buffer (register_buffer)."
+                )
+        return step
+
+    def _assemble(self, step: TracedStep, observe: Observer) -> Program:
         observe("update", (program := assemble(step, self.batching)).graph)
         return program
 
-    def prepare(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Variant, list[Tensor]]:
-        """The program for a call, and the call's tensors."""
-        tensors, programs = self.arguments.take(args, kwargs), self.programs
-        if not programs or programs[0].guards.broken():
-            with tracing_lock:  # another thread's trace has its stand-ins in the model for a while
-                changes = [program.guards.changes() for program in programs]
-            if [] in changes:
-                programs.remove(found := programs[changes.index([])])
-                programs.appendleft(found)
-            else:
-                with collecting_at_the_end():
-                    self.add_program(min(changes, key=len, default=[]), interface.unobserved)
-        return programs[0].variant, tensors
+    def _keep(self, newest: Trace) -> None:
+        """A program lasts as long as a trace of it, so the latest of each stays whatever comes."""
+        latest = {id(x.program): x for x in reversed([newest, *self.traces])}
+        others = [
+            x for x in self.traces if not (x.variant.effects.cause and x.variant.effects.is_spent)
+        ]
+        kept = {id(x) for x in (*latest.values(), *others[:_MOST_TRACES])}
+        self.traces[:] = [x for x in (newest, *self.traces) if id(x) in kept]
+        dropped = set(map(id, self.programs[MOST_PROGRAMS:]))
+        self.traces[:] = [trace for trace in self.traces if id(trace.program) not in dropped]
 
-    def add_program(self, causes: Sequence[Change], observe: Observer) -> None:
-        """For the latest arguments. `causes` are what keeps the nearest program from serving."""
-        self.programs.appendleft(self.compile(self.arguments.bound(), observe))
-        self._compilations += 1
-        why = "".join(f"\n  {cause}" for cause in causes[:_MOST_CAUSES])
+    def _note_compilation(self, why: str, seconds: float) -> None:
+        self._compilations, self.compilation_seconds = self._compilations + 1, seconds
+        logger.info("Compiled %s in %.2f s", self.function.name, seconds)
         self._history.append(f"Program {self._compilations}, at {current_origin({})}{why}")
-        if self._compilations == MOST_VARIANTS + 1:
+        if self._compilations == MOST_PROGRAMS + 1:
             warnings.warn(
-                f"{self.function.name} has been compiled {self._compilations} times. Pad to a few "
-                f"shapes, and pass changing numbers as tensors. The latest cause:{why}",
-                stacklevel=5,
+                f"{self.function.name} has been compiled {self._compilations} times. Pad inputs to "
+                f"a few shapes. The latest cause:{why}",
+                stacklevel=6,
             )
-
-    def compile(self, call: inspect.BoundArguments, observe: Observer) -> Compiled:
-        backend, state, started = self.backend, self.function.state, time.perf_counter()
-        program = self.lower(call, observe)
-        assert program.step
-        with tracing_lock:
-            guards = Guards([self.arguments.guard(), *guards_of(program.step, state)])
-        report = backend.check(program)
-        if self.batching.peers:
-            self.batching.peers.join(program.exchanged)
-        key = key_of(program.graph, backend.settings, program.iterations)
-        image = self.cache.get(key) or self.cache.put(key, backend.lower(program, observe))
-        variant = Variant(program, self.batching, backend, backend.open(image), state)
-        self.compilation_seconds = time.perf_counter() - started
-        logger.info("Compiled %s in %.2f s", self.function.name, self.compilation_seconds)
-        return Compiled(guards, variant, key, report)
-
-    def explain(self) -> str:
-        return "\n".join(self._history) or "Nothing has been compiled."

@@ -17,4 +17,4 @@ def collecting_at_the_end() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-            gc.collect(0)
+        gc.collect(0)

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from tilegrad_compiler.capture.attributes import same
-
 
 class Fact(NamedTuple):
     what: str
@@ -22,17 +20,13 @@ Test = Callable[[], bool]
 
 
 class Same:
-    """A fact's value that is equal only to the very same object, or an equal number or string."""
+    """A fact's value that is equal only to the very same object."""
 
     def __init__(self, value: Any) -> None:
-        self.value = value
+        self._value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Same) and same(other.value, self.value)
-
-    def __repr__(self) -> str:
-        is_plain = isinstance(self.value, (bool, int, float, str, tuple, type(None)))
-        return repr(self.value)[:80] if is_plain else object.__repr__(self.value)
+        return isinstance(other, Same) and other._value is self._value
 
 
 class Change(NamedTuple):
@@ -50,6 +44,8 @@ class Change(NamedTuple):
             return f"The keys of {name} have changed. {listed}"
         if what == "Number of positional arguments":
             return f"{what} mismatch: expected {old} arguments but got {new}."
+        if what == "Chance":
+            return f"Each call is traced, because {name} at {location}"
         where = f" It is read at {location}" if location else ""
         return f"{what} mismatch for {name}: expected {old} but got {new}.{where}"
 

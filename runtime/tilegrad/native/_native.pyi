@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 def instruction_sets() -> list[str]:
@@ -21,8 +21,14 @@ class Buffers:
         """False unless DLPack shows every tensor as contiguous, and of its array's size."""
 
 def watch(
-    containers: list[Any], tensors: list[Any] = ..., fields: list[str] = ...
+    containers: list[Any],
+    tensors: list[Any] = ...,
+    fields: list[str] = ...,
+    entries: list[tuple[dict[Any, Any], Container[Any]]] = ...,
 ) -> Callable[[], bool]:
-    """A test of whether lists and dicts, and tensors' addresses, layouts and named fields, are
-    unchanged, down to the very objects. It never passes unless DLPack shows all the tensors.
+    """A test of whether these are unchanged, down to the very objects: containers, cells and
+    context variables; tensors' addresses, layouts and named fields; and some keys of dicts, which
+    also gain none.
+
+    It never passes unless DLPack shows all the tensors.
     """

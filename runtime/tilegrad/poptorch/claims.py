@@ -1,4 +1,4 @@
-"""A model has one training executor at a time, which lends it two of its methods."""
+"""A model's latest training executor lends it two methods. On an IPU, there can be no other."""
 
 from __future__ import annotations
 
@@ -26,17 +26,18 @@ class _LentMethod:
         return type(None), ()
 
 
-def claim(model: Any, executor: Any) -> None:
+def claim(model: Any, executor: Any, is_exclusive: bool) -> None:
     key = id(model)
     if _trainers.get(key) is executor:
         return
-    if key in _trainers:
+    if is_exclusive and key in _trainers:
         gc.collect()  # the other one may be garbage already
-    if _trainers.setdefault(key, executor) is not executor:
+    if is_exclusive and key in _trainers:
         raise Error(
             "Model has already been wrapped in trainingModel. Call destroy() on that "
             "executor first, or give it the new optimizer with setOptimizer."
         )
+    _trainers[key] = executor
     for name in _LENT:
         if isinstance(getattr(model, name, None), _LentMethod | None):  # the model's own stays
             vars(model)[name] = _LentMethod(executor, name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -15,14 +16,20 @@ from tilegrad.poptorch.in_forward.blocks import repr_with_blocks
 from tilegrad.poptorch.options import Options, frozen, given_options, with_values
 from tilegrad.poptorch.timing import Timed
 from tilegrad.training.state import State
+from tilegrad_compiler.capture.origins import current_origin
 from tilegrad_compiler.errors import Error, UsageError
 from tilegrad_compiler.files import StrPath
 
 if TYPE_CHECKING:  # these bring in onnx, which is slow to import
     from tilegrad.backends.timeline import Profile
-    from tilegrad.jit.function import Compiled, Jitted
+    from tilegrad.jit.function import Jitted, Trace
     from tilegrad.jit.variant import Variant
     from tilegrad_sim.report.report import Report
+
+_CHAINING = frozenset(
+    {"apply", "bfloat16", "cpu", "cuda", "double", "eval", "float", "half", "ipu"}
+    | {"requires_grad_", "share_memory", "to", "to_empty", "train", "type"}
+)
 
 
 def trainingModel(
@@ -89,13 +96,14 @@ class PoplarExecutor(Locked, Timed):
         super().__init__()
         self._state = state = state_of(model, options, optimizer if training else None)
         self._model, self._is_attached = state.model, False
+        self._trains, self._is_grad_enabled = training, state.frontend.library.is_grad_enabled
         self._jitted: Jitted | None = None
         if training:
             if optimizer is None:
                 if not (parameters := list(self._model.parameters())):
                     raise Error("The model has no parameters to train. Use inferenceModel.")
                 state.follow(state.frontend.library.optim.SGD(parameters, lr=0.01))
-            claims.claim(self._model, self)
+            claims.claim(self._model, self, options.use_model)
         self._options = frozen(options, training)
         self._may_run = options.connection_type != ConnectionType.Never
         self._rounds = options.device_iterations * options.Training.gradient_accumulation
@@ -112,8 +120,14 @@ class PoplarExecutor(Locked, Timed):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the steps of one batch, and returns what `forward` returns before each update."""
+        if self._trains and not self._is_grad_enabled():
+            raise Error(
+                "A trainingModel is called under no_grad, but each of its calls updates the "
+                "weights. To validate, use tilegrad.inferenceModel(model), or the model itself.",
+                current_origin({}).source,
+            )
         with self._lock:
-            if (jitted := self._jitted) and jitted.programs and self._may_run:
+            if (jitted := self._jitted) and jitted.traces and self._may_run:
                 variant, tensors = jitted.prepare(args, kwargs)
             else:
                 self._require_runnable()
@@ -126,7 +140,13 @@ class PoplarExecutor(Locked, Timed):
     def __getattr__(self, name: str) -> Any:
         if name == "_model" or name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self._model, name)
+        member = getattr(self._model, name)
+        return partial(self._chained, member) if name in _CHAINING else member
+
+    def _chained(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """So that `step = step.to(device)` still trains."""
+        result = method(*args, **kwargs)
+        return self if result is self._model else result
 
     def __repr__(self) -> str:
         return repr_with_blocks(self._model)
@@ -140,7 +160,7 @@ class PoplarExecutor(Locked, Timed):
             bool(state.link),
             state.link and state.link.optimizer,
         )
-        return PoplarExecutor, arguments, (state.random_state, state.own)
+        return PoplarExecutor, arguments, self._jitted and (state.random_state, state.own)
 
     def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
         self._state.random_state[:] = state[0]
@@ -154,7 +174,7 @@ class PoplarExecutor(Locked, Timed):
 
     def isCompiled(self) -> bool:
         """False before the first call and after `destroy`."""
-        return bool(self._jitted and (self._jitted.programs or self._jitted.cache.given))
+        return bool(self._jitted and (self._jitted.traces or self._jitted.cache.given))
 
     def explain(self) -> str:
         """Each program that was compiled, and what had changed to cause it."""
@@ -162,14 +182,17 @@ class PoplarExecutor(Locked, Timed):
 
     def compilationStages(self, *args: Any, **kwargs: Any) -> list[tuple[str, str]]:
         """Compiles for these arguments, and gives the name and text of the graph at every stage."""
+        from tilegrad.jit.arguments import bind_call
         from tilegrad_compiler.graph.text import format_graph
 
         stages: list[tuple[str, str]] = []
         with self._lock:
-            (jitted := self._open()).arguments.take(args, kwargs)
-            jitted.compile(
-                jitted.arguments.bound(), lambda k, x: stages.append((k, format_graph(x)))
+            jitted, observe = (
+                self._open(),
+                lambda name, graph: stages.append((name, format_graph(graph))),
             )
+            program = jitted.lower(bind_call(jitted.function.signature, args, kwargs), observe)
+            jitted.backend.lower(program, observe)
         return stages
 
     def compilationTime(self) -> timedelta:
@@ -183,7 +206,7 @@ class PoplarExecutor(Locked, Timed):
         with self._lock:
             if not self._latest:
                 raise Error("profile() needs a call that has run.")
-            return self._program("profile").variant.executable.profile()
+            return self._latest_trace("profile").program.loaded.executable.profile()
 
     def cycleCount(self) -> int:
         """The simulator's estimate of the latest call's cycles."""
@@ -195,17 +218,17 @@ class PoplarExecutor(Locked, Timed):
 
     def report(self) -> Report:
         """The simulator's findings for the compiled program."""
-        if (report := self._program("report").report) is None:
+        if (report := self._latest_trace("report").program.report) is None:
             raise Error("Only the simulator counts cycles. Turn it on with useIpuModel(True).")
         return report
 
     def getTensorNames(self) -> list[str]:
         """The names that `Options.anchorTensor` takes."""
-        return list(self._program("getTensorNames").variant.tensor_names)
+        return list(self._latest_trace("getTensorNames").variant.tensor_names)
 
     def getAnchoredTensor(self, short_name: str) -> Any:
         """An anchored tensor's value in the latest call."""
-        if short_name not in (anchored := self._program("getAnchoredTensor").variant.anchored):
+        if short_name not in (anchored := self._latest_trace("getAnchoredTensor").variant.anchored):
             raise UsageError(
                 f"No tensor {short_name!r} has been fetched. Anchor it, and run the model."
             )
@@ -286,10 +309,8 @@ class PoplarExecutor(Locked, Timed):
         with self._lock:
             state, jitted = self._state, self._open()
             program, rng_state = jitted.cache.given, self.rng_state if save_rng_state else None
-            if jitted.programs:
-                program = sealed(
-                    jitted.programs[0].key, jitted.programs[0].variant.executable.image
-                )
+            for latest in jitted.programs[:1]:
+                program = sealed(latest.key, latest.loaded.executable.image)
             parts = self._model, state.link and state.link.optimizer, self._options, state.own
             saved_executables.write(filename, program, rng_state, export_model and parts)
 
@@ -340,15 +361,15 @@ class PoplarExecutor(Locked, Timed):
         """Frees the compiled programs, and the model for another `trainingModel`."""
         with self._lock:
             if self._jitted:
-                self._jitted.programs.clear()
+                self._jitted.traces.clear()
                 self._jitted.cache.given = b""
             self._is_attached = False
             claims.release(self._model, self)
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Variant, list[Any]]:
-        was_compiled = bool(self._jitted and self._jitted.programs)
+        was_compiled = bool(self._jitted and self._jitted.traces)
         if self._state.link:
-            claims.claim(self._model, self)
+            claims.claim(self._model, self, self._options.use_model)
         try:
             return self._open().prepare(args, kwargs)
         except BaseException:
@@ -362,10 +383,10 @@ class PoplarExecutor(Locked, Timed):
         self._jitted = self._jitted or JittedModel(self._state, self._options)
         return self._jitted
 
-    def _program(self, purpose: str) -> Compiled:
-        if not (self._jitted and self._jitted.programs):
+    def _latest_trace(self, purpose: str) -> Trace:
+        if not (self._jitted and self._jitted.traces):
             raise UsageError(f"The model must be compiled before {purpose}. Call it first.")
-        return self._jitted.programs[0]
+        return self._jitted.traces[0]
 
     def _require_compiled(self) -> None:
         if not self.isCompiled():

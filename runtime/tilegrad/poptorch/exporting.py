@@ -31,7 +31,9 @@ def export_step(jitted: Jitted, options: Options, path: StrPath, given: Given) -
     if not (state := jitted.function.state).link:
         raise Error("An inferenceModel has no training graph. Use exportOnnx, or trainingModel.")
     update = Jitted(
-        ModelStep(state, options), Cpu(), jitted.batching._replace(iterations=1, peers=None)
+        ModelStep(state, options),
+        Cpu(),
+        jitted.batching._replace(iterations=1, peers=None, stores=False),
     )
     exports.write_update(update, _example(jitted, given, jitted.batching.iterations), path)
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from tilegrad.backends.cpu.backend import Cpu
 from tilegrad.backends.interface import Backend
 from tilegrad.backends.ipu import Ipu
 from tilegrad.backends.provider import Provider
+from tilegrad.frontends.interface import Tensor
 from tilegrad.jit.disk_cache import DiskCache
 from tilegrad.jit.function import Jitted
 from tilegrad.jit.guards import Change
@@ -28,7 +30,7 @@ from tilegrad.training.state import State
 from tilegrad_compiler.capture.tracing import tracing_lock
 from tilegrad_compiler.errors import UsageError
 from tilegrad_compiler.files import write_whole
-from tilegrad_compiler.interrupts import holding_ctrl_c
+from tilegrad_compiler.interrupts import holding_signals
 from tilegrad_compiler.passes.pipeline import Observer
 from tilegrad_compiler.training.batching import Batching
 from tilegrad_compiler.training.step import FINAL, Keeping, StepFunction, TracedStep
@@ -42,8 +44,8 @@ class ModelStep:
         self.name = getattr(options, "model_name", type(state.model).__name__)
         self.signature = inspect.signature(state.model.forward)
 
-    @holding_ctrl_c()
-    def trace(self, call: inspect.BoundArguments, observe: Observer) -> TracedStep:
+    @holding_signals()
+    def trace(self, call: inspect.BoundArguments, observe: Observer, is_whole: bool) -> TracedStep:
         state, options = self.state, self._options
         for hook in list(PRE_COMPILE_HOOKS.values()):
             hook()
@@ -59,7 +61,7 @@ class ModelStep:
             )
             token = current_trace.set(context)
             try:
-                step = function.trace(call)
+                step = function.trace(call, state.frontend.library.is_grad_enabled(), is_whole)
             finally:
                 current_trace.reset(token)
         for hook in list(POST_COMPILE_HOOKS.values()):
@@ -128,20 +130,30 @@ class JittedModel(Jitted):
             )
         self._trains_alone = bool(state.link) and processes == 1
         step = ModelStep(state, options, is_for_ipu)
-        super().__init__(step, backend, batching, DiskCache(options.cache_path))
+        super().__init__(
+            step, backend, batching._replace(stores=True), DiskCache(options.cache_path)
+        )
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Variant, list[Any]]:
         if self._trains_alone and process_in_group():
             require_still_alone(self._options.Distributed, "trainingModel")
         return super().prepare(args, kwargs)
 
-    def add_program(self, causes: Sequence[Change], observe: Observer) -> None:
+    def add_trace(self, tensors: list[Tensor], causes: Sequence[Change]) -> None:
         if self._options.use_model:
             strict.check_call(
                 self.arguments.bound(), self.function.state.frontend.library.Tensor, causes
             )
-        is_shown = self._options.show_compilation_progress_bar
-        with showing_progress(self.function.name, observe, is_shown) as advancing:
-            super().add_program(causes, advancing)
+        super().add_trace(tensors, causes)
         if path := os.environ.get("POPTORCH_EXPORT_PROTO_FILE"):
-            write_whole(Path(path), self.programs[0].variant.executable.image.model)
+            write_whole(Path(path), self.traces[0].program.loaded.executable.image.model)
+
+    @contextmanager
+    def observing(self) -> Iterator[Observer]:
+        """A later trace may need no compiling, so its bar waits for the first sign of that."""
+        is_shown = self._options.show_compilation_progress_bar
+        with (
+            super().observing() as observe,
+            showing_progress(self.function.name, observe, is_shown, bool(self.traces)) as advancing,
+        ):
+            yield advancing

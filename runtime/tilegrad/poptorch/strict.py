@@ -69,6 +69,10 @@ def check_stage_order(step: TracedStep, options: Options) -> None:
 
 def check_for_ipu(step: TracedStep, context: Trace) -> None:
     """Checks the pipeline's depth, the number of IPUs, and overlapped transfers."""
+    for name in step.reshaped:
+        raise Error(
+            f"Buffer {name} is reassigned within the model. It must keep its shape and type."
+        )
     options, ipus = context.options, _forward_ipus(step)
     stages = len(list(groupby(ipus)))
     is_pipelined = isinstance(options.execution_strategy, PipelinedExecution) and stages > 1

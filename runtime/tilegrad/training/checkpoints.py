@@ -16,7 +16,6 @@ from safetensors.numpy import save_file
 
 from tilegrad.training import optimizer_state
 from tilegrad.training.state import STEPS_OF_A_PROCESS, State
-from tilegrad_compiler.capture.modules import members
 from tilegrad_compiler.core.dtypes import BY_NAME, NDArray
 from tilegrad_compiler.core.values import Array, Value
 from tilegrad_compiler.errors import Error
@@ -24,6 +23,7 @@ from tilegrad_compiler.files import StrPath, accessing, flush, replacing
 from tilegrad_compiler.graph.builder import RANDOM_STATE
 from tilegrad_compiler.interrupts import holding_ctrl_c
 from tilegrad_compiler.training.gradients import FIRST_ADAPTATION
+from tilegrad_compiler.training.names import members
 
 FORMAT, VERSION = "tilegrad", 1
 _REPLICAS, _LOSS_SCALE = ".replicas", "optimizer.loss_scale_adaptation"

@@ -28,6 +28,7 @@ class State:
     replicas: int = 1
     own: dict[str, NDArray] = field(default_factory=dict)
     """What no object of the user's has a place for."""
+    _has_claimed: bool = False
 
     @cached_property
     def random_state(self) -> NDArray:
@@ -35,6 +36,13 @@ class State:
         if (seed := self.seed) is None:
             seed = int.from_bytes(hashlib.sha256(self.frontend.entropy()).digest()[:8]) >> 1
         return np.array([seed % 2**63, (self.process or 0) * STEPS_OF_A_PROCESS], np.int64)
+
+    def claim_seed(self) -> None:
+        """Moves the host's generator on, as eager draws would, so that no other has this seed."""
+        if not self._has_claimed:
+            _, self._has_claimed = self.random_state, True
+            if self.seed is None:
+                self.frontend.library.rand(1)
 
     def kept(self, name: str, initial: NDArray) -> NDArray:
         old = self.own.get(name)

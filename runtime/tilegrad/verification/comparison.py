@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import inspect
 import math
+import random
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
@@ -84,6 +86,16 @@ def verify(
     return _Trial(frontend, model, optimizer, options).run(call)
 
 
+@contextmanager
+def _same_python_draws() -> Iterator[None]:
+    states = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
 class _Side:
     """A copy of the model and its optimizer, with probes."""
 
@@ -97,7 +109,7 @@ class _Side:
 
         @wraps(forward)
         def without_chance(*args: Any, **kwargs: Any) -> Any:
-            with frontend.without_chance(self.model, draws):
+            with frontend.without_chance(self.model, draws), _same_python_draws():
                 return forward(*args, **kwargs)
 
         self.model.forward = without_chance
@@ -155,10 +167,10 @@ class _Trial:
 
     def _shaken(self) -> _Side:
         """A copy whose weights are off in their last bits."""
-        side, random = self._new_side(), np.random.default_rng(0)
+        side, noise = self._new_side(), np.random.default_rng(0)
         for x in map(self._frontend.to_numpy, side.model.parameters()):
             if x.dtype in FLOATS:
-                x[...] = x * (1 + random.uniform(-4, 4, x.shape) * float(float_limits(x.dtype).eps))
+                x[...] = x * (1 + noise.uniform(-4, 4, x.shape) * float(float_limits(x.dtype).eps))
         return side
 
     def _probed_errors(

@@ -36,7 +36,12 @@ class CallMode(TorchFunctionMode):
         recorder = self._lowering.recorder
         if private.in_function_transform():  # torch.func unwraps its tensors below this mode
             return func(*args, **kwargs or {})
-        args, kwargs = recorder.faked(args), recorder.faked(kwargs or {})
+        return recorder.unfaked(
+            self._call(func, types, recorder.faked(args), recorder.faked(kwargs or {}))
+        )
+
+    def _call(self, func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        recorder = self._lowering.recorder
         if func in _SPECIAL:
             recorder.locate()
             return _SPECIAL[func](recorder, *args, **kwargs)

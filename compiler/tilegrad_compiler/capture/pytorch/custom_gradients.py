@@ -57,7 +57,11 @@ class CustomFunctions:
                 recorder.alias_of(y).value = value
         return result
 
-    def _backward(
+    def _backward(self, *arguments: Any) -> list[Value | None]:
+        with self.recorder.watcher.running(True):
+            return self._pull_back(*arguments)
+
+    def _pull_back(
         self,
         name: str,
         context: Any,

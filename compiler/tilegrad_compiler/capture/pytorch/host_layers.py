@@ -52,7 +52,7 @@ def record_layer_on_host(recorder: StandIns, name: str, layer: Any, args: Any, k
 
     recorder.locate()
     values = list(map(recorder.read, (*tensors, *buffers.values())))
-    with _outside_the_trace(), (guard := _OnlyRealTensors(name)):
+    with recorder.watcher.running(False), _outside_the_trace(), (guard := _OnlyRealTensors(name)):
         result_tree, examples = call(zeros := list(map(_zeros, values)))
         guard.check(examples)
         is_written = [private.version_of(x) > 0 for x in zeros[: len(tensors)]]

@@ -61,9 +61,11 @@ class LoweringMode(private.TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Keywords | None = None
     ) -> Any:
         recorder, kwargs = self.recorder, kwargs or {}
-        if recorder.is_paused or func.overloadpacket in _METADATA or func.namespace == "profiler":
+        if recorder.is_paused or func.namespace == "profiler":
             return func(*args, **kwargs)
-        with private.without_function_modes():
+        if func.overloadpacket in _METADATA:
+            return func(*recorder.faked(args), **kwargs)
+        with private.without_function_modes(), recorder.watcher.running(False):
             if not self._decomposing:
                 recorder.locate()
             if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
@@ -99,7 +101,9 @@ class LoweringMode(private.TorchDispatchMode):
             call.targets = [kwargs[name] for name in written if name in kwargs] or args[:1]
             call.kwargs = {key: value for key, value in kwargs.items() if key not in written}
         if label in USER_DEFINED:
-            return self._decomposed(USER_DEFINED[label], call)
+            self.recorder.watcher.add_root(USER_DEFINED[label], label)
+            with self.recorder.watcher.running(True):
+                return self._decomposed(USER_DEFINED[label], call)
         if runs_on_host(func):
             return self._on_host(func, call)
         if function and function.accepts(call.args, self._relevant(call.kwargs)):

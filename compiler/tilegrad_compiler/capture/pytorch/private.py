@@ -37,6 +37,7 @@ BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
 AdaptiveSoftmaxOutput = torch.nn.modules.adaptive._ASMoutput
 CAUSAL_MASK_DETECTOR = "torch.nn.modules.transformer._detect_is_causal_mask"
 SWAP, CONVERT = (torch._C, "_swap_tensor_impl"), (torch.nn.Module, "_apply")
+_swap = getattr(*SWAP)
 READS_STORAGE = ("its data is not allocated yet", "Cannot access data pointer")
 SHAPE_UNKNOWN = (
     fake_tensor.DataDependentOutputException,
@@ -67,6 +68,12 @@ def decomposition_of(operator: OpOverload) -> Callable[..., Any] | None:
 
 def mark_as_parameter(fake: torch.Tensor) -> None:
     fake._is_param = True
+
+
+def become(fake: torch.Tensor, real: torch.Tensor, kind: type) -> None:
+    _swap(fake, real)
+    vars(fake).clear()
+    fake.__class__ = kind
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -126,14 +133,6 @@ def wrapping_functions(wrapper: Callable[..., Any]) -> Iterator[None]:
 def without_fake_tensor_log() -> Any:
     """It repeats every error, with a traceback of PyTorch's insides."""
     return patch.object(fake_tensor.log, "disabled", True)
-
-
-def global_module_hooks() -> list[dict[Any, Any]]:
-    return [
-        v
-        for k, v in vars(torch.nn.modules.module).items()
-        if k.startswith("_global_") and isinstance(v, dict)
-    ]
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[dict[Any, Any]]:

@@ -10,7 +10,7 @@ import torch
 
 from tilegrad_compiler.capture.aliases import Alias
 from tilegrad_compiler.capture.pytorch import private
-from tilegrad_compiler.capture.pytorch.types import TORCH_TYPES, numpy_type
+from tilegrad_compiler.capture.pytorch.types import TORCH_TYPES, from_numpy, numpy_type
 from tilegrad_compiler.capture.recorder import Recorder
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
@@ -46,13 +46,14 @@ class StandIns(Recorder):
         self.numpy_copies: list[tuple[NDArray, NDArray]] = []
         """Arrays that in PyTorch share a tensor's memory, each with its first elements."""
         self._aliases: dict[int, tuple[torch.Tensor, Alias]] = {}
+        self._hosts: dict[int, torch.Tensor] = {}
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Operators still give fake results, but are not recorded."""
         was, self.is_paused = self.is_paused, True
         try:
-            with private.without_function_modes():
+            with private.without_function_modes(), self.watcher.running(False):
                 yield
         finally:
             self.is_paused = was
@@ -70,10 +71,11 @@ class StandIns(Recorder):
 
     def stand_in(self, value: Value, like: torch.Tensor | None = None) -> torch.Tensor:
         with self.paused():
-            fake = torch.empty(
-                fixed_shape(value.shape), dtype=TORCH_TYPES[value.dtype], device="cpu"
-            )
-            if like is not None:
+            shape, dtype = fixed_shape(value.shape), TORCH_TYPES[value.dtype]
+            if like is None:
+                fake = torch.empty(shape, dtype=dtype, device="cpu")
+            else:  # the strides decide where `contiguous` and `reshape` copy
+                fake = torch.empty_strided(shape, like.stride(), dtype=dtype, device="cpu")
                 fake.requires_grad_(like.requires_grad)
                 if private.has_accumulation_hooks(like):
                     self.unsupported["register_post_accumulate_grad_hook"] = "a parameter"
@@ -81,6 +83,27 @@ class StandIns(Recorder):
                 private.mark_as_parameter(fake)
         self.bind(fake, Alias(value))
         return fake
+
+    def is_stand_in(self, candidate: Any) -> bool:
+        return issubclass(type(candidate), private.FakeTensor)
+
+    def is_parameter(self, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, torch.nn.Parameter)
+
+    def make_real(self, stand_in: torch.Tensor, elements: NDArray) -> None:
+        real = from_numpy(elements.copy()).requires_grad_(
+            stand_in.is_leaf and stand_in.requires_grad
+        )
+        private.become(
+            stand_in, real, torch.nn.Parameter if self.is_parameter(stand_in) else torch.Tensor
+        )
+
+    def view_in(self, tensor: torch.Tensor, base: torch.Tensor) -> tuple[Any, Any, int] | None:
+        with self.paused():
+            is_view = private.share_storage(tensor, base) and tensor.dtype == base.dtype
+            return (
+                (tensor.shape, tensor.stride(), int(tensor.storage_offset())) if is_view else None
+            )
 
     def differentiable(self, value: Value) -> torch.Tensor:
         fake = self.stand_in(value)
@@ -126,11 +149,10 @@ class StandIns(Recorder):
     def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
         if isinstance(tensor, private.FakeTensor):
             return tensor
-        with private.without_function_modes():
-            if tensor.grad_fn is not None:
-                raise Error(
-                    "A tensor that was computed from weights outside `forward` is used inside it, "
-                    "so its gradient would be lost. Compute it in `forward`, or detach it."
-                )
         stand_in: torch.Tensor = self.state_of(tensor).stand_in
+        self._hosts[id(stand_in)] = tensor
         return stand_in
+
+    def unfaked(self, result: Any) -> Any:
+        """Gives a host tensor back where an operator returns it, so that it stays itself."""
+        return self._hosts.get(id(result), result)

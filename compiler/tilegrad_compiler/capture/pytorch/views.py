@@ -33,7 +33,7 @@ def view_of(
         places = _places_in(x, *args, **kwargs)
         if np.array_equal(places.ravel(), np.arange(x.numel())) and places.shape == x.shape:
             return op.Identity  # new strides for sizes of 1, as PyTorch's own operators ask
-        recorder.reads_strides = True
+        recorder.reads_offsets |= len(args) > 2 and args[2] is not None
         return lambda whole: take(whole, constant(places))
     if name == "resize" and np.prod(args[0]) == x.numel() and x.is_contiguous():
         return lambda whole: whole.reshape(*args[0])

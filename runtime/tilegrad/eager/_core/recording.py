@@ -73,6 +73,15 @@ class EagerRecorder(Recorder):
             tensor._requires_grad = like.requires_grad
         return tensor
 
+    def is_stand_in(self, candidate: Any) -> bool:
+        return issubclass(type(candidate), Tensor) and candidate._alias is not None
+
+    def is_parameter(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, Parameter)
+
+    def make_real(self, stand_in: Tensor, elements: NDArray) -> None:
+        stand_in._alias, stand_in._array = None, elements.copy()
+
     def alias_of(self, tensor: Tensor) -> Alias:
         alias = self._mode.local(tensor)._alias
         assert alias
@@ -108,11 +117,6 @@ class _Recording(Mode):
     def local(self, x: Tensor) -> Tensor:
         if x._alias is not None:
             return x
-        if x.grad_fn is not None:
-            raise Error(
-                "A tensor that was computed from weights outside `forward` is used inside it, "
-                "so its gradient would be lost. Compute it in `forward`, or detach it."
-            )
         stand_in: Tensor = self._recorder.state_of(x).stand_in
         return stand_in
 
@@ -190,7 +194,8 @@ class _Recording(Mode):
                 self._recorder.stand_in(g) if (g := given.get(i)) else None
                 for i in range(ctx._output_count)
             ]
-            outgoing = ctx._run(incoming, [edge is not None for edge in ctx._edges])
+            with self._recorder.watcher.running(True):
+                outgoing = ctx._run(incoming, [edge is not None for edge in ctx._edges])
             return [None if g is None else self._read(g) for g in outgoing]
 
         self._recorder.locate()
@@ -209,7 +214,7 @@ class _Recording(Mode):
         self._recorder.expect(condition.all(), True, complaint)
 
     def note_strides(self) -> None:
-        self._recorder.reads_strides = True
+        self._recorder.reads_offsets = True
 
     def gradients(
         self,

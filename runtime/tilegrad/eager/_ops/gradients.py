@@ -28,7 +28,7 @@ def backward(
 @method()
 def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
     """Starts or stops the gradients of a leaf."""
-    if bool(requires_grad) != self.requires_grad:
+    if bool(requires_grad) != mode().local(self).requires_grad:
         require(self.is_leaf, "you can only change requires_grad flags of leaf variables.")
         require(
             self.is_floating_point(), "only Tensors of floating point dtype can require gradients"

@@ -16,7 +16,6 @@ from tilegrad.eager._ops.conversion import requested_dtype
 from tilegrad.eager._ops.interchange import as_tensor
 from tilegrad.eager.nn._backward_hooks import call_with_backward_hooks
 from tilegrad.eager.nn._parameter import Parameter, clear_gradients
-from tilegrad_compiler.capture.attributes import MEMBER_TABLES
 from tilegrad_compiler.errors import (
     Error,
     InvalidTypeError,
@@ -25,6 +24,7 @@ from tilegrad_compiler.errors import (
     UnknownKeyError,
 )
 
+_MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 Hook = Callable[..., Any]
 
 
@@ -107,7 +107,7 @@ class Module:
 
     def _table_of(self, name: str) -> str | None:
         members = object.__getattribute__(self, "__dict__")
-        return next((table for table in MEMBER_TABLES if name in members.get(table, ())), None)
+        return next((table for table in _MEMBER_TABLES if name in members.get(table, ())), None)
 
     def __getattr__(self, name: str) -> Any:
         if table := self._table_of(name):
@@ -115,7 +115,7 @@ class Module:
         raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
 
     def __dir__(self) -> list[str]:
-        names = (name for table in MEMBER_TABLES for name in vars(self).get(table, ()))
+        names = (name for table in _MEMBER_TABLES for name in vars(self).get(table, ()))
         return [*super().__dir__(), *filter(str.isidentifier, names)]
 
     def __setattr__(self, name: str, value: Any) -> None:
