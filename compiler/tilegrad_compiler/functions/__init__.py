@@ -17,6 +17,8 @@ from tilegrad_compiler.functions import (  # noqa: F401  (importing a family fil
     normalization,
     ordering,
     pooling,
+    pulling_back,
+    quantization,
     random,
     recurrent,
     reductions,

@@ -79,8 +79,9 @@ def log_sigmoid(x: Value) -> Value:
 
 
 @function()
-def log_sigmoid_forward(x: Value) -> tuple[Value, None]:
-    return log_sigmoid(x), None
+def log_sigmoid_forward(x: Value) -> tuple[Value, Value]:
+    """The second result is what PyTorch's own gradient needs."""
+    return log_sigmoid(x), op.Exp(op.Where(x < 0, x, -x))
 
 
 @function()
