@@ -1,7 +1,7 @@
 """What tracers tend to lose: gradient stops, custom gradients, writes and aliases."""
 
 import copy
-from contextlib import nullcontext
+import sys
 
 import pytest
 import torch
@@ -83,6 +83,13 @@ def written_under_no_grad(m, x):
     with torch.no_grad():
         y.clamp_(-0.5, 0.5)
     return y * y
+
+
+def row_written_under_no_grad(m, x):
+    y = m.w + x
+    with torch.no_grad():
+        y[0] += 1
+    return y.mul_(2).sin()
 
 
 def written_through_data(m, x):
@@ -265,6 +272,7 @@ def known_values(m, x):
         detached,
         under_no_grad,
         written_under_no_grad,
+        row_written_under_no_grad,
         written_through_data,
         data_assigned,
         moved_to_where_it_is,
@@ -340,15 +348,21 @@ def test_detach_by_hand():
     assert model.w.item() == pytest.approx(2.7)
 
 
-def test_a_function_that_escapes_tracing_is_refused(monkeypatch):
-    monkeypatch.setattr(private, "wrapping_functions", lambda _: nullcontext())
-    model = Model(lambda m: Escaped.apply(m.w) + m.w, w=torch.tensor(0.3))
-    with pytest.raises(tilegrad.Error, match=r"Write `Escaped\.apply"):
-        tilegrad.trainingModel(model)()
+def test_functions_that_go_past_apply_are_traced_too(monkeypatch):
+    """As those do that were bound to a name before the trace, since PyTorch 2.14."""
+    wrapping = private.wrapping_functions
 
+    def every_other_call(wrapper):
+        def apply(kind, run, *args):
+            is_from_the_model = sys._getframe(2).f_globals is globals()
+            return run(*args) if is_from_the_model else wrapper(kind, run, *args)
 
-class Escaped(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x.round())
+        return wrapping(apply)
+
+    monkeypatch.setattr(private, "wrapping_functions", every_other_call)
+    for body in (custom_functions, gradient_penalty):
+        model = Model(lambda m, x, body=body: body(m, x).sin().sum(), w=torch.randn(2, 3))
+        check_training(model, torch.randn(2, 3))
 
 
 def test_custom_backward_by_hand():

@@ -1,12 +1,13 @@
-"""Effects of `forward` that a compiled step cannot repeat get an error or a warning."""
+"""Effects of `forward` that a compiled step cannot repeat get an error."""
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import tilegrad
 from judges import Model
+
+STATE = torch.get_rng_state()
 
 
 @pytest.mark.parametrize(
@@ -15,6 +16,7 @@ from judges import Model
         lambda m, y: y.data.mul_(2),
         lambda m, y: m.w.data[0].zero_(),
         lambda m, y: y.unsafe_chunk(2)[0].sigmoid_(),
+        lambda m, y: torch.ops.aten._unsafe_view(y, (2, 1)).mul_(2),
         lambda m, y: setattr(m.w, "data", m.w.data * 2),
     ],
 )
@@ -65,28 +67,13 @@ def test_memory_that_the_graph_cannot_share_is_refused(share, phrase):
         tilegrad.trainingModel(model)()
 
 
-@pytest.mark.parametrize("from_numpy", [False, True])
-def test_a_write_through_numpy_draws_a_warning(from_numpy):
-    def forward(m):
-        array = np.ones(2) if from_numpy else torch.ones(2).numpy()
-        tensor = torch.from_numpy(array) if from_numpy else 1
-        array[0] = 2
-        return (m.w * tensor).sum()
-
-    with pytest.warns(UserWarning, match="writes to a numpy array"):
-        tilegrad.trainingModel(Model(forward, w=torch.ones(2)))()
-
-
-def drawn_twice(m):
-    with torch.random.fork_rng():
-        torch.rand(2)
-    torch.rand(2)
-
-
 @pytest.mark.parametrize(
     ("act", "phrase"),
     [
-        (drawn_twice, "rewinds PyTorch's generator"),
+        (lambda m: torch.set_rng_state(STATE), "the very tensor"),
+        (lambda m: torch.default_generator.manual_seed(5), "Call torch.manual_seed"),
+        (lambda m: torch.seed(), "each step draws new numbers"),
+        (lambda m: torch.rand(2, generator=torch.Generator()), "of type Generator"),
         (lambda m: setattr(m.w, "grad", torch.ones(2)), "Assigning to `.grad`"),
         (lambda m: setattr(m, "head", nn.Linear(2, 2)), "creates the parameter head.weight"),
         (lambda m: m.double(), "converts a layer's parameters"),
@@ -98,7 +85,12 @@ def test_an_effect_that_a_step_cannot_repeat_is_refused(act, phrase):
         tilegrad.trainingModel(model)()
 
 
-def test_seeding_in_forward_draws_a_warning():
-    model = Model(lambda m: (torch.manual_seed(1), torch.rand(2))[1])
-    with pytest.warns(UserWarning, match="manual_seed in `forward` has no effect"):
-        tilegrad.inferenceModel(model)()
+@pytest.mark.parametrize("comes_later", [False, True])
+def test_reading_a_gradient_that_the_host_has_is_refused(comes_later):
+    model = Model(lambda m: m.w.sum() * (1 if m.w.grad is None else 2), w=torch.ones(2))
+    step = tilegrad.trainingModel(model)
+    if comes_later:
+        assert step() == 2
+    model.w.grad = torch.ones(2)
+    with pytest.raises(tilegrad.Error, match=r"(?s)reads w\.grad.*test_effects\.py"):
+        step()

@@ -59,7 +59,10 @@ class Script:
             seen.append({keystr(k): torch.as_tensor(y).double().clone() for k, y in leaves})
             for edit in (edit for edit in edits if d.random() < 0.4):
                 edit()
-        return [*seen, {"next draws": torch.tensor([random.random(), np.random.rand()])}], model.draws
+        return [
+            *seen,
+            {"next draws": torch.tensor([random.random(), np.random.rand()])},
+        ], model.draws
 
 
 def _eagerly(model, optimizer, iterations):

@@ -1,6 +1,7 @@
 """A fixed set of random scripts. `python -m tests.fuzz.run --scripts` judges any number."""
 
 import pytest
+import torch
 
 from tests.fuzz.habits import HABITS, a_global, a_log
 from tests.fuzz.scripts import Script, judge_script
@@ -29,7 +30,8 @@ def test_every_habit_is_drawn():
     [(a_global, assumptions._OnPython, "changes"), (a_log, variant.Variant, "_repeat_effects")],
 )
 def test_a_missed_edit_or_a_lost_write_fails(habit, owner, name, monkeypatch):
-    (script := Script(0)).habits = [habit]
+    script = Script(1)
+    script.habits, script.dtype = [habit], torch.float32
     assert judge_script(script).kind == "agreed"
     monkeypatch.setattr(owner, name, lambda *_: [])
     assert judge_script(script).kind == "failed"

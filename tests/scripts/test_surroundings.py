@@ -61,11 +61,11 @@ def test_arguments_that_overlap_are_refused_only_if_one_is_written():
     assert tilegrad.inferenceModel(Model(lambda m, a, b: a[1:] + b))(x, x[1:]).sum() == 6
     writer = tilegrad.inferenceModel(Model(lambda m, a, b: a.mul_(2).sum() + b.sum()))
     assert writer(x.clone(), x[1:]) == 11
-    with pytest.raises(tilegrad.Error, match="args.0 shares memory with args.1"):
+    with pytest.raises(tilegrad.Error, match=r"args.0 shares memory with args.1"):
         writer(x, x[1:])
     counter = tilegrad.inferenceModel(model := Model(lambda m, a: m.n.add_(1) * a, {"n": x}))
     assert counter(x).sum() == 8
-    with pytest.raises(tilegrad.Error, match="n shares memory with args.0"):
+    with pytest.raises(tilegrad.Error, match=r"n shares memory with args.0"):
         counter(model.n[:])
 
 

@@ -19,7 +19,8 @@ View = Callable[[Value], Value]
 class Alias:
     """What a tensor holds now. A view's writes go up to its parent, and it re-reads when stale.
 
-    A detached view shares elements with its parent, but each keeps its own gradient path.
+    A detached view shares elements with its parent, but each keeps its own gradient path. One that
+    does more than pick elements is detached too, and has an `inverse`.
     """
 
     def __init__(
@@ -28,8 +29,10 @@ class Alias:
         parent: Alias | None = None,
         view: View = lambda value: value,
         detached: bool = False,
+        inverse: View | None = None,
     ) -> None:
         self.value, self.parent, self.view, self.detached = value, parent, view, detached
+        self.inverse = inverse
         self.root: Alias = parent.root if parent else self
         self.version: int = parent.root.version if parent else 0
 
@@ -50,11 +53,15 @@ class Alias:
         if not with_gradient:
             new = op.StraightThrough(new, self.read())
         # Views in between are skipped: an expanded one would write back its stale repeats too.
-        alias, views, is_cut = self, list[View](), False
+        alias, views, is_cut, part, whole = self, list[View](), False, new, new
         while alias.parent:
-            alias, views, is_cut = alias.parent, [alias.view, *views], is_cut or alias.detached
+            if alias.inverse:
+                views, part = [], alias.inverse(whole)
+            else:
+                views = [alias.view, *views]
+            alias, is_cut = alias.parent, is_cut or alias.detached
             if alias.detached or alias is self.root:
-                whole = written_through(views, old := alias.read(), new)
+                whole = written_through(views, old := alias.read(), part)
                 alias.value = op.StraightThrough(whole, old) if is_cut else whole
         self.root.version += 1
         self.value, self.version = new, self.root.version

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from tilegrad_compiler.capture.python.holders import GLOBALS
 from tilegrad_compiler.capture.python.reach import cached_by
 from tilegrad_compiler.capture.python.reads import Comparison, Difference, Reads
 from tilegrad_compiler.capture.python.writes import Change, Stored, Write
-from tilegrad_compiler.capture.recorder import Recorder, Source, Tensor
+from tilegrad_compiler.capture.recorder import Probe, Recorder, Source, Tensor
 from tilegrad_compiler.capture.trees import Branch, Constant, Tree, flatten
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.values import Value
@@ -23,6 +23,7 @@ class Effects:
     """All of a trace that is not steps. It holds no stand-in."""
 
     reads: Reads
+    probes: list[Probe]
     given: dict[str, Any]
     """The arguments' mutable parts that hold no tensor, which `reads` guards here."""
     parts: list[Any]
@@ -30,6 +31,7 @@ class Effects:
     writes: list[Write]
     flags: list[tuple[Tensor, bool]]
     """The host's tensors whose `requires_grad` the call changes."""
+    after_each_call: list[Callable[[], object]]
     cause: chance.Cause | None
     """If there is one, the trace serves one call, and only from these generators' states."""
     generators: dict[Any, object]
@@ -120,10 +122,12 @@ class Outside:
         cause = recorder.watcher.cause
         return Effects(
             reads,
+            recorder.probes,
             self._given,
             self._parts,
             [self._write(change, taken) for change in changes],
             flags,
+            recorder.after_each_call,
             cause,
             {x: chance.state_of(x) for x in reach.generators} if cause else {},
             after.differences,

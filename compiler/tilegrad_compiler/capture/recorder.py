@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from tilegrad_compiler.capture.aliases import Alias, lasting
 from tilegrad_compiler.capture.origins import current_origin
@@ -41,6 +41,14 @@ class Source:
     alias: Alias
 
 
+class Probe(NamedTuple):
+    """Something that the steps depend on, which is in no Python table and must be asked for."""
+
+    name: str
+    location: str
+    now: Callable[[], object]
+
+
 def input_name(name: str) -> str:
     return f"{name}_" if name == RANDOM_STATE else name
 
@@ -61,6 +69,8 @@ class Recorder(ABC):
         """Every other host tensor that is used, by identity."""
         self.hooks: dict[Value, dict[Any, Callable[[Tensor], Tensor | None]]] = {}
         self.watcher = Watcher(self.tensor_type)
+        self.probes: list[Probe] = []
+        self.after_each_call: list[Callable[[], object]] = []
         self.unsupported: dict[str, str] = {}
         self.checks: list[Value] = []
         """Values that a step must compute, because doing so fails if a condition is broken."""
@@ -123,6 +133,9 @@ class Recorder(ABC):
 
     def here(self) -> Origin:
         return current_origin(self.caller_names, self.excluded_paths)
+
+    def depend_on(self, name: str, now: Callable[[], object]) -> None:
+        self.probes.append(Probe(name, str(self.here()), now))
 
     def locate(self) -> None:
         """Attributes the next nodes to the running line."""

@@ -43,9 +43,6 @@ _filled_with("empty", 0.0)
 _filled_with("ones", 1.0)
 
 
-function("_efficientzerotensor")(lambda size, dtype=None: full(size, 0.0, dtype))
-
-
 @function("empty_strided", "empty_permuted")
 def empty_strided(size: Sequence[Dim], layout: Any, dtype: DType | None = None) -> Value:
     return full(size, 0.0, dtype)

@@ -47,6 +47,10 @@ def _checkpoint(x: Value) -> Value:
     return x
 
 
+FORGOTTEN = "forgotten"
+"""The hint of steps that the backward pass repeats. Its value tells their stretch from others."""
+
+
 @composite("After", infer=same_type, gradient=lambda g, y, x, other: [lambda: g])
 def _after(x: Value, other: Value) -> Value:
     """`x`, but not before `other` is computed."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tilegrad_compiler.core.dataflow import live_steps, makers_in_order
 from tilegrad_compiler.core.routines import calls_host
 from tilegrad_compiler.core.values import OPERATORS, Array, Step, Value
+from tilegrad_compiler.operators.gradient_flow import FORGOTTEN
 
 
 def with_recomputation(
@@ -42,7 +43,8 @@ def _like(x: Value) -> Value:
 
 
 def _forgotten(forward: Sequence[Step]) -> dict[Value | None, Step]:
-    """The values before the last checkpoint that no checkpoint keeps, and the steps that make them.
+    """The values that are not kept, and the steps that make them: those before the last checkpoint
+    that no checkpoint keeps, and those inside a stretch that is marked as forgotten.
 
     Whatever else passes from one stretch to a later one is kept too, as are constants and what the
     host computes.
@@ -51,13 +53,19 @@ def _forgotten(forward: Sequence[Step]) -> dict[Value | None, Step]:
     stretch: dict[Value | None, Step] = {}
     fixed: set[Value] = set()
     for step in forward:
+        mark = _mark(step)
         for x in step.inputs:
-            makers.pop(x, None)
+            if x in makers and (mark is None or mark != _mark(makers[x])):
+                del makers[x]
         if step.operator.name == "Checkpoint":
             makers |= {y: maker for y, maker in stretch.items() if y not in step.inputs}
             stretch = {}
         elif all(x is None or isinstance(x, Array) or x in fixed for x in step.inputs):
             fixed.update(step.outputs)
         elif not calls_host(step):
-            stretch |= dict.fromkeys(step.outputs, step)
+            (stretch if mark is None else makers).update(dict.fromkeys(step.outputs, step))
     return makers
+
+
+def _mark(step: Step) -> object:
+    return dict(step.origin.hints).get(FORGOTTEN)

@@ -94,7 +94,9 @@ class Contents {
 class Entries {
  public:
   Entries(pybind11::handle table, const pybind11::object& keys)
-      : table_(table.cast<pybind11::dict>()), version_(version_of(table.ptr())), size_(table_.size()) {
+      : table_(table.cast<pybind11::dict>()),
+        version_(version_of(table.ptr())),
+        size_(table_.size()) {
     PyObject *key, *value;
     for (Py_ssize_t left = size_, position = 0; left; --left) {
       PyDict_Next(table_.ptr(), &position, &key, &value);

@@ -16,6 +16,7 @@ from tilegrad_compiler.capture.pytorch import private, types
 from tilegrad_compiler.capture.pytorch.host_layers import record_layer_on_host
 from tilegrad_compiler.capture.pytorch.layers import initialize_lazy_layers
 from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
+from tilegrad_compiler.capture.pytorch.saved_tensors import saving_hooks_in_force
 from tilegrad_compiler.core.dtypes import FLOAT64, NDArray
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.training.loss import note_loss
@@ -85,7 +86,8 @@ class PyTorch(Frontend):
 
     def modes(self) -> Hashable:
         autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-        return autocast, torch.get_default_dtype(), torch.is_grad_enabled()
+        gradients = torch.is_grad_enabled(), saving_hooks_in_force()
+        return autocast, torch.get_default_dtype(), gradients, private.has_fast_path()
 
     @contextmanager
     def outside_trace(self) -> Iterator[None]:

@@ -10,8 +10,9 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from tilegrad_compiler.capture.active import active_recorder
+from tilegrad_compiler.capture.active import active_recorder, around_host_calls
 from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch.host_operators import runs_on_host
 from tilegrad_compiler.interrupts import answer_ctrl_c
 from tilegrad_compiler.training.loss import note_loss
 
@@ -60,6 +61,9 @@ class _SharedDraws(private.TorchDispatchMode):
     ) -> Any:
         if not active_recorder.get():  # fake tensors also come here where an exception would abort
             answer_ctrl_c()
+            if runs_on_host(func):
+                with _seeded_alike():
+                    return func(*args, **kwargs or {})
         name = private.names_of(func)[0]
         if name.removesuffix("_") not in _DRAWS:
             return func(*args, **kwargs or {})
@@ -70,6 +74,22 @@ class _SharedDraws(private.TorchDispatchMode):
 
 
 @contextmanager
-def without_chance(draws: list[torch.Tensor]) -> Iterator[None]:
-    with _WithoutDropout(), _SharedDraws(draws):
+def _seeded_alike() -> Iterator[None]:
+    """The host's part of a step runs outside our modes, so both runs give it the same seed."""
+    with (
+        private.without_function_modes(),
+        private.without_dispatch_modes(),
+        torch.random.fork_rng(devices=[]),
+    ):
+        torch.default_generator.manual_seed(0)
         yield
+
+
+@contextmanager
+def without_chance(draws: list[torch.Tensor]) -> Iterator[None]:
+    token = around_host_calls.set(_seeded_alike)
+    try:
+        with _WithoutDropout(), _SharedDraws(draws):
+            yield
+    finally:
+        around_host_calls.reset(token)

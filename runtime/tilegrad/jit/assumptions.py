@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -18,6 +18,7 @@ from tilegrad_compiler.capture.effects import Effects
 from tilegrad_compiler.capture.python import chance
 from tilegrad_compiler.capture.python.holders import Holder
 from tilegrad_compiler.capture.python.reads import Comparison
+from tilegrad_compiler.capture.recorder import Probe
 from tilegrad_compiler.capture.tracing import Traced
 
 
@@ -28,6 +29,8 @@ def guards_of(traced: Traced, state: State, arguments: Arguments) -> Iterator[Gu
     yield _OnPython(traced.effects, arguments, {id(x.host) for x in traced.state.values()})
     yield _on_tensors({name: x.host for name, x in traced.state.items()})
     yield _on_modes(state)
+    if traced.effects.probes:
+        yield _on_probes(traced.effects.probes)
     if state.link:
         yield _on_optimizer(state)
 
@@ -90,6 +93,15 @@ def _alike(used: set[int], old: Tensor, new: Tensor) -> bool:
     return bool(old.shape == new.shape and old.dtype == new.dtype)
 
 
+def _on_probes(probes: Sequence[Probe]) -> Guard:
+    def watched() -> Test:
+        first = [probe.now() for probe in probes]
+        return lambda: [probe.now() for probe in probes] == first
+
+    facts = [Fact("Value", f"{x.name} ({i})", x.location) for i, x in enumerate(probes, 1)]
+    return Guard(lambda: {fact: x.now() for fact, x in zip(facts, probes, strict=True)}, watched)
+
+
 def _on_tensors(named: Mapping[str, Tensor]) -> Guard:
     facts, tensors = [Fact(what, name) for name in named for what in TRAITS], list(named.values())
     return Guard(
@@ -106,7 +118,10 @@ def _on_modes(state: State) -> Guard:
         return lambda: modes() == first
 
     return Guard(
-        lambda: {Fact("Value", "the modes (autocast, default type, gradients)"): modes()}, watched
+        lambda: {
+            Fact("Value", "the modes (autocast, default type, gradients, fast path)"): modes()
+        },
+        watched,
     )
 
 

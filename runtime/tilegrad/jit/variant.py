@@ -67,13 +67,10 @@ class Variant:
         self._checks_arguments = any(
             (self._takes_gradients, step.reads_offsets, self._changed, step.written_arguments)
         )
-        extras = (
-            step.written_arguments,
-            step.anchors,
-            loaded.result_types,
-            self.effects.writes,
-            self.effects.flags,
+        self._has_effects = any(
+            (step.effects.writes, step.effects.flags, step.effects.after_each_call)
         )
+        extras = step.written_arguments, step.anchors, loaded.result_types, self._has_effects
         is_direct = batching.is_whole and not any(extras) and step.result_tree is None
         self._lone_result = self._results[0] if is_direct else None
         self.loss_place, self.tensor_names = step.loss_place, step.tensor_names
@@ -126,7 +123,7 @@ class Variant:
             loaded.running_in = thread
             binding.before_run()
             outputs = loaded.executable.run(tensors, self._frontend.to_numpy)
-            if self.effects.writes or self.effects.flags:
+            if self._has_effects:
                 with holding_ctrl_c():
                     binding.after_run()
                     self._repeat_effects(outputs, tensors)
@@ -203,6 +200,8 @@ class Variant:
                     write.repeat([made[key] for key in keys], now)
         for tensor, flag in self.effects.flags:
             now(tensor).requires_grad_(flag)
+        for effect in self.effects.after_each_call:
+            effect()
 
     def _delivered(self, outputs: dict[str, NDArray], tensors: list[Tensor]) -> Any:
         frontend = self._frontend

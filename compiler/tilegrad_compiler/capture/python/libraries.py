@@ -25,6 +25,10 @@ _BY_PREFIX = {
     **dict.fromkeys(("abc", "enum", "numpy", "torch", "torch.nn.functional"), Scrutiny.NONE),
     **dict.fromkeys(("onnx", "onnx_ir", "tilegrad", "tilegrad_compiler"), Scrutiny.NONE),
     **dict.fromkeys(("torch.ao", "torch.jit", "torch.nn", "tilegrad.eager.nn"), Scrutiny.LAYERS),
+    **{
+        f"tilegrad_compiler.capture.pytorch.{name}": Scrutiny.LAYERS
+        for name in ("fast_path", "layers", "quantizers")  # which stand in for layers' own code
+    },
     "torch.distributions": Scrutiny.ATTRIBUTES,
 }
 

@@ -15,10 +15,16 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils.hooks import RemovableHandle
 
 from tilegrad_compiler.capture.pytorch import private
-from tilegrad_compiler.capture.pytorch.coarse import COARSE, record_whole
+from tilegrad_compiler.capture.pytorch.coarse import COARSE, record_whole, stays_whole
 from tilegrad_compiler.capture.pytorch.custom_gradients import inner_gradients
-from tilegrad_compiler.capture.pytorch.lowering import LoweringMode
-from tilegrad_compiler.capture.pytorch.raw_data import get_data, set_data, split_unsafely
+from tilegrad_compiler.capture.pytorch.fast_path import KERNELS
+from tilegrad_compiler.capture.pytorch.lowering import LoweringMode, aten
+from tilegrad_compiler.capture.pytorch.raw_data import (
+    get_data,
+    set_data,
+    split_unsafely,
+    view_unsafely,
+)
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.capture.recorder import VALUE_UNKNOWN
 from tilegrad_compiler.core.values import op
@@ -34,18 +40,20 @@ class CallMode(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         recorder = self._lowering.recorder
-        if private.in_function_transform():  # torch.func unwraps its tensors below this mode
-            return func(*args, **kwargs or {})
-        return recorder.unfaked(
-            self._call(func, types, recorder.faked(args), recorder.faked(kwargs or {}))
-        )
+        args, kwargs = recorder.faked(args), recorder.faked(kwargs or {})
+        return recorder.unfaked(self._call(func, types, args, kwargs))
 
     def _call(self, func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         recorder = self._lowering.recorder
+        if _is_for_a_transform(recorder, func, args):  # which unwraps its tensors below this mode
+            return func(*args, **kwargs)
+        if func in KERNELS:
+            with self:
+                return KERNELS[func](*args, **kwargs)
         if func in _SPECIAL:
             recorder.locate()
             return _SPECIAL[func](recorder, *args, **kwargs)
-        if func in COARSE:
+        if func in COARSE and stays_whole(recorder, func):
             return record_whole(self._lowering, func, args, kwargs)
         prefix, _, name = getattr(func, "__name__", "").partition("_foreach_")
         if not prefix and hasattr(Tensor, name):
@@ -57,6 +65,15 @@ class CallMode(TorchFunctionMode):
         if func in self._listeners:
             self._listeners[func](result)
         return result
+
+
+def _is_for_a_transform(recorder: StandIns, func: Any, args: Sequence[Any]) -> bool:
+    """The function that `vjp` returns has such tensors even after the transform has ended."""
+    if func in _SPECIAL or func in COARSE:
+        recorder.each_tensor(args, (tensors := list[Tensor]()).append)
+        if any(map(private.is_transformed, tensors)):
+            return True
+    return private.in_function_transform() and func is not Tensor.register_hook
 
 
 def _called(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -100,6 +117,25 @@ def _detach_in_place(recorder: StandIns, x: Tensor) -> Tensor:
     return x.detach_()
 
 
+def _get_gradient(recorder: StandIns, x: Tensor) -> Tensor | None:
+    """A step neither clears nor fills the host's `.grad`, which eager code would."""
+    for source in (*recorder.state.values(), *recorder.arguments):
+        if source.stand_in is x:
+            host = source.host
+            recorder.depend_on(f"whether {source.name} has a .grad", partial(_has_gradient, host))
+            if _has_gradient(host):
+                raise Error(
+                    f"This reads {source.name}.grad, which a compiled step does not keep up to "
+                    "date. Call zero_grad() before the step, or see gradients with register_hook."
+                )
+    return x.grad
+
+
+def _has_gradient(host: Tensor) -> bool:
+    with private.without_function_modes():
+        return host.is_leaf and host.grad is not None
+
+
 def _set_gradient(recorder: StandIns, x: Tensor, gradient: Tensor | None) -> None:
     if gradient is not None and x.requires_grad and x.is_leaf:
         raise Error("Assigning to `.grad` cannot be traced. Change a gradient with register_hook.")
@@ -111,8 +147,7 @@ def _deep_copy(recorder: StandIns, x: Tensor, memo: Any) -> Tensor:
 
 
 def _numpy(recorder: StandIns, x: Tensor, force: bool = False) -> Any:
-    elements = recorder.elements(x)
-    recorder.numpy_copies.append((array := elements.copy(), elements))
+    recorder.share(x, array := recorder.elements(x).copy())
     return array
 
 
@@ -139,6 +174,16 @@ def _refusing(message: str) -> Callable[..., None]:
     return refuse
 
 
+def _one_hot(_: StandIns, *args: Any, **kwargs: Any) -> Tensor:
+    return functional.one_hot(*args, **kwargs).contiguous()
+
+
+def _max_pool1d(_: StandIns, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Without a gradient, eager code has a kernel that fake tensors do not take."""
+    y = torch.max_pool1d(input, *args, **kwargs)
+    return y if y.requires_grad else y.contiguous()
+
+
 _backward = _refusing(
     "backward() cannot be called explicitly in `forward`: trainingModel adds the backward pass. "
     "For a gradient inside `forward`, use torch.autograd.grad."
@@ -152,9 +197,13 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     Tensor.data.__set__: set_data,  # type: ignore[attr-defined]
     **{
         getattr(owner, f"unsafe_{name}"): partial(split_unsafely, name)
-        for owner in (torch, Tensor)
+        for owner in (torch, Tensor, aten)
         for name in ("chunk", "split", "split_with_sizes")
     },
+    aten.unsafe_split.Tensor: partial(split_unsafely, "split"),
+    aten.unsafe_split_with_sizes.default: partial(split_unsafely, "split_with_sizes"),
+    **dict.fromkeys((aten._unsafe_view, aten._unsafe_view.default), view_unsafely),
+    Tensor.grad.__get__: _get_gradient,  # type: ignore[union-attr]
     Tensor.grad.__set__: _set_gradient,  # type: ignore[union-attr]
     Tensor.requires_grad.__set__: _require_grad,  # type: ignore[attr-defined]
     Tensor.requires_grad_: _require_grad,
@@ -165,9 +214,11 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     Tensor.item: _scalar,
     Tensor.tolist: lambda recorder, x: recorder.elements(x).tolist(),
     Tensor.numpy: _numpy,
-    Tensor.__array__: lambda recorder, x, dtype=None: np.array(recorder.elements(x), dtype),
+    Tensor.__array__: lambda recorder, x, dtype=None: np.asarray(_numpy(recorder, x), dtype),
     Tensor.backward: _backward,
     torch.autograd.backward: _backward,
+    functional.one_hot: _one_hot,
+    torch.max_pool1d: _max_pool1d,
     private.pack_padded_sequence: _refusing(
         "Packed sequences have a size that depends on the data. Pass them padded, and pick or "
         "mask the outputs by length."

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.lowering import Call, LoweringMode
+from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.functions.registry import FUNCTIONS
 
@@ -26,7 +27,8 @@ def _for_one_time_step(func: Any, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
         raise Error("Packed sequences have a size that depends on the data. Pass them padded.")
     time = int(rest[-1])
     outputs, *state = func(x.narrow(time, 0, 1), *rest)
-    return outputs.expand(*x.shape[:2], -1).clone(), *state
+    by_time = outputs.transpose(0, time).expand(x.shape[time], -1, -1)
+    return by_time.clone(memory_format=torch.contiguous_format).transpose(0, time), *state
 
 
 def _one_loss_per_sequence(
@@ -82,6 +84,12 @@ COARSE: dict[Any, _Coarse] = {
         for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")
     },
 }
+
+
+def stays_whole(recorder: StandIns, func: Any) -> bool:
+    """Tangents and the host's draws come only with PyTorch's own operators."""
+    drops = func in (torch.dropout, functional.scaled_dot_product_attention)
+    return not (private.in_forward_mode() or (drops and recorder.chance.draws_on_host))
 
 
 def record_whole(

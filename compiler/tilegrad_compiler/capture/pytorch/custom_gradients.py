@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from tilegrad_compiler.autodiff.walk import sum_to
 from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch.checkpoints import record_reentrant
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.core.values import Value, apply, full, op, zeros_like
 from tilegrad_compiler.errors import Error
@@ -25,26 +28,48 @@ class CustomFunctions:
     def __init__(self, recorder: StandIns) -> None:
         self.recorder = recorder
         self.contexts: set[Any] = set()
+        self._expected: list[list[Any]] = []
+        """Where the context of the call that is starting goes."""
 
-    def apply(self, kind: type, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    @contextmanager
+    def intercepting(self) -> Iterator[None]:
+        def created(context: Any) -> None:
+            if active_recorder.get() is not self.recorder or private.in_function_transform():
+                return
+            if self._expected:
+                self._expected.pop().append(context)
+            else:
+                _call_again_by_name(context)
+
+        with (
+            private.wrapping_functions(self._apply),
+            patch.object(BackwardCFunction, "__init__", created),
+        ):
+            yield
+
+    def _apply(self, kind: type, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         recorder = self.recorder
-        if active_recorder.get() is not recorder:  # another thread's
+        # A transform calls the function again when it has unwrapped the tensors.
+        if active_recorder.get() is not recorder or private.in_function_transform():
             return run(*args, **kwargs)
-        args = recorder.faked(args)
+        args = recorder.faked(private.without_dead_wrappers(args))
         if kind is CheckpointFunction:
-            return _inline_checkpoint(*args)
+            return record_reentrant(recorder, *args)
         if kind is private.DirichletSample:  # our sampler has a gradient of its own
             return private.sample_dirichlet(*args)
         sources = {i: recorder.read(x) for i, x in enumerate(args) if isinstance(x, Tensor)}
-        # Plain saving, or an enclosing checkpoint would trace its function again in the backward.
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        self._expected = [created := list[Any]()]
+        with private.without_saving_hooks():  # which would hand back detached tensors
             result = run(*args, **kwargs)
-        outputs = result if isinstance(result, tuple) else (result,)
+        context, outputs = created[0], result if isinstance(result, tuple) else (result,)
         tracked = {i: y for i, y in enumerate(outputs) if isinstance(y, Tensor) and y.grad_fn}
-        if not tracked:
+        if not (tracked and context.next_functions):
             return result
-        context = _context_of(next(iter(tracked.values())))
         self.contexts.add(context)
+        if hooks := private.saving_hooks():
+            with recorder.paused():
+                for saved in filter(torch.is_tensor, context.saved_tensors):
+                    hooks[0](saved)
         values: dict[int, Value] = {}
         backward = partial(self._backward, kind.__name__, context, outputs, values, sources)
         operands = (*map(recorder.read, tracked.values()), *sources.values())
@@ -97,17 +122,36 @@ class CustomFunctions:
             recorder.running_backward = outer
 
 
-def _context_of(output: Tensor) -> Any:
-    if not isinstance(output.grad_fn, BackwardCFunction):
-        raise Error("An autograd.Function may not change a view in place. Clone its input first.")
-    return output.grad_fn
+def _call_again_by_name(shell: Any) -> None:
+    """For a call that went past `apply`: has its forward make one that does not.
 
+    The outer call then only passes results on. PyTorch looks up the methods after making `shell`.
+    """
+    kind, needs_gradient = private.function_of(shell), torch.is_grad_enabled()
+    takes_context = kind.setup_context is torch.autograd.Function.setup_context
+    thread, undo = active_recorder.get(), ExitStack()
 
-def _inline_checkpoint(function: Callable[..., Any], preserve_rng: bool, *args: Any) -> Any:
-    """As in PyTorch, its weights get no gradient if none of its inputs needs one."""
-    needed = any(isinstance(x, Tensor) and x.requires_grad for x in args)
-    with torch.set_grad_enabled(needed and torch.is_grad_enabled()):
-        return function(*args)
+    def once(name: str, ours: Callable[..., Any]) -> None:
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if active_recorder.get() is not thread:
+                return original(*args, **kwargs)
+            undo.close()
+            return ours(*args, **kwargs)
+
+        original = getattr(kind, name)
+        undo.enter_context(patch.object(kind, name, staticmethod(method)))
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        with torch.set_grad_enabled(needs_gradient):
+            result = kind.apply(*args[takes_context:], **kwargs)
+        outputs = list(filter(torch.is_tensor, result if isinstance(result, tuple) else [result]))
+        shell.mark_dirty(*(y for y in outputs if any(y is x for x in args)))
+        shell.mark_non_differentiable(*(y for y in outputs if not y.requires_grad))
+        if not (takes_context or private.in_forward_mode()):  # tangents come from the outer call
+            once("setup_context", lambda *_: None)
+        return result
+
+    once("forward", forward)
 
 
 def inner_gradients(
@@ -150,14 +194,8 @@ def _gradient_tensor(recorder: StandIns, g: Value, differentiable: bool) -> Tens
 
 def refuse_unrecorded(tensors: Iterable[Tensor], contexts: Container[Any]) -> None:
     """Finds what PyTorch's backward pass would do and ours would not."""
-    for node in {x.grad_fn for x in tensors if x.grad_fn is not None}:
-        if isinstance(node, BackwardCFunction) and node not in contexts:
-            name = type(node).__name__.removesuffix("Backward")
-            raise Error(
-                f"The autograd.Function {name} was called in a way that cannot be traced. Write "
-                f"`{name}.apply(...)` in `forward`, instead of a name that holds `{name}.apply`."
-            )
-        if not isinstance(node, BackwardCFunction) and any(private.node_hooks(node)):
+    for node in set(map(private.node_of, tensors)) - {None}:
+        if node not in contexts and any(private.node_hooks(node)):
             raise Error(
                 f"A hook on the autograd node {node.name()} cannot be compiled. Use "
                 "Tensor.register_hook, or Module.register_full_backward_hook."

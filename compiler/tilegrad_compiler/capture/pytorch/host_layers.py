@@ -12,14 +12,17 @@ import torch
 from torch import Tensor
 
 from tilegrad_compiler.capture.active import active_recorder
+from tilegrad_compiler.capture.aliases import Alias
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.host_operators import call_pytorch, checksum
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.capture.pytorch.types import from_numpy
+from tilegrad_compiler.capture.pytorch.views import places_in
 from tilegrad_compiler.capture.trees import Tree, flatten, unflatten
 from tilegrad_compiler.core.shapes import fixed_shape
-from tilegrad_compiler.core.values import Value
+from tilegrad_compiler.core.values import Value, constant
 from tilegrad_compiler.errors import Error
+from tilegrad_compiler.functions.scattering import take
 
 
 def record_layer_on_host(recorder: StandIns, name: str, layer: Any, args: Any, kwargs: Any) -> Any:
@@ -51,7 +54,7 @@ def record_layer_on_host(recorder: StandIns, name: str, layer: Any, args: Any, k
         return [*compress(inputs, is_written), *results]
 
     recorder.locate()
-    values = list(map(recorder.read, (*tensors, *buffers.values())))
+    values = list(map(recorder.read, operands := (*tensors, *buffers.values())))
     with recorder.watcher.running(False), _outside_the_trace(), (guard := _OnlyRealTensors(name)):
         result_tree, examples = call(zeros := list(map(_zeros, values)))
         guard.check(examples)
@@ -65,7 +68,25 @@ def record_layer_on_host(recorder: StandIns, name: str, layer: Any, args: Any, k
             x.copy_(next(results))
     for x in buffers.values():
         x.data.copy_(next(results).detach())
-    return unflatten(result_tree, results)
+    returned = list(results)
+    pairs = list(zip((*zeros, *examples[len(buffers) :]), (*operands, *returned), strict=True))
+    for i in range(len(zeros), len(pairs)):
+        _keep_view(recorder, *pairs[i], pairs[:i])
+    return unflatten(result_tree, iter(returned))
+
+
+def _keep_view(
+    recorder: StandIns, example: Tensor, y: Tensor, earlier: Sequence[tuple[Tensor, Tensor]]
+) -> None:
+    """A result that shows an operand or another result passes later writes on, in both ways."""
+    with _outside_the_trace():
+        bases = [pair for pair in earlier if private.share_storage(pair[0], example)]
+        if not (bases and example.numel()):
+            return
+        layout = example.shape, example.stride(), int(example.storage_offset())
+        places = constant(places_in(bases[0][0], *layout))
+    parent = recorder.alias_of(bases[0][1])
+    recorder.bind(y, Alias(recorder.read(y), parent, lambda whole: take(whole, places)))
 
 
 def _zeros(like: Value) -> Tensor:

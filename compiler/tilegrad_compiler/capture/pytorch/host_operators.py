@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tilegrad_compiler.capture.active import around_host_calls
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.types import from_numpy, to_numpy
 from tilegrad_compiler.core.dtypes import FLOATS, NDArray
@@ -40,6 +41,7 @@ def call_pytorch(
     name: str, function: Flat, inputs: Sequence[Value], types: Sequence[Value]
 ) -> list[Value]:
     """Its gradient runs `function` again, with the same draws, under PyTorch's autograd."""
+    function = partial(_within, around_host_calls.get(), function)
 
     @holding_ctrl_c()
     def run(*arrays: NDArray) -> list[NDArray]:
@@ -59,6 +61,11 @@ def call_pytorch(
         return list(map(dict(zip(floats, found, strict=True)).get, range(len(inputs))))
 
     return list(call_host(HostFunction(name, run, [*types, _MEMO], backward), *inputs))[:-1]
+
+
+def _within(context: Callable[[], Any], function: Flat, *tensors: Tensor) -> Sequence[Tensor]:
+    with context():
+        return function(*tensors)
 
 
 def checksum(x: Tensor) -> int:

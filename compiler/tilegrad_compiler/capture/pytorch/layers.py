@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch.quantizers import is_unsized, sizing_observers
 
 if TYPE_CHECKING:
     from inspect import BoundArguments
@@ -67,22 +68,19 @@ def traceable_layers() -> Iterator[None]:
         for kind, forward in swaps:
             stack.enter_context(patch.object(kind, "forward", partialmethod(forward, kind.forward)))
         stack.enter_context(patch(private.CAUSAL_MASK_DETECTOR, _is_causal))
-        stack.callback(
-            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
-        )
-        torch.backends.mha.set_fastpath_enabled(False)
         yield
 
 
 def initialize_lazy_layers(model: nn.Module, call: BoundArguments) -> None:
     """Gives them their shapes by a dry run in eval mode, which leaves no other trace."""
     is_lazy = nn.parameter.is_lazy
-    if not any(map(is_lazy, (*model.parameters(), *model.buffers()))):
+    members = (*model.parameters(), *model.buffers())
+    if not (any(map(is_lazy, members)) or any(map(is_unsized, model.modules()))):
         return
     modes = {module: module.training for module in model.modules()}
-    buffers = {name: x.clone() for name, x in model.named_buffers() if not is_lazy(x)}
+    buffers = {name: x.clone() for name, x in model.named_buffers() if not is_lazy(x) and x.numel()}
     args, kwargs = copy.deepcopy((call.args, call.kwargs))
-    with torch.no_grad():
+    with torch.no_grad(), sizing_observers(model):
         try:
             model.eval()(*args, **kwargs)
         finally:

@@ -18,9 +18,10 @@ from tilegrad_compiler.capture.pytorch.decompositions import (
     functional_form,
 )
 from tilegrad_compiler.capture.pytorch.host_operators import call_pytorch, runs_on_host
+from tilegrad_compiler.capture.pytorch.layouts import fake_results, laid_out_like
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.capture.pytorch.types import numpy_type, to_numpy
-from tilegrad_compiler.capture.pytorch.views import view_of
+from tilegrad_compiler.capture.pytorch.views import bits_of, view_of
 from tilegrad_compiler.capture.trees import flatten, unflatten
 from tilegrad_compiler.core.dtypes import FLOATS
 from tilegrad_compiler.core.values import Value, constant, op, zeros_like
@@ -62,7 +63,7 @@ class LoweringMode(private.TorchDispatchMode):
     ) -> Any:
         recorder, kwargs = self.recorder, kwargs or {}
         if recorder.is_paused or func.namespace == "profiler":
-            return func(*args, **kwargs)
+            return fake_results(func, args, kwargs)
         if func.overloadpacket in _METADATA:
             return func(*recorder.faked(args), **kwargs)
         with private.without_function_modes(), recorder.watcher.running(False):
@@ -77,6 +78,8 @@ class LoweringMode(private.TorchDispatchMode):
                 return recorder.expect(args[0], True, *args[1:])
             if func is aten._linalg_check_errors.default:  # our solvers check for themselves
                 return None
+            if func is aten._efficientzerotensor.default:  # a tangent that fake tensors mistake
+                func = aten.zeros.default
             return self._lower(func, args, kwargs)
 
     def _literal(self, tensor: Tensor) -> Tensor:
@@ -84,13 +87,18 @@ class LoweringMode(private.TorchDispatchMode):
             return tensor
         numpy_type(tensor.dtype)
         with private.without_dispatch_modes():
+            is_borrowed = not tensor.untyped_storage().resizable()
             data = (array := to_numpy(tensor)).copy()
-        self.recorder.numpy_copies.append((array, data))
-        return self.recorder.stand_in(op.Identity(constant(data)))
+        fake = self.recorder.stand_in(op.Identity(constant(data)))
+        if is_borrowed:
+            with self.recorder.paused():
+                self.recorder.bind(laid_out := laid_out_like(tensor), self.recorder.alias_of(fake))
+            self.recorder.share(fake := laid_out, array)
+        return fake
 
     def _lower(self, func: private.OpOverload, args: Sequence[Any], kwargs: Keywords) -> Any:
         label, written = func.name(), private.written_arguments(func)
-        call = Call(label, args, kwargs, partial(func, *args, **kwargs))
+        call = Call(label, args, kwargs, partial(fake_results, func, args, kwargs))
         function = function_for(*private.names_of(func))
         if func.is_view or torch.Tag.inplace_view in func.tags:
             if private.is_composite(func):  # inside a decomposition, where autograd is not
@@ -100,6 +108,9 @@ class LoweringMode(private.TorchDispatchMode):
         if written and not (function and function.writes):
             call.targets = [kwargs[name] for name in written if name in kwargs] or args[:1]
             call.kwargs = {key: value for key, value in kwargs.items() if key not in written}
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        if is_random and (drawn := self.recorder.chance.drawn(func, args, kwargs)):
+            return self._deliver(call, [drawn])
         if label in USER_DEFINED:
             self.recorder.watcher.add_root(USER_DEFINED[label], label)
             with self.recorder.watcher.running(True):
@@ -187,6 +198,9 @@ class LoweringMode(private.TorchDispatchMode):
 
     def _view(self, func: private.OpOverload, function: Function | None, call: Call) -> Any:
         parent = self.recorder.alias_of(call.args[0])
+        if func is aten.view.dtype:
+            self.recorder.bind(bits := call.fake(), bits_of(parent, self.recorder.type_of(bits)))
+            return bits
         try:
             rest, keywords = self._converted(call.args[1:]), self._keywords(call.kwargs)
             view = view_of(self.recorder, func, function, call.args[0], rest, keywords)
@@ -207,6 +221,7 @@ class LoweringMode(private.TorchDispatchMode):
             self.recorder.bind(target, Alias(self._own("out=", value, target)))
         else:
             alias.write(op.Identity(value), with_gradient=torch.is_grad_enabled())
+            self.recorder.follow_arrays(alias.root)
 
     def _own(self, label: str, value: Value, fake: Tensor) -> Value:
         """A value that no other tensor holds, so that a hook on it sees its uses alone."""

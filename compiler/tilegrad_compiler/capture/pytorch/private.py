@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from operator import attrgetter
 from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.utils.checkpoint
 from torch._decomp import decomposition_table
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantize
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode"]
 
 without_function_modes = torch._C.DisableTorchFunction
+with_function_modes = torch._C._EnableTorchFunction
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 without_dispatch_modes = _disable_current_modes
 no_torch_function = torch._C._disabled_torch_function_impl
 cross_entropy_loss = torch._C._nn.cross_entropy_loss
@@ -28,6 +34,22 @@ sample_dirichlet = torch._sample_dirichlet
 DirichletSample = torch.distributions.dirichlet._Dirichlet
 grouped_mm = torch._grouped_mm
 pad = torch._C._nn.pad
+layer_norm_backward = decomposition_table[torch.ops.aten.native_layer_norm_backward.default]
+batch_norm_backward = decomposition_table[torch.ops.aten.native_batch_norm_backward.default]
+optimizing_scripts = torch.jit._fuser.optimized_execution
+native_attention = torch._native_multi_head_attention
+native_encoder_layer = torch._transformer_encoder_layer_fwd
+is_left_aligned = torch._nested_tensor_from_mask_left_aligned
+quantize_learnably = torch._fake_quantize_learnable_per_tensor_affine
+quantize_channels_learnably = torch._fake_quantize_learnable_per_channel_affine
+LearnableFakeQuantize, GRID_OF_RANGE = _LearnableFakeQuantize, "_calculate_qparams"
+CHECKPOINT_HOOK = torch.utils.checkpoint, "_checkpoint_hook"
+CHECKPOINT_HOOKS = getattr(*CHECKPOINT_HOOK), torch.utils.checkpoint._recomputation_hook
+without_dead_wrappers = torch._functorch.utils.unwrap_dead_wrappers
+saving_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+"""The innermost `saved_tensors_hooks`, or None."""
+has_fast_path = partial(getattr, torch.backends.mha, "_is_fastpath_enabled")
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 in_function_transform = torch._C._are_functorch_transforms_active
 bump_versions = torch._C._increment_version
 version_of = attrgetter("_version")
@@ -80,8 +102,54 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
+def outside_transforms() -> AbstractContextManager[Any]:
+    return temporarily_clear_interpreter_stack() if in_function_transform() else nullcontext()
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry the tangents of `forward_ad`."""
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+@contextmanager
+def without_saving_hooks() -> Iterator[None]:
+    removed = []
+    while hooks := saving_hooks():
+        removed.append(hooks)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(removed):
+            torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def function_of_graph(name: str, graph: Any) -> Any:
+    """Asking for its state has it fold its constants, which no mode should see."""
+    function: Any = torch._C._create_function_from_graph(name, graph)
+    with without_function_modes(), without_dispatch_modes(), suppress(RuntimeError):
+        function.get_debug_state()
+    return function
+
+
+def attributes_used_by(graph: Any, owner: Any) -> Iterator[tuple[Any, str]]:
+    """The compiled modules from `owner` down, each with the names that a graph may use there."""
+    nodes = (*graph.findAllNodes("prim::GetAttr"), *graph.findAllNodes("prim::SetAttr"))
+    names = {node.s("name") for node in nodes}
+    for module in torch._C._jit_debug_module_iterators(owner)["modules"]:  # type: ignore[attr-defined]
+        for name in filter(module.hasattr, names):
+            if not isinstance(module.getattr(name), (torch.ScriptObject, torch._C.ScriptModule)):
+                yield module, name
+
+
 def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
+
+
+def node_of(tensor: torch.Tensor) -> Any:
+    """PyTorch will not say for a view from under `no_grad` whose base has changed since."""
+    with suppress(RuntimeError):
+        return tensor.grad_fn
 
 
 def node_number(node: Any) -> int:
@@ -117,7 +185,7 @@ def wrapping_functions(wrapper: Callable[..., Any]) -> Iterator[None]:
     """Sends every `autograd.Function` through `wrapper(cls, apply, *args)`.
 
     Patching the base class also catches a method that was bound earlier, as in `f = Fn.apply`.
-    Since PyTorch 2.14 `Function` itself has the C method, and such a call cannot be caught.
+    Since PyTorch 2.14 `Function` itself has the C method, and such a call goes past.
     """
     native = vars(torch._C._FunctionBase)["apply"]
 
@@ -128,6 +196,10 @@ def wrapping_functions(wrapper: Callable[..., Any]) -> Iterator[None]:
     owner = torch.autograd.Function if has_native else torch.autograd.function._SingleLevelFunction
     with patch.object(owner, "apply", classmethod(apply)):
         yield
+
+
+def function_of(context: Any) -> Any:
+    return context._forward_cls
 
 
 def without_fake_tensor_log() -> Any:

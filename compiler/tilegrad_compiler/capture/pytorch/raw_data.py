@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tilegrad_compiler.capture.aliases import Alias
@@ -39,6 +40,16 @@ def set_data(recorder: StandIns, x: Tensor, new: Tensor) -> None:
     _note(recorder, lambda saved: saved is x)
 
 
+def view_unsafely(recorder: StandIns, x: Tensor, size: Sequence[int]) -> Tensor:
+    view: Tensor = torch.ops.aten._unsafe_view(x, size)
+    _share(recorder, view, get_data(recorder, x).view(size))
+    return view
+
+
+def _share(recorder: StandIns, piece: Tensor, data: Tensor) -> None:
+    recorder.bind(piece, Alias(recorder.read(piece), recorder.alias_of(data), detached=True))
+
+
 def split_unsafely(name: str, recorder: StandIns, /, *args: Any, **kwargs: Any) -> Any:
     """The pieces share the tensor's elements, but not its later gradient path.
 
@@ -49,7 +60,7 @@ def split_unsafely(name: str, recorder: StandIns, /, *args: Any, **kwargs: Any) 
     dim = rest[1] if len(rest) > 1 else kwargs.get("dim", 0)
     views = get_data(recorder, x).split([piece.size(dim) for piece in pieces], dim)
     for piece, view in zip(pieces, views, strict=True):
-        recorder.bind(piece, Alias(recorder.read(piece), recorder.alias_of(view), detached=True))
+        _share(recorder, piece, view)
     return pieces
 
 

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
-from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch import checkpoints, fast_path, private, quantizers, unseen
 from tilegrad_compiler.capture.pytorch.calls import CallMode
 from tilegrad_compiler.capture.pytorch.custom_gradients import CustomFunctions, refuse_unrecorded
 from tilegrad_compiler.capture.pytorch.layers import traceable_layers
 from tilegrad_compiler.capture.pytorch.lowering import LoweringMode
+from tilegrad_compiler.capture.pytorch.patches import patched
 from tilegrad_compiler.capture.pytorch.raw_data import refuse_changes_to_saved
+from tilegrad_compiler.capture.pytorch.saved_tensors import checking_saving_hooks
+from tilegrad_compiler.capture.pytorch.scripts import running_scripts
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
-from tilegrad_compiler.capture.pytorch.unseen import replacing_unseen_calls
 from tilegrad_compiler.core.values import Value
+
+_PATCHES = [*unseen.PATCHES, *checkpoints.PATCHES, *fast_path.PATCHES, *quantizers.PATCHES]
 
 
 class TorchRecorder(StandIns):
@@ -38,19 +41,32 @@ class TorchRecorder(StandIns):
             stack.enter_context(private.without_fake_tensor_log())
             stack.enter_context(self.lowering)
             stack.enter_context(self.calls)
-            stack.enter_context(private.wrapping_functions(self.functions.apply))
-            stack.enter_context(replacing_unseen_calls(self))
+            stack.enter_context(self.functions.intercepting())
+            stack.enter_context(patched(self, _PATCHES))
+            stack.enter_context(checking_saving_hooks(self))
+            stack.enter_context(running_scripts(self))
+            stack.enter_context(self.chance.following())
             yield
-        if any(now.tobytes() != first.tobytes() for now, first in self.numpy_copies):
-            warnings.warn(
-                "forward writes to a numpy array that shares its memory with a tensor, and the "
-                "traced tensor does not change with it. Convert after the last write, or copy.",
-                stacklevel=2,
-            )
+
+    def gradients(
+        self,
+        seeds: Sequence[tuple[Value, Value]],
+        wrt: Sequence[Value],
+        differentiable: bool = False,
+    ) -> dict[Value, Value]:
+        if self.gradient_fault:
+            raise self.gradient_fault
+        outer, self.run_in_this_pass = self.run_in_this_pass, set()
+        try:
+            return super().gradients(seeds, wrt, differentiable)
+        finally:
+            self.run_in_this_pass = outer
 
     def check_gradient_paths(self, root: Value) -> None:
         known = self._aliases.values()
         with self.paused():
+            for shared in self.shared_arrays:
+                self.follow_arrays(shared)
             refuse_unrecorded((fake for fake, _ in known), self.functions.contexts)
             if self.data_uses:
                 nodes = [fake.grad_fn for fake, alias in known if alias.value is root]

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 
 from tilegrad_compiler.capture.aliases import Alias
 from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch.chance import Chance
+from tilegrad_compiler.capture.pytorch.shared_arrays import SharedArray
 from tilegrad_compiler.capture.pytorch.types import TORCH_TYPES, from_numpy, numpy_type
 from tilegrad_compiler.capture.recorder import Recorder
 from tilegrad_compiler.core.dtypes import NDArray
@@ -41,10 +45,13 @@ class StandIns(Recorder):
         """The context of the custom backward that is being recorded, and its outputs."""
         self.suspended_paths: dict[Alias, Value] = {}
         """Where a leaf's gradient went before `requires_grad` was turned off."""
-        self.draws_before: dict[str, int] = {}
-        """How many came before the first seeding, and the first rewinding, of the generator."""
-        self.numpy_copies: list[tuple[NDArray, NDArray]] = []
-        """Arrays that in PyTorch share a tensor's memory, each with its first elements."""
+        self.chance = Chance(self)
+        self.shared_arrays: dict[Alias, list[SharedArray]] = {}
+        """By the root of the tensor."""
+        self.gradient_fault: Error | None = None
+        """What is to be raised if a gradient is asked for."""
+        self.run_in_this_pass: set[object] = set()
+        """The checkpointed functions that the present backward pass has reached."""
         self._aliases: dict[int, tuple[torch.Tensor, Alias]] = {}
         self._hosts: dict[int, torch.Tensor] = {}
 
@@ -70,7 +77,7 @@ class StandIns(Recorder):
             return Value(tensor.shape, numpy_type(tensor.dtype))
 
     def stand_in(self, value: Value, like: torch.Tensor | None = None) -> torch.Tensor:
-        with self.paused():
+        with self.paused(), private.outside_transforms():
             shape, dtype = fixed_shape(value.shape), TORCH_TYPES[value.dtype]
             if like is None:
                 fake = torch.empty(shape, dtype=dtype, device="cpu")
@@ -118,6 +125,23 @@ class StandIns(Recorder):
     def aliases(self) -> list[Alias]:
         return [alias for _, alias in self._aliases.values()]
 
+    @property
+    def tensor_count(self) -> int:
+        return len(self._aliases)
+
+    def tensors_since(self, count: int) -> list[torch.Tensor]:
+        return [x for x, _ in islice(reversed(self._aliases.values()), self.tensor_count - count)]
+
+    def share(self, tensor: torch.Tensor, array: NDArray) -> None:
+        shared = SharedArray(tensor, self.alias_of(tensor), array, str(self.here()))
+        self.shared_arrays.setdefault(shared.alias.root, []).append(shared)
+
+    def follow_arrays(self, root: Alias) -> None:
+        for shared in self.shared_arrays.get(root, ()):
+            if (next_node := shared.follow()) is not None:
+                changes = partial(private.share_storage, shared.tensor)
+                self.data_uses.append(DataUse(next_node, changes, shared.location))
+
     def alias_of(self, tensor: torch.Tensor) -> Alias:
         if self.running_backward:  # second derivatives pass through a saved output's detached copy
             context, outputs = self.running_backward
@@ -127,6 +151,7 @@ class StandIns(Recorder):
         entry = self._aliases.get(id(self.faked(tensor)))
         if entry is None:
             raise Error("A tensor from an earlier trace was used. Don't keep tensors of `forward`.")
+        self.follow_arrays(entry[1].root)
         return entry[1]
 
     def faked(self, node: Any) -> Any:
@@ -147,7 +172,7 @@ class StandIns(Recorder):
             return super().hooks_of(host)
 
     def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, private.FakeTensor):
+        if isinstance(tensor, private.FakeTensor) or private.is_transformed(tensor):
             return tensor
         stand_in: torch.Tensor = self.state_of(tensor).stand_in
         self._hosts[id(stand_in)] = tensor

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch.patches import Patch
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.errors import Error
 
@@ -37,14 +35,14 @@ def _convert(
     return module
 
 
-def _seed(recorder: StandIns, original: Any, seed: int) -> Any:
-    recorder.draws_before.setdefault("seeding", recorder.builder.streams)
-    return original(seed)
-
-
-def _rewind(recorder: StandIns, original: Any, new_state: Tensor) -> None:
-    if recorder.builder.streams:  # otherwise there is no draw to repeat
-        recorder.draws_before.setdefault("rewinding", recorder.builder.streams)
+def _from_array(recorder: StandIns, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only the array itself can tell whether the user still holds it."""
+    tensor = original(*args, **kwargs)
+    if args and isinstance(args[0], np.ndarray) and isinstance(tensor, private.FakeTensor):
+        for shared in recorder.shared_arrays.get(recorder.alias_of(tensor), ()):
+            if np.may_share_memory(shared.array, args[0]):
+                shared.array = args[0]
+    return tensor
 
 
 def _materialize(recorder: StandIns, original: Any, context: Any, value: bool) -> None:
@@ -52,42 +50,9 @@ def _materialize(recorder: StandIns, original: Any, context: Any, value: bool) -
     original(context, value)
 
 
-_REPLACED: list[tuple[Any, str, Callable[..., Any]]] = [
+PATCHES: list[Patch] = [
     (*private.SWAP, _swap),
     (*private.CONVERT, _convert),
-    (torch, "manual_seed", _seed),
-    (torch.random, "manual_seed", _seed),
-    (torch, "set_rng_state", _rewind),
-    (torch.random, "set_rng_state", _rewind),
+    *((torch, name, _from_array) for name in ("from_numpy", "as_tensor")),
     (torch.autograd.function.FunctionCtx, "set_materialize_grads", _materialize),
 ]
-
-
-@contextmanager
-def replacing_unseen_calls(recorder: StandIns) -> Iterator[None]:
-    def in_this_thread(original: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if active_recorder.get() is recorder:
-                return ours(recorder, original, *args, **kwargs)
-            return original(*args, **kwargs)
-
-        return call
-
-    with ExitStack() as stack:
-        for owner, name, ours in _REPLACED:
-            stack.enter_context(
-                patch.object(owner, name, in_this_thread(getattr(owner, name), ours))
-            )
-        yield
-    draws = recorder.builder.streams
-    if draws > recorder.draws_before.get("rewinding", draws):
-        raise Error(
-            "`forward` rewinds PyTorch's generator to draw the same numbers again, but a compiled "
-            "step has a generator of its own. Draw once and keep the tensor."
-        )
-    if draws > recorder.draws_before.get("seeding", draws):
-        warnings.warn(
-            "torch.manual_seed in `forward` has no effect on a compiled step, which draws new "
-            "numbers each time. Options.randomSeed seeds those.",
-            stacklevel=2,
-        )

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from tilegrad_compiler.capture.aliases import Alias
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.core.dtypes import NDArray
-from tilegrad_compiler.core.values import Value, constant, op
+from tilegrad_compiler.core.shapes import fixed_shape
+from tilegrad_compiler.core.values import Value, constant, current_interpreter, op
 from tilegrad_compiler.errors import UnsupportedError
 from tilegrad_compiler.functions.registry import Function
 from tilegrad_compiler.functions.scattering import take
 from tilegrad_compiler.functions.windows import strided_places
+from tilegrad_compiler.operators.host import HostFunction, call_host
 
 
 def view_of(
@@ -30,7 +34,7 @@ def view_of(
     if name == "detach":
         return op.Identity
     if name == "as_strided":
-        places = _places_in(x, *args, **kwargs)
+        places = places_in(x, *args, **kwargs)
         if np.array_equal(places.ravel(), np.arange(x.numel())) and places.shape == x.shape:
             return op.Identity  # new strides for sizes of 1, as PyTorch's own operators ask
         recorder.reads_offsets |= len(args) > 2 and args[2] is not None
@@ -42,7 +46,27 @@ def view_of(
     return lambda whole: function.body(whole, *args, **kwargs)
 
 
-def _places_in(
+def bits_of(parent: Alias, like: Value) -> Alias:
+    """`view(dtype)`, which has no gradient."""
+    view, old = partial(_bit_cast, like), parent.read()
+    return Alias(view(old), parent, view, detached=True, inverse=partial(_bit_cast, old))
+
+
+def _bit_cast(like: Value, x: Value) -> Value:
+    """ONNX cannot say this, and arithmetic would lose the bits of a NaN. So the host does it."""
+
+    def cast(array: NDArray) -> list[NDArray]:
+        return [array.ravel().view(like.dtype).reshape(fixed_shape(like.shape))]
+
+    if x.dtype == like.dtype:
+        return op.StopGradient(x)
+    if (known := current_interpreter().known(x)) is not None:
+        return op.Identity(constant(cast(known)[0]))
+    function = HostFunction(f"view({like.dtype.name})", cast, [Value(like.shape, like.dtype)])
+    return op.StopGradient(call_host(function, op.StopGradient(x))[0])
+
+
+def places_in(
     x: torch.Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
 ) -> NDArray:
     """Turns positions in the storage into positions among the elements of `x`."""

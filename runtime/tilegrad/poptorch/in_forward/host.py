@@ -11,6 +11,7 @@ import numpy as np
 
 from tilegrad.custom_operators import custom_operator
 from tilegrad.poptorch.in_forward.context import current_trace
+from tilegrad_compiler.capture.active import around_host_calls
 from tilegrad_compiler.core.dtypes import FLOATS, NDArray
 from tilegrad_compiler.core.values import Value, op
 from tilegrad_compiler.errors import Error, InvalidValueError
@@ -67,7 +68,7 @@ class CPU:
     """A PyTorch module or function that the host runs eagerly, in the middle of each step.
 
     While tracing, it is called once on zeros, for the shapes of its results and to see which
-    arguments it writes to. A write to any other fails the step. Its results are copies.
+    arguments it writes to or gives views of. A write to any other fails the step.
     """
 
     def __init__(self, layer_to_call: Callable[..., Any], ID: str) -> None:
@@ -75,7 +76,8 @@ class CPU:
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
         if not (trace := current_trace.get()):
-            return self.layer(*inputs, **keywords)
+            with around_host_calls.get()():
+                return self.layer(*inputs, **keywords)
         return trace.frontend.call_on_host(trace.recorder, self.ID, self.layer, inputs, keywords)
 
 
