@@ -12,7 +12,7 @@ from tilegrad_compiler.capture.python.reach import cached_by
 from tilegrad_compiler.capture.python.reads import Comparison, Difference, Reads
 from tilegrad_compiler.capture.python.writes import Change, Stored, Write
 from tilegrad_compiler.capture.recorder import Probe, Recorder, Source, Tensor
-from tilegrad_compiler.capture.trees import Branch, Constant, Tree, flatten
+from tilegrad_compiler.capture.trees import Branch, Constant, Tree, constants_in, flatten
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.values import Value
 from tilegrad_compiler.errors import Error
@@ -169,7 +169,7 @@ class Outside:
 
         tree = flatten(change.contents, self._recorder.tensor_type, tensors, is_leaf=is_kept)
         contents, what = self._without_copies(tree), f"A closure, a set or a key in {holder.path}"
-        self._make_real(_constants(contents), what, change.location)
+        self._make_real(constants_in(contents), what, change.location)
         stored = [self._stored(x, change.manner == "append", taken.get(id(x), "")) for x in tensors]
         owner = self._copies.get(id(holder.owner), holder.owner)
         return Write(owner, holder.kind, change.manner, contents, stored, owner is not holder.owner)
@@ -208,10 +208,3 @@ class Outside:
             )
             return tree._replace(items=items, attributes=attributes)
         return tree
-
-
-def _constants(tree: Tree) -> list[Any]:
-    if isinstance(tree, Branch):
-        children = (*tree.items, *tree.attributes)
-        return [x for key, child in children for x in (key, *_constants(child))]
-    return [tree.value] if isinstance(tree, Constant) else []

@@ -91,7 +91,7 @@ class Parsed:
         return isinstance(other, Parsed) and self._identity == other._identity
 
 
-_SCALARS = frozenset({bool, int, float, str, type(None)})
+_SCALARS = frozenset({bool, int, float, np.float64, str, type(None)})
 PARSERS: dict[type, Any] = {}
 
 Tree = Branch | Constant | Parsed | None
@@ -116,7 +116,7 @@ class _Flattening(NamedTuple):
     is_leaf: Callable[[Any], bool] | None
 
     def __call__(self, node: Any, above: tuple[int, ...]) -> Tree:
-        if type(node) in _SCALARS or (self.is_leaf and self.is_leaf(node)):
+        if node.__class__ in _SCALARS or (self.is_leaf and self.is_leaf(node)):
             return Constant(node)
         if isinstance(node, self.tensor_type):
             self.found.append(node)
@@ -199,6 +199,13 @@ def tensor_names(tree: Tree, prefix: str) -> Iterator[str]:
     elif isinstance(tree, Branch):
         for key, child in (*tree.items, *tree.attributes):
             yield from tensor_names(child, f"{prefix}.{key}")
+
+
+def constants_in(tree: Tree) -> list[Any]:
+    if isinstance(tree, Branch):
+        children = (*tree.items, *tree.attributes)
+        return [x for key, child in children for x in (key, *constants_in(child))]
+    return [tree.value] if isinstance(tree, Constant) else []
 
 
 def with_tensors(

@@ -53,7 +53,7 @@ def require_repeatable(
     finally:
         for write, contents in zip(writes, earlier, strict=True):
             write.kind.write(write.owner, contents)
-    if second.effects.unsettled or _meaning(step, {}) != _meaning(second, constants):
+    if second.effects.unsettled or meaning(step, {}, {}) != meaning(second, constants, {}):
         name, location, *_ = (second.effects.unsettled or effects.unsettled)[0]
         raise Error(
             f"`forward` reads and then changes {name}, {_WHY} Keep it in a buffer that has its "
@@ -81,19 +81,19 @@ def _folded(
     return left, known
 
 
-def _meaning(step: TracedStep, constants: Mapping[int, Array]) -> object:
+def meaning(step: TracedStep, constants: Mapping[int, Array], more: Mapping[str, Value]) -> object:
+    """Equal for traces that compute the same, in `more` too."""
     steps, known = _folded(step, constants)
     read = {x for s in steps for x in s.inputs}
     overwritten = {name for name in step.carried if step.state[name].value not in read}
     changed = {name: y for name, y in step.changed.items() if name not in overwritten}
-    tables = step.outputs, changed, step.gradients, step.conditions
+    tables = step.outputs, changed, step.gradients, step.conditions, more
     outputs = [known.get(y, y) for table in tables for y in table.values()]
     steps = [  # each trace has host functions of its own
         s._replace(attributes={}) if calls_host(s) else s for s in live_steps(steps, outputs)
     ]
-    names = {x: name for name, x in step.arguments.items()} | {
-        x.value: k for k, x in step.state.items()
-    }
+    names: dict[Value, object] = {x: name for name, x in step.arguments.items()}
+    names |= {x.value: id(x.host) for x in step.state.values()}
     made = {y for s in steps for y in s.outputs}
     used = (*(x for s in steps for x in s.inputs), *outputs)
     inputs = [x for x in dict.fromkeys(used) if x and x not in made and not isinstance(x, Array)]

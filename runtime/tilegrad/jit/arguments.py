@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from tilegrad.frontends.interface import Tensor
@@ -82,14 +83,16 @@ class Arguments:
     def bound(self) -> inspect.BoundArguments:
         return bind_call(self._signature, self._args, self._kwargs)
 
-    def guard(self) -> Guard:
+    def guard(self, free: Sequence[str]) -> Guard:
+        """The arguments that are `free` may have any value."""
+
         def watched() -> Test:
             first = self._key
             return lambda: self._key == first
 
-        return Guard(self._facts, watched)
+        return Guard(partial(self._facts, free), watched)
 
-    def _facts(self) -> Facts:
+    def _facts(self, free: Sequence[str]) -> Facts:
         call, found = self.bound(), dict[tuple[str, str], Any]()
         for name, parameter in self._signature.parameters.items():
             if parameter.kind is parameter.VAR_POSITIONAL:
@@ -100,6 +103,8 @@ class Arguments:
             tensors: list[Tensor] = []
             tree = flatten(argument, self._tensor_type if name in given else _NoTensor, tensors)
             found.update(self._described(name, tree, iter(traits(tensors))))
+        for name in free:
+            found.pop(("Value", name), None)
         flatten((self._args, self._kwargs), self._tensor_type, tensors := [])
         found["Identity", "the tensors that are given twice"] = _repeats(tensors)
         return {Fact(*key, is_of_argument=True): value for key, value in found.items()}

@@ -11,6 +11,7 @@ from typing import Any
 from tilegrad.frontends.interface import Tensor
 from tilegrad.jit.arguments import TRAITS, Arguments, traits
 from tilegrad.jit.guards import Change, Fact, Facts, Guard, Test
+from tilegrad.jit.schedules import Scheduled
 from tilegrad.native import _native
 from tilegrad.training.optimizers import OptimizerLink
 from tilegrad.training.state import State
@@ -19,14 +20,15 @@ from tilegrad_compiler.capture.python import chance
 from tilegrad_compiler.capture.python.holders import Holder
 from tilegrad_compiler.capture.python.reads import Comparison
 from tilegrad_compiler.capture.recorder import Probe
-from tilegrad_compiler.capture.tracing import Traced
 
 
-def guards_of(traced: Traced, state: State, arguments: Arguments) -> Iterator[Guard]:
-    yield arguments.guard()
+def guards_of(scheduled: Scheduled, state: State, arguments: Arguments) -> Iterator[Guard]:
+    traced = scheduled.step
+    yield arguments.guard(scheduled.arguments)
     if traced.effects.cause:
         yield _on_chance(traced.effects, *traced.effects.cause)
     yield _OnPython(traced.effects, arguments, {id(x.host) for x in traced.state.values()})
+    yield from scheduled.guards
     yield _on_tensors({name: x.host for name, x in traced.state.items()})
     yield _on_modes(state)
     if traced.effects.probes:

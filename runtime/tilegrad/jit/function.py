@@ -19,6 +19,7 @@ from tilegrad.jit.assumptions import guards_of
 from tilegrad.jit.disk_cache import DiskCache, key_of
 from tilegrad.jit.garbage import collecting_at_the_end
 from tilegrad.jit.guards import Change, Guards
+from tilegrad.jit.schedules import Schedules
 from tilegrad.jit.variant import Loaded, Variant
 from tilegrad.logs import logger
 from tilegrad.training.state import State
@@ -84,6 +85,7 @@ class Jitted:
         self.traces: list[Trace] = []
         """The one used last comes first."""
         self.compilation_seconds = 0.0
+        self._schedules = Schedules(self.arguments, self._frontend)
         self._compilations = self._retraces = 0
         self._history: deque[str] = deque(maxlen=_MOST_EXPLAINED)
         self._latest_retrace = ""
@@ -128,7 +130,9 @@ class Jitted:
         with self.observing() as observe:
             with tracing_lock:
                 step = self._trace(self.arguments.bound(), observe, is_whole, not is_whole)
-                guards = Guards(guards_of(step, state, self.arguments))
+                again = partial(self._trace, observe=interface.unobserved, is_whole=is_whole)
+                scheduled = self._schedules.for_any_value(step, causes, again)
+                step, guards = scheduled.step, Guards(guards_of(scheduled, state, self.arguments))
                 step.effects.take(self.arguments.parts)
             outline, varying = outline_of(step), set[Place]()
             why = "".join(f"\n  {cause}" for cause in causes[:_MOST_CAUSES])
@@ -168,7 +172,7 @@ class Jitted:
         return "\n".join(lines) + self._latest_retrace
 
     def _trace(
-        self, call: inspect.BoundArguments, observe: Observer, is_whole: bool, repeats: bool
+        self, call: inspect.BoundArguments, observe: Observer, is_whole: bool, repeats: bool = False
     ) -> TracedStep:
         library, pieces = self._frontend.library, self.batching.call_pieces
         types = {

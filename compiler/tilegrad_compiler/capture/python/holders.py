@@ -213,6 +213,8 @@ class Holder:
     """Attributes count also while they are absent."""
     assigned: set[Any] = field(default_factory=set)
     """Except those that the call changes without reading them."""
+    free: set[Any] = field(default_factory=set)
+    """Those whose values another guard looks after."""
 
     def matters(self) -> bool:
         return bool(self.is_whole or self.loaded or self.stored or self.names)

@@ -86,7 +86,7 @@ class Comparison:
             was, now = old.get(key, ABSENT), new.get(key, ABSENT)
             if was is not now:
                 self.touched.add(holder)
-            if self._reads.now(was) is not now:
+            if self._reads.now(was) is not now and key not in holder.free:
                 self._match(was, now, holder.kind.label(holder.path, key), holder.line_of(key))
 
     def _match(self, old: Any, new: Any, name: str, location: str) -> None:

@@ -28,7 +28,7 @@ class Watcher:
         self.reach = Reach(tensor_type)
         self.cause: chance.Cause | None = None
         """The first thing that the call did which the next may do otherwise."""
-        self._is_watching = False
+        self.is_watching = False
         self._muted_by: FrameType | None = None
         self._outer: Any = None
 
@@ -44,14 +44,14 @@ class Watcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        self._outer, self._is_watching = sys.getprofile(), True
+        self._outer, self.is_watching = sys.getprofile(), True
         try:
             sys.setprofile(self)
             yield
             if sys.getprofile() is not self:
                 self.note_chance("a profiler is switched")
         finally:
-            self._is_watching = False
+            self.is_watching = False
             sys.setprofile(self._outer if callable(self._outer) else None)
             getattr(self._outer, "enable", bool)()  # cProfile's cannot be set from Python
         reach = self.reach
@@ -69,7 +69,7 @@ class Watcher:
         """The hook slows all Python, so it rests in the recorder's own long stretches."""
         before = sys.getprofile()
         if (
-            not self._is_watching
+            not self.is_watching
             or before is (self if is_on else None)
             or before not in (self, None)
         ):

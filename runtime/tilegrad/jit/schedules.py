@@ -1,0 +1,125 @@
+"""Lets one trace serve for any value of the Python numbers that the host keeps changing.
+
+`forward` is traced once more, with a `Number` in the place of each. That trace is used only if it
+computes just what the plain one does. Otherwise each new value costs a trace.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from inspect import BoundArguments
+from typing import Any, NamedTuple
+
+from tilegrad.frontends.interface import Frontend
+from tilegrad.jit.arguments import Arguments
+from tilegrad.jit.guards import Change, Fact, Guard
+from tilegrad.jit.tape import NUMBERS, Number, Tape
+from tilegrad_compiler.capture.python import writes
+from tilegrad_compiler.capture.python.holders import ITEMS, Kind
+from tilegrad_compiler.capture.trees import constants_in
+from tilegrad_compiler.core.routines import calls_host
+from tilegrad_compiler.core.values import Array
+from tilegrad_compiler.errors import Error
+from tilegrad_compiler.training.repeating import meaning
+from tilegrad_compiler.training.step import TracedStep
+
+
+class _Place(NamedTuple):
+    owner: Any
+    kind: Kind
+    key: Any
+
+    def read(self) -> Any:
+        return self.kind.read(self.owner).get(self.key)
+
+    def write(self, value: Any) -> None:
+        writes.apply(self.owner, self.kind, "some", {self.key: value})
+
+
+class Scheduled(NamedTuple):
+    step: TracedStep
+    arguments: Sequence[str] = ()
+    """Those that may have any value."""
+    guards: Sequence[Guard] = ()
+    """They also bring the program's inputs up to date."""
+
+
+class Schedules:
+    def __init__(self, arguments: Arguments, frontend: Frontend) -> None:
+        self._arguments, self._frontend = arguments, frontend
+        self._changing: set[str] = set()
+        self._in_vain: list[set[str]] = []
+
+    def for_any_value(
+        self,
+        plain: TracedStep,
+        causes: Sequence[Change],
+        trace: Callable[[BoundArguments], TracedStep],
+    ) -> Scheduled:
+        self._changing |= {cause.fact.name for cause in causes if cause.fact.what == "Value"}
+        if not self._changing or plain.effects.cause or any(map(calls_host, plain.steps)):
+            return Scheduled(plain)
+        call = self._arguments.bound()
+        given = [k for k, x in call.arguments.items() if k in self._changing and type(x) in NUMBERS]
+        held = dict(self._places_in(plain))
+        if not (names := {*given, *held}) or names in self._in_vain:
+            return Scheduled(plain)
+        places = [*(_Place(call.arguments, ITEMS, name) for name in given), *held.values()]
+        try:
+            with _standing_in(places, self._frontend) as tape:
+                step = trace(call)
+        except Error:  # such as a function in C that takes only real numbers
+            tape.is_whole = False
+        if not (tape.is_whole and _is_as_good(step, plain, tape)):
+            self._in_vain.append(names)
+            return Scheduled(plain)
+        return Scheduled(step, given, [self._guard(step, tape, given, held)])
+
+    def _places_in(self, step: TracedStep) -> Iterator[tuple[str, _Place]]:
+        for holder in step.effects.reads.holders:
+            for key, value in holder.contents.items():
+                name = holder.kind.label(holder.path, key) if type(value) in NUMBERS else ""
+                if name in self._changing:
+                    yield name, _Place(holder.owner, holder.kind, key)
+
+    def _guard(
+        self, step: TracedStep, tape: Tape, given: Sequence[str], held: dict[str, _Place]
+    ) -> Guard:
+        reads, arguments = step.effects.reads, self._arguments
+        for owner, kind, key in held.values():
+            for holder in (x for x in reads.by_owner[id(owner)] if x.kind is kind):
+                holder.free.add(key)
+
+        def holds() -> bool:
+            numbers = [kind.read(reads.now(x)).get(key) for x, kind, key in held.values()]
+            passed = arguments.bound().arguments if given else {}
+            return tape.replay([*map(passed.get, given), *numbers])
+
+        fact = Fact("Value", f"the comparisons of {', '.join([*given, *held])}")
+        return Guard(lambda: {fact: holds()}, lambda: holds)
+
+
+@contextmanager
+def _standing_in(places: Sequence[_Place], frontend: Frontend) -> Iterator[Tape]:
+    tape = Tape([place.read() for place in places], frontend)
+    try:
+        for i, place in enumerate(places):
+            place.write(Number(tape, i))
+        yield tape
+    finally:
+        tape.is_open = False
+        for place in places:
+            if type(number := place.read()) is Number:  # unless another thread has assigned it
+                place.write(tape.value(number))
+
+
+def _is_as_good(step: TracedStep, plain: TracedStep, tape: Tape) -> bool:
+    """A number that is returned or stored would keep its value."""
+    trees = step.result_tree, *(write.contents for write in step.effects.writes)
+    kept = [x for tree in trees for x in constants_in(tree)]
+    found = writes.hidden_in(kept, lambda x: id(x) in plain.effects.reads.references)
+    if any(type(x) is Number for x in found) or step.result_tree != plain.result_tree:
+        return False
+    constants = {id(host): Array(array) for _, host, array in tape.feeds}
+    return meaning(step, constants, step.stored) == meaning(plain, {}, plain.stored)
