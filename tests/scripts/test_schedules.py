@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch import nn
 
+import tilegrad
 from tests.scripts.both_ways import compare, net
 
-BETAS = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]
+BETAS = [0.1, 0.2, 0.3, 0.1, 0.5, 0.6]
 
 
 class Reversal(torch.autograd.Function):
@@ -46,6 +47,7 @@ NOT_FOLLOWED = {
     "text": lambda h, beta: h * float(f"{beta:.1f}"),
     "exact type": lambda h, beta: h * beta if type(beta) is float else h,
     "in place": in_place,
+    "on the host": lambda h, beta: tilegrad.CPU(torch.mul, "product")(h, beta),
     "half": lambda h, beta: (h.detach().round().half() * beta).float() + h,
 }
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from tilegrad_compiler.core.dtypes import NDArray
-from tilegrad_compiler.core.values import Inputs, Thunks, Value, apply
+from tilegrad_compiler.core.values import Inputs, Step, Thunks, Value, apply
 from tilegrad_compiler.errors import Error, UnsupportedError
 from tilegrad_compiler.operators.table import add_operator, gradient
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class HostFunction:
     name: str
     run: Callable[..., Sequence[NDArray]]
@@ -34,6 +34,10 @@ class HostFunction:
 
 def call_host(function: HostFunction, *inputs: Value) -> Sequence[Value]:
     return apply("HostCall", *inputs, function=function)
+
+
+def host_functions(steps: Sequence[Step]) -> list[HostFunction]:
+    return [step.attributes["function"] for step in steps if step.operator.name == "HostCall"]
 
 
 add_operator(

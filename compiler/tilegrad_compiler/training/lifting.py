@@ -11,6 +11,7 @@ from tilegrad_compiler.capture.tracing import State
 from tilegrad_compiler.core.dtypes import FLOATS, NDArray
 from tilegrad_compiler.core.routines import Tracer, describe
 from tilegrad_compiler.core.values import Array, Step, Value, in_full_precision, interpreting
+from tilegrad_compiler.operators.host import host_functions
 from tilegrad_compiler.training.step import TracedStep
 
 Place = tuple[int, int]
@@ -36,6 +37,8 @@ def outline_of(step: TracedStep) -> Outline:
         ]:
             numbers[i, _SETTINGS] = tuple(repr(s.attributes[key]) for key in floats)
             s = s._replace(attributes={**s.attributes, **dict.fromkeys(floats)})
+        for function in host_functions([s]):  # each trace puts its own in the program
+            s = s._replace(attributes={"function": (function.name, repr(function.types))})
         plain.append(s)
     outputs = _outputs(step)
     for i, operands in enumerate((*(s.inputs for s in step.steps), outputs)):

@@ -27,6 +27,7 @@ from tilegrad_compiler.capture.origins import current_origin
 from tilegrad_compiler.capture.tracing import tracing_lock
 from tilegrad_compiler.capture.trees import with_tensors
 from tilegrad_compiler.errors import Error
+from tilegrad_compiler.operators.host import host_functions
 from tilegrad_compiler.passes.pipeline import Observer
 from tilegrad_compiler.training.assembly import assemble
 from tilegrad_compiler.training.batching import Batching, first_piece
@@ -162,7 +163,8 @@ class Jitted:
         key = key_of(program.graph, backend.settings, program.iterations)
         image = self.cache.get(key) or self.cache.put(key, backend.lower(program, observe))
         slots = {name: slot for name, slot in program.state.items() if name in image.inputs}
-        loaded = Loaded(backend.open(image), slots, program.outputs, dict(backend.result_types))
+        types, functions = dict(backend.result_types), host_functions(step.steps)
+        loaded = Loaded(backend.open(image), slots, program.outputs, types, functions)
         return Compiled(loaded, outline, varying, fixed, key, report)
 
     def explain(self) -> str:

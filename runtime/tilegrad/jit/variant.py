@@ -22,6 +22,7 @@ from tilegrad_compiler.core.dtypes import DType, NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.interrupts import before_signals, holding_ctrl_c
+from tilegrad_compiler.operators.host import HostFunction, host_functions
 from tilegrad_compiler.training.batching import Batching
 from tilegrad_compiler.training.program import Output, RandomState, Slot
 from tilegrad_compiler.training.step import TracedStep
@@ -35,6 +36,7 @@ class Loaded:
     slots: dict[str, Slot]
     outputs: dict[str, Output]
     result_types: dict[DType, DType]
+    host_functions: list[HostFunction]
     binding: Binding | None = None
     """The one that it has now."""
     running_in: int = 0
@@ -55,6 +57,7 @@ class Variant:
         self.loaded, self._state, self._frontend = loaded, state, (frontend := state.frontend)
         self._batching, self.effects = batching, step.effects
         self._hosts = {name: x.host for name, x in step.state.items()}
+        self._on_host = [function.run for function in host_functions(step.steps)]
         self._changed, self._trained = step.changed.keys() - step.carried, set(step.gradients)
         self._carried, self._names = set(step.carried), list(step.arguments)
         self._written_arguments, self._anchors = step.written_arguments, step.anchors
@@ -104,6 +107,8 @@ class Variant:
         if loaded.binding is not binding:
             loaded.binding = None
             loaded.executable.bind(binding.arrays)
+            for function, run in zip(loaded.host_functions, self._on_host, strict=True):
+                function.run = run
             loaded.binding = binding
         if self._checks_arguments:
             self._check(tensors)
