@@ -81,7 +81,7 @@ def interrupted_at_each_place(action, functions=None):
     def interrupt(frame, event, _):
         if functions is None or frame.f_code.co_name in functions:
             place = event, frame.f_code, frame.f_lineno, frame.f_back.f_code, frame.f_back.f_lineno
-            if event != "c_call" and place not in tried:
+            if event != "c_call" and place not in tried and len(tried) == count:
                 tried.add(place)
                 sys.setprofile(None)
                 ctrl_c()

@@ -82,6 +82,7 @@ def test_a_failure_in_the_first_iteration_makes_no_optimizer_state(options):
 
 def test_a_step_cannot_call_its_own_executor(options):
     class Again(nn.Module):
+        @torch.enable_grad()
         def forward(self, x):
             return step(x).reshape(1) if x.item() > 1 else x
 

@@ -123,3 +123,10 @@ def test_clocks_and_entropy_are_read_in_each_call(read):
 def test_verify_gives_both_sides_the_same_draws():
     model = scaled(lambda m: np.random.rand() + random.random())
     assert tilegrad.verify(model, torch.ones(2, 4)).trained
+
+
+@as_eager(traces=1)
+def test_the_names_that_a_checkpoint_draws_are_no_chance(wrap, x):
+    checkpoint = torch.utils.checkpoint.checkpoint
+    step = wrap(net(lambda m, x: checkpoint(m.fc, x, use_reentrant=False).square().mean()))
+    return [step(x).item() for _ in range(3)]

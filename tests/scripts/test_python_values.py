@@ -270,3 +270,24 @@ def test_the_users_profiler_goes_on_after_a_trace():
         tilegrad.inferenceModel(nn.ReLU())(torch.ones(1))
         Config().get()
     assert "get" in {name for _, _, name in pstats.Stats(profile).stats}
+
+
+@as_eager()
+def test_an_attribute_of_a_tensor_argument(wrap, x):
+    step = wrap(net(lambda m, x: m.fc(x).square().mean() * getattr(x, "gain", 1)))
+    return [step(x).item(), *(step(x).item() for x.gain in (2, 3))]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, tilegrad.optim.SGD])
+@pytest.mark.parametrize(
+    "rate", [lambda m: m.optimizer.param_groups[0]["lr"], lambda m: m.schedule.get_last_lr()[0]]
+)
+def test_the_learning_rate_is_read(kind, rate):
+    def script(wrap, x):
+        model = scaled(rate)
+        model.optimizer = kind(model.parameters(), 0.5)
+        model.schedule = torch.optim.lr_scheduler.ExponentialLR(model.optimizer, 0.5)
+        step = wrap(model, optimizer=model.optimizer)
+        return [step(x).item() + (model.schedule.step() or 0) for _ in range(5)]
+
+    compare(script, compiles=2)

@@ -126,6 +126,9 @@ def capture(
 def _stand_in(recorder: Recorder, earlier: dict[int, Tensor], tensor: Tensor, name: str) -> Tensor:
     """A tensor that is given twice is one tensor."""
     recorder.arguments.append(source := recorder.source(tensor, name))
+    for key in vars(tensor).keys() - vars(source.stand_in).keys():  # which the user has added
+        setattr(source.stand_in, key, vars(tensor)[key])
+        recorder.watcher.unguarded[key] = f"{name}.{key}"
     return earlier.setdefault(id(tensor), source.stand_in)
 
 

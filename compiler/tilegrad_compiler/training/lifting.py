@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeGuard
 
 from tilegrad_compiler.capture.tracing import State
-from tilegrad_compiler.core.dtypes import FLOATS, NDArray
+from tilegrad_compiler.core.dtypes import FLOATS
 from tilegrad_compiler.core.routines import Tracer, describe
 from tilegrad_compiler.core.values import Array, Step, Value, in_full_precision, interpreting
 from tilegrad_compiler.operators.host import host_functions
@@ -58,15 +58,18 @@ def outline_of(step: TracedStep) -> Outline:
     return Outline(form, numbers)  # type: ignore[arg-type]
 
 
-def lifted(
-    step: TracedStep, places: Collection[Place], host: Callable[[NDArray], Any]
-) -> TracedStep:
+def places_of(step: TracedStep, numbers: Collection[Array]) -> set[Place]:
+    steps = step.steps if numbers else ()
+    return {(i, j) for i, s in enumerate(steps) for j, x in enumerate(s.inputs) if x in numbers}
+
+
+def lifted(step: TracedStep, places: Collection[Place], host: Callable[[Array], Any]) -> TracedStep:
     """The numbers at `places` become state. `host` makes a tensor of one."""
     state, renamed, steps = dict(step.state), dict[Value | None, Value](), list[Step]()
 
     def as_input(x: Array) -> Value:
         value = Value(x.shape, x.dtype)
-        state[f"<number {len(state) - len(step.state)}>"] = State(host(x.data.copy()), value)
+        state[f"<number {len(state) - len(step.state)}>"] = State(host(x), value)
         return value
 
     def operand(place: Place, x: Any) -> Any:

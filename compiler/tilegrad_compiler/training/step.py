@@ -187,7 +187,8 @@ class StepFunction:
             if source.initial in reached:
                 raise Error(
                     f"{source.name} was computed from weights outside `forward` and is used inside "
-                    "it, so its gradient would be lost. Compute it in `forward`, or detach it."
+                    "it, so its gradient would be lost. Compute it in `forward`, or detach it.",
+                    next((str(s.origin) for s in self._forward if source.initial in s.inputs), ""),
                 )
         if names := [x.name for x in strays if x.initial in reached]:
             warnings.warn(

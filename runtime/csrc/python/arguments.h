@@ -13,6 +13,7 @@ namespace tilegrad {
 inline pybind11::object traits_key(const pybind11::tuple& arguments, const pybind11::type& kind) {
   static PyObject* const kNeedsGradient = PyUnicode_InternFromString("requires_grad");
   static PyObject* const kHooks = PyUnicode_InternFromString("_backward_hooks");
+  static PyObject* const kTable = PyUnicode_InternFromString("__dict__");
   std::string key;
   const auto add = [&](const auto* data, size_t count) {
     key.append(reinterpret_cast<const char*>(data), count * sizeof *data);
@@ -23,6 +24,7 @@ inline pybind11::object traits_key(const pybind11::tuple& arguments, const pybin
     }
     const auto view = view_of(argument.ptr());
     if (!view || !pybind11::getattr(argument, kHooks, Py_False).is_none()) return pybind11::none();
+    if (PyObject_IsTrue(pybind11::getattr(argument, kTable).ptr())) return pybind11::none();
     key += pybind11::getattr(argument, kNeedsGradient).is(pybind11::handle(Py_True));
     add(&view->type, 1);
     add(&view->rank, 1);

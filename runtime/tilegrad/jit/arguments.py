@@ -14,7 +14,7 @@ from tilegrad.native import _native
 from tilegrad_compiler.capture.trees import Branch, Constant, Parsed, Tree, flatten
 from tilegrad_compiler.errors import Error, UsageError
 
-TRAITS = ("Data type", "Shape", "Strides", "requires_grad", "Hook")
+TRAITS = ("Data type", "Shape", "Strides", "requires_grad", "Hook", "Attribute")
 _COMPLAINTS: dict[str, tuple[type[Error], str]] = {
     r"missing a required.*argument: '(.*)'": (Error, "Mandatory parameter {} missing"),
     r"too many positional arguments": (UsageError, "Too many arguments provided"),
@@ -40,7 +40,7 @@ def bind_call(
 def traits(tensors: Sequence[Tensor]) -> list[Any]:
     """All that a trace can learn about tensors."""
     return [
-        (x.dtype, x.shape, x.stride(), x.requires_grad, tuple(x._backward_hooks or ()))
+        (x.dtype, x.shape, x.stride(), x.requires_grad, [*(x._backward_hooks or ())], [*vars(x)])
         for x in tensors
     ]
 

@@ -19,19 +19,20 @@ from tilegrad.jit.assumptions import guards_of
 from tilegrad.jit.disk_cache import DiskCache, key_of
 from tilegrad.jit.garbage import collecting_at_the_end
 from tilegrad.jit.guards import Change, Guards
-from tilegrad.jit.schedules import Schedules
+from tilegrad.jit.schedules import Scheduled, Schedules
 from tilegrad.jit.variant import Loaded, Variant
 from tilegrad.logs import logger
 from tilegrad.training.state import State
 from tilegrad_compiler.capture.origins import current_origin
 from tilegrad_compiler.capture.tracing import tracing_lock
 from tilegrad_compiler.capture.trees import with_tensors
+from tilegrad_compiler.core.values import Array
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.operators.host import host_functions
 from tilegrad_compiler.passes.pipeline import Observer
 from tilegrad_compiler.training.assembly import assemble
 from tilegrad_compiler.training.batching import Batching, first_piece
-from tilegrad_compiler.training.lifting import Outline, Place, lifted, outline_of
+from tilegrad_compiler.training.lifting import Outline, Place, lifted, outline_of, places_of
 from tilegrad_compiler.training.names import members
 from tilegrad_compiler.training.program import Program
 from tilegrad_compiler.training.repeating import require_repeatable
@@ -135,20 +136,35 @@ class Jitted:
                 scheduled = self._schedules.for_any_value(step, causes, again)
                 step, guards = scheduled.step, Guards(guards_of(scheduled, state, self.arguments))
                 step.effects.take(self.arguments.parts)
-            outline, varying = outline_of(step), set[Place]()
             why = "".join(f"\n  {cause}" for cause in causes[:_MOST_CAUSES])
-            for program in (x for x in self.programs if x.outline.form == outline.form):
-                fitted = lifted(step, program.varying, self._frontend.from_numpy)
-                if (outline_of(fitted) if program.varying else outline) == program.fixed:
-                    self._retraces, self._latest_retrace = self._retraces + 1, why
-                    break
-                varying |= program.varying | outline.varying(program.outline)
+            known = self._compilations
+            fitted, program = self._program_for(scheduled, observe)
+            if self._compilations == known:
+                self._retraces, self._latest_retrace = self._retraces + 1, why
             else:
-                fitted = lifted(step, varying, self._frontend.from_numpy)
-                program = self.compile(fitted, outline, varying, observe)
                 self._note_compilation(why, time.perf_counter() - started)
         variant = Variant(fitted, program.loaded, self.batching, state, tensors)
         self._keep(Trace(guards, variant, program))
+
+    def _program_for(self, scheduled: Scheduled, observe: Observer) -> tuple[TracedStep, Compiled]:
+        """Also gives the step with the numbers as inputs that are inputs of that program."""
+
+        def host(x: Array) -> Tensor:
+            is_fed = x in scheduled.fed
+            return scheduled.fed[x] if is_fed else self._frontend.from_numpy(x.data.copy())
+
+        step = scheduled.step
+        outline, varying = outline_of(step), (fed := places_of(step, scheduled.fed))
+        for program in (x for x in self.programs if x.outline.form == outline.form):
+            fitted = lifted(step, program.varying, host)
+            found = outline_of(fitted) if program.varying else outline
+            if fed <= program.varying and found == program.fixed:
+                return fitted, program
+            varying = varying | program.varying | outline.varying(program.outline)
+        fitted = lifted(step, varying, host)
+        program = self.compile(fitted, outline, varying, observe)
+        self._compilations += 1
+        return fitted, program
 
     def observing(self) -> AbstractContextManager[Observer]:
         return nullcontext(interface.unobserved)
@@ -216,7 +232,7 @@ class Jitted:
         self.traces[:] = [trace for trace in self.traces if id(trace.program) not in dropped]
 
     def _note_compilation(self, why: str, seconds: float) -> None:
-        self._compilations, self.compilation_seconds = self._compilations + 1, seconds
+        self.compilation_seconds = seconds
         logger.info("Compiled %s in %.2f s", self.function.name, seconds)
         self._history.append(f"Program {self._compilations}, at {current_origin({})}{why}")
         if self._compilations == MOST_PROGRAMS + 1:

@@ -6,12 +6,13 @@ computes just what the plain one does. Otherwise each new value costs a trace.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from inspect import BoundArguments
 from typing import Any, NamedTuple
 
-from tilegrad.frontends.interface import Frontend
+from tilegrad.frontends.interface import Frontend, Tensor
 from tilegrad.jit.arguments import Arguments
 from tilegrad.jit.guards import Change, Fact, Guard
 from tilegrad.jit.tape import NUMBERS, Number, Tape
@@ -42,7 +43,8 @@ class Scheduled(NamedTuple):
     arguments: Sequence[str] = ()
     """Those that may have any value."""
     guards: Sequence[Guard] = ()
-    """They also bring the program's inputs up to date."""
+    fed: Mapping[Array, Tensor] = {}
+    """The step's constants that must become inputs, with the tensors that the guards fill."""
 
 
 class Schedules:
@@ -74,7 +76,8 @@ class Schedules:
         if not (tape.is_whole and _is_as_good(step, plain, tape)):
             self._in_vain.append(names)
             return Scheduled(plain)
-        return Scheduled(step, given, [self._guard(step, tape, given, held)])
+        step, fed = _with_constants(step, tape)
+        return Scheduled(step, given, [self._guard(step, tape, given, held)], fed)
 
     def _places_in(self, step: TracedStep) -> Iterator[tuple[str, _Place]]:
         for holder in step.effects.reads.holders:
@@ -112,6 +115,16 @@ def _standing_in(places: Sequence[_Place], frontend: Frontend) -> Iterator[Tape]
         for place in places:
             if type(number := place.read()) is Number:  # unless another thread has assigned it
                 place.write(tape.value(number))
+
+
+def _with_constants(step: TracedStep, tape: Tape) -> tuple[TracedStep, dict[Array, Tensor]]:
+    """Gives it the form of a plain trace, so that the two can share a program."""
+    feeds, state = {id(x.host): x.array for x in tape.feeds}, step.state
+    fed = {Array(feeds[id(x.host)]): x for x in state.values() if id(x.host) in feeds}
+    constants: dict[Any, Any] = {x.value: constant for constant, x in fed.items()}
+    steps = [s._replace(inputs=[constants.get(x, x) for x in s.inputs]) for s in step.steps]
+    state = {name: x for name, x in state.items() if id(x.host) not in feeds}
+    return replace(step, steps=steps, state=state), {k: x.host for k, x in fed.items()}
 
 
 def _is_as_good(step: TracedStep, plain: TracedStep, tape: Tape) -> bool:

@@ -1,6 +1,7 @@
 """Eager modules under `trainingModel` and `inferenceModel`."""
 
 import copy
+import queue
 
 import numpy as np
 import pytest
@@ -244,8 +245,8 @@ def test_what_cannot_be_compiled_is_refused_at_its_line(message, body):
 
 
 def test_a_tensor_that_outlives_its_trace_is_refused():
-    kept = []
-    tilegrad.inferenceModel(Model(lambda m, x: kept.append(x * 2) or x))(eager.ones(1))
-    for use in (kept[0].item, kept[0].exp, lambda: kept[0][0], kept[0].zero_):
+    hidden = queue.SimpleQueue()  # which is written in C
+    tilegrad.inferenceModel(Model(lambda m, x: hidden.put(x * 2) or x))(eager.ones(1))
+    for use in ((kept := hidden.get()).item, kept.exp, lambda: kept[0], kept.zero_):
         with pytest.raises(tilegrad.Error, match="earlier trace"):
             use()

@@ -32,6 +32,7 @@ def adam(parameters):
 
 
 def trainer(seed=0, optimizer=adam, options=None):
+    options = (options or tilegrad.Options()).clone().randomSeed(seed)
     torch.manual_seed(seed)
     model = Classifier()
     optimizer = optimizer(model.parameters())

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import datetime
 import io
+import json
 import os
-import pickle
 import random
 import time
 from types import FrameType
@@ -28,7 +28,9 @@ class Cause(NamedTuple):
 def state_of(generator: Any) -> object:
     if isinstance(generator, random.Random):
         return random.Random.getstate(generator)
-    return pickle.dumps(generator)  # numpy's state has arrays, which do not compare
+    is_new = isinstance(generator, np.random.Generator)
+    state = generator.bit_generator.state if is_new else generator.get_state(legacy=False)
+    return json.dumps(state, default=np.ndarray.tolist)  # arrays do not compare
 
 
 def global_states() -> dict[Any, object]:

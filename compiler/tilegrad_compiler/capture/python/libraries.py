@@ -20,6 +20,10 @@ class Scrutiny(IntEnum):
 _MUTED = (
     "_frozen_importlib importlib inspect linecache logging re threading traceback typing warnings"
 )
+_WITH_SETTINGS = (
+    "torch.amp.grad_scaler torch.distributions torch.optim torch.utils.data "
+    "tilegrad.eager.optim tilegrad.poptorch.optim"
+)
 _BY_PREFIX = {
     **dict.fromkeys([*_MUTED.split(), "_frozen_importlib_external"], Scrutiny.MUTED),
     **dict.fromkeys(("abc", "enum", "numpy", "torch", "torch.nn.functional"), Scrutiny.NONE),
@@ -29,7 +33,7 @@ _BY_PREFIX = {
         f"tilegrad_compiler.capture.pytorch.{name}": Scrutiny.LAYERS
         for name in ("fast_path", "layers", "quantizers")  # which stand in for layers' own code
     },
-    "torch.distributions": Scrutiny.ATTRIBUTES,
+    **dict.fromkeys(_WITH_SETTINGS.split(), Scrutiny.ATTRIBUTES),
 }
 
 

@@ -28,6 +28,8 @@ class Watcher:
         self.reach = Reach(tensor_type)
         self.cause: chance.Cause | None = None
         """The first thing that the call did which the next may do otherwise."""
+        self.unguarded: dict[str, str] = {}
+        """The names of attributes that no guard sees, each with its path."""
         self.is_watching = False
         self._muted_by: FrameType | None = None
         self._outer: Any = None
@@ -60,6 +62,9 @@ class Watcher:
                 named = next(iter(reach.uses.get("random", {}).values()), "")
                 library = type(generator).__module__.partition(".")[0]
                 self.note_chance(f"numbers are drawn from {library}", location or named)
+        for name, path in self.unguarded.items():
+            for location in reach.uses.get(name, {}).values():
+                self.note_chance(f"{path} is read", location)
         for code, cause in reach.iterators.items():
             if code is None or code in reach.started:
                 self.note_chance(*cause)
@@ -93,7 +98,7 @@ class Watcher:
         elif event == "c_call" and (usage := self.reach.started.get(frame.f_code)):
             if usage.has_named_access and argument.__name__ in BY_NAME:
                 self._name_variables(frame)
-            elif chance.is_unrepeatable(argument, frame):
+            elif chance.is_unrepeatable(argument, frame) and not _is_for_pytorch(frame):
                 self.note_chance(f"{argument.__qualname__}() is called", _users_line(frame))
         if type(self._outer) is FunctionType:
             self._outer(frame, event, argument)
@@ -149,3 +154,12 @@ def _users_line(frame: FrameType | None) -> str:
     while frame and scrutiny_of(frame.f_globals.get("__name__")) is not Scrutiny.FULL:
         frame = frame.f_back
     return line_of(frame.f_code, frame.f_lineno) if frame else ""
+
+
+def _is_for_pytorch(frame: FrameType) -> bool:
+    """It takes names from `uuid`, for example, which change no result."""
+    while (library := frame.f_globals.get("__name__", "").split(".")[0]) in sys.stdlib_module_names:
+        if not frame.f_back:
+            break
+        frame = frame.f_back
+    return bool(library == "torch")

@@ -55,7 +55,11 @@ def record_layer_on_host(recorder: StandIns, name: str, layer: Any, args: Any, k
 
     recorder.locate()
     values = list(map(recorder.read, operands := (*tensors, *buffers.values())))
-    with recorder.watcher.running(False), _outside_the_trace(), (guard := _OnlyRealTensors(name)):
+    with (
+        recorder.watcher.running(False),
+        _outside_the_trace(),
+        (guard := _OnlyOwnTensors(name, recorder)),
+    ):
         result_tree, examples = call(zeros := list(map(_zeros, values)))
         guard.check(examples)
         is_written = [private.version_of(x) > 0 for x in zeros[: len(tensors)]]
@@ -104,22 +108,27 @@ def _outside_the_trace() -> Iterator[None]:
             active_recorder.reset(token)
 
 
-class _OnlyRealTensors(private.TorchDispatchMode):
+class _OnlyOwnTensors(private.TorchDispatchMode):
     """A weight that a closure holds would get no gradient."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, recorder: StandIns) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._name = name
+        self._name, self._state = name, recorder.state
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.check((args, kwargs))
         return func(*args, **kwargs or {})
 
+    def _is_of_the_step(self, x: Tensor) -> bool:
+        if source := self._state.get(id(x)):
+            return x.requires_grad or source.alias.version > 0
+        return isinstance(x, private.FakeTensor)
+
     def check(self, nested: Any) -> None:
-        flatten(nested, private.FakeTensor, traced := list[Tensor]())
-        if traced:
+        flatten(nested, Tensor, tensors := list[Tensor]())
+        if any(map(self._is_of_the_step, tensors)):
             raise Error(
                 f"The CPU operator {self._name} uses a tensor of the step that it was not given. "
                 "Pass it as an argument, or give `CPU` a module that has it as a parameter."
