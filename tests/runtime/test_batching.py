@@ -3,10 +3,10 @@
 import copy
 import random
 
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
+from onnxruntime.capi import _pybind_state
 from torch import nn
 from torch.testing import assert_close
 
@@ -81,9 +81,9 @@ def test_any_mix_of_the_counts_equals_the_plain_loop(seed):
 
 
 def test_the_graph_does_not_grow_with_the_counts_and_a_call_is_one_run(monkeypatch):
-    runs, run = [], onnxruntime.InferenceSession.run_with_iobinding
+    runs, run = [], _pybind_state.InferenceSession.run_with_iobinding
     monkeypatch.setattr(
-        onnxruntime.InferenceSession, "run_with_iobinding", lambda *a: runs.append(run(*a))
+        _pybind_state.InferenceSession, "run_with_iobinding", lambda *a: runs.append(run(*a))
     )
 
     def size(count):

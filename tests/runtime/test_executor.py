@@ -9,10 +9,10 @@ from collections import namedtuple
 from dataclasses import dataclass
 from functools import partial
 
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
+from onnxruntime.capi import _pybind_state
 from torch import nn
 from torch.testing import assert_close
 
@@ -181,9 +181,9 @@ def test_autograd_sees_that_a_step_changed_the_weights():
 
 def test_a_step_is_one_run_on_the_hosts_own_storage(monkeypatch):
     twins, runs = check_training(network(), *batch(), make_optimizer=torch.optim.Adam), []
-    run = onnxruntime.InferenceSession.run_with_iobinding
+    run = _pybind_state.InferenceSession.run_with_iobinding
     monkeypatch.setattr(
-        onnxruntime.InferenceSession, "run_with_iobinding", lambda *a: runs.append(run(*a))
+        _pybind_state.InferenceSession, "run_with_iobinding", lambda *a: runs.append(run(*a))
     )
     twins.check(*batch())
     assert len(runs) == 1

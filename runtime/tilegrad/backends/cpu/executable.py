@@ -145,7 +145,8 @@ class CpuExecutable:
         session = self._session if self._session.is_usable else self._open()
         results = self._bind_results(self._large_outputs) if self._large_outputs else {}
         try:
-            session.run_with_iobinding(self._binding)
+            # The Python wrapper's checks would show in the time of a tiny step.
+            session._sess.run_with_iobinding(self._binding._iobinding, None)
         except _REFUSALS as error:
             if (failure := _native.take_host_failure()) is None:
                 raise self._explained(FAILED, error) from None
