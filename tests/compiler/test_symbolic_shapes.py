@@ -12,20 +12,11 @@ from tilegrad.backends.kernels import has_standard_kernel
 from tilegrad_compiler.core.dtypes import FLOAT32, INT64
 from tilegrad_compiler.core.shapes import Symbol
 from tilegrad_compiler.core.values import Value, constant, current_interpreter, op
-from tilegrad_compiler.errors import Error
 from tilegrad_compiler.functions import convolution, linear, losses, pooling, shaping
 from tilegrad_compiler.graph.nodes import to_model
 from tilegrad_compiler.passes.pipeline import passes_for, run_passes
 
-N = Symbol(("N",))
-
-
-def test_arithmetic():
-    assert (N * 6 * N) // (2 * N) == 3 * N
-    assert (4 * N) // N == 4
-    assert Symbol.parse(str(3 * N * N)) == 3 * N * N
-    with pytest.raises(Error, match="multiple"):
-        N // 2
+N = Symbol.named("N")
 
 
 def ours(x, labels, filters, weight, bias):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from tilegrad_compiler.core.dtypes import FLOATS
-from tilegrad_compiler.core.shapes import Symbol, broadcast
+from tilegrad_compiler.core.shapes import Dim, Symbol, agree, broadcast
 from tilegrad_compiler.core.values import (
     Attributes,
     Inputs,
@@ -100,7 +100,7 @@ def sum_to(g: Value, x: Value, culprit: str) -> Value:
         sizes = (1,) * (g.ndim - x.ndim) + x.shape
         g = g.sum([axis for axis, size in enumerate(sizes) if size != g.shape[axis]])
         g = g.reshape(*x.shape)
-    if (g.shape, g.dtype) != (x.shape, x.dtype):
+    if g.dtype != x.dtype or not agree(g.shape, x.shape):
         raise Error(f"The gradient rule of {culprit} gave {g} for an input that is {x}.")
     return g
 
@@ -121,6 +121,10 @@ class Tape(Interpreter):
     def size_of(self, symbol: Symbol) -> Value:
         with interpreting(self.inner):
             return self.inner.size_of(symbol)
+
+    def symbol_for(self, number: Value, low: float = 0) -> Dim:
+        with interpreting(self.inner):
+            return self.inner.symbol_for(number, low)
 
 
 def pull_back_function(

@@ -143,7 +143,9 @@ class Evaluator:
 
     def _depends_on_the_run(self, value: Value) -> bool:
         for step in makers_in_order([value], self._undecided_maker):
-            varies = calls_host(step) or any(self._varies[x] for x in step.inputs)
+            varies = (
+                calls_host(step) or step.is_symbolic or any(self._varies[x] for x in step.inputs)
+            )
             self._varies.update(dict.fromkeys(step.outputs, varies))
         return self._varies[value]
 

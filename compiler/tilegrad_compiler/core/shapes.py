@@ -3,56 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import zip_longest
-from typing import TypeAlias
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from itertools import pairwise, zip_longest
+from typing import Any, TypeAlias
 
+from tilegrad_compiler.core.symbols import Dim, Symbol, decide, example, known, settled
 from tilegrad_compiler.errors import Error, OutOfRangeError
 
+__all__ = ["Dim", "Symbol"]
 
-@dataclass(frozen=True)
-class Symbol:
-    """A size known only at run time: `factor` times the product of the named sizes."""
-
-    names: tuple[str, ...]
-    factor: int = 1
-
-    @staticmethod
-    def parse(text: str) -> Dim:
-        return numel(int(term) if term.isdigit() else Symbol((term,)) for term in text.split("*"))
-
-    def __repr__(self) -> str:
-        return "*".join(self.names if self.factor == 1 else (str(self.factor), *self.names))
-
-    def __mul__(self, other: Dim) -> Dim:
-        names, factor = _terms(other)
-        return _dim(self.names + names, self.factor * factor)
-
-    __rmul__ = __mul__
-
-    def __floordiv__(self, other: Dim) -> Dim:
-        names, factor = _terms(other)
-        if self.factor % factor or Counter(names) - Counter(self.names):
-            raise Error(f"The size {self} is not known to be a multiple of {other}.")
-        return _dim((Counter(self.names) - Counter(names)).elements(), self.factor // factor)
-
-    def __rfloordiv__(self, other: int) -> Dim:
-        raise Error(f"The size {other} is not known to be a multiple of {self}.")
-
-
-Dim: TypeAlias = int | Symbol
 Shape: TypeAlias = tuple[Dim, ...]
-
-
-def _terms(dim: Dim) -> tuple[tuple[str, ...], int]:
-    return (dim.names, dim.factor) if isinstance(dim, Symbol) else ((), dim)
-
-
-def _dim(names: Iterable[str], factor: int) -> Dim:
-    ordered = tuple(sorted(names))
-    return Symbol(ordered, factor) if ordered and factor else factor
 
 
 def numel(shape: Iterable[Dim]) -> Dim:
@@ -60,14 +22,49 @@ def numel(shape: Iterable[Dim]) -> Dim:
 
 
 def fixed(dim: Dim) -> int:
-    """For rules that need a number."""
-    if isinstance(dim, Symbol):
-        raise Error(f"This operator needs a fixed size where it got the symbol {dim}.")
-    return dim
+    """For rules that need a number. The program then serves that size alone."""
+    return operator.index(dim)
 
 
 def fixed_shape(shape: Iterable[Dim]) -> tuple[int, ...]:
     return tuple(map(fixed, shape))
+
+
+def equal(a: Dim, b: Dim) -> bool:
+    """For a choice that would be wrong if the answer changed. Either answer is assumed."""
+    return decide(a - b, "==")
+
+
+def agree(a: Dim | Sequence[Dim], b: Dim | Sequence[Dim]) -> bool:
+    """For sizes or shapes that must be equal. Only that they are is assumed."""
+    if not (isinstance(a, Sequence) and isinstance(b, Sequence)):
+        return a == b or _can_agree(a, b)
+    return len(a) == len(b) and all(map(agree, a, b))
+
+
+def _can_agree(a: Any, b: Any) -> bool:
+    difference = settled(a - b)
+    if not isinstance(difference, Symbol) or (answer := known(difference, "==")) is not None:
+        return isinstance(difference, Symbol) and bool(answer)
+    return difference.assumptions is not None and not example(difference) and equal(a, b)
+
+
+def may_be_ordered(*dims: Dim) -> bool:
+    """For a shape rule whose caller has seen to the order: False only if one surely goes down."""
+    return all(known(b - a, ">=") is not False for a, b in pairwise(dims))
+
+
+def has_symbols(setting: Any) -> bool:
+    """For a size, a shape or any attribute."""
+    if isinstance(setting, (tuple, list)):
+        return any(isinstance(x, Symbol) for x in setting)
+    return isinstance(setting, Symbol)
+
+
+def with_symbols(convert: Callable[[Symbol], Dim], setting: Any) -> Any:
+    if isinstance(setting, (tuple, list)) and has_symbols(setting):
+        return tuple(convert(x) if isinstance(x, Symbol) else x for x in setting)
+    return convert(setting) if isinstance(setting, Symbol) else setting
 
 
 def replaced(shape: Shape, axis: int, *dims: Dim) -> Shape:
@@ -76,13 +73,19 @@ def replaced(shape: Shape, axis: int, *dims: Dim) -> Shape:
 
 
 def broadcast(*shapes: Shape) -> Shape:
-    result: list[Dim] = []
-    for dims in zip_longest(*map(reversed, shapes), fillvalue=1):
-        sizes = set(dims) - {1}
-        if len(sizes) > 1:
-            raise Error(f"The shapes {' and '.join(map(str, shapes))} cannot be broadcast.")
-        result.append(sizes.pop() if sizes else 1)
-    return tuple(reversed(result))
+    def common(a: Dim, b: Dim) -> Dim:
+        if a == b or b == 1:
+            return a
+        if a == 1:
+            return b
+        if agree(a, b):
+            return a if isinstance(b, Symbol) else b
+        if agree(a, 1) or agree(b, 1):
+            return common(a, b)
+        raise Error(f"The shapes {' and '.join(map(str, shapes))} cannot be broadcast.")
+
+    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(reduce(common, dims) for dims in columns)[::-1]
 
 
 def axis_of(dim: int, rank: int) -> int:

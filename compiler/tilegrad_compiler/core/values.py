@@ -15,8 +15,9 @@ import numpy as np
 
 from tilegrad_compiler.core import dtypes
 from tilegrad_compiler.core.dtypes import DType, NDArray
-from tilegrad_compiler.core.shapes import Dim, Shape, Symbol, numel
-from tilegrad_compiler.errors import Error
+from tilegrad_compiler.core.shapes import Dim, Shape, Symbol, has_symbols, numel
+from tilegrad_compiler.core.symbols import settled
+from tilegrad_compiler.errors import Error, UnsupportedError
 from tilegrad_compiler.interrupts import Scoped
 
 
@@ -89,16 +90,16 @@ class Value:
     def __matmul__(self, other: Value) -> Value:
         return op.MatMul(self, other)
 
-    def __lt__(self, other: Operand) -> Value:
+    def __lt__(self, other: Operand) -> Value:  # type: ignore[misc]
         return op.Less(self, other)
 
-    def __le__(self, other: Operand) -> Value:
+    def __le__(self, other: Operand) -> Value:  # type: ignore[misc]
         return op.LessOrEqual(self, other)
 
-    def __gt__(self, other: Operand) -> Value:
+    def __gt__(self, other: Operand) -> Value:  # type: ignore[misc]
         return op.Less(other, self)
 
-    def __ge__(self, other: Operand) -> Value:
+    def __ge__(self, other: Operand) -> Value:  # type: ignore[misc]
         return op.LessOrEqual(other, self)
 
     def __and__(self, other: Operand) -> Value:
@@ -204,6 +205,14 @@ class Origin(NamedTuple):
         return f"{self.source} (in {self.module})" if self.module else self.source
 
 
+SIZE = "size"
+"""The hint of an Identity whose result is an unknown size. Its value is the unknown's name."""
+
+
+def size_named_by(origin: Origin) -> str | None:
+    return dict(origin.hints).get(SIZE) if origin.is_deliberate else None
+
+
 class Step(NamedTuple):
     """One application of an operator."""
 
@@ -212,6 +221,11 @@ class Step(NamedTuple):
     attributes: Attributes
     outputs: Sequence[Value]
     origin: Origin = Origin()
+
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether its settings depend on sizes, so that constant operands give no constant."""
+        return any(map(has_symbols, self.attributes.values()))
 
 
 OPERATORS: dict[str, Operator] = {}
@@ -253,6 +267,12 @@ class Interpreter:
         """The run-time value of a symbol, as an int64 scalar."""
         raise Error(f"The size {symbol} has no value outside a graph.")
 
+    def symbol_for(self, number: Value, low: float = 0) -> Dim:
+        """An int64 scalar that is at least `low`, as a size."""
+        if (data := self.known(number)) is None:
+            raise UnsupportedError("a size that depends on the data, inside a loop or a branch")
+        return int(data)
+
     def random_stream(self) -> tuple[Value, int]:
         """The generator's state, and a stream number that no other draw from it has."""
         raise Error("Random numbers cannot be drawn here.")
@@ -286,7 +306,7 @@ def in_full_precision(
 
 
 def constant(data: Any, dtype: DType | None = None) -> Value:
-    if isinstance(data, Symbol):
+    if isinstance(data, Symbol) and isinstance(data := settled(data), Symbol):
         return current_interpreter().size_of(data).cast(dtype or dtypes.INT64)
     with np.errstate(over="ignore"):
         return Array(np.asarray(data).astype(dtype) if dtype else np.asarray(data))

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable, Sequence
-from functools import reduce
-from operator import mul
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from tilegrad_compiler.autodiff.walk import Hooks, backward
+from tilegrad_compiler.core.assumptions import Assumptions
 from tilegrad_compiler.core.dtypes import INT64, NDArray
 from tilegrad_compiler.core.routines import Evaluator, Routine
-from tilegrad_compiler.core.shapes import Symbol
+from tilegrad_compiler.core.shapes import Dim, Symbol, has_symbols, with_symbols
+from tilegrad_compiler.core.symbols import settled
 from tilegrad_compiler.core.values import (
+    SIZE,
     Array,
     Attributes,
     Inputs,
@@ -26,11 +27,13 @@ from tilegrad_compiler.core.values import (
     constant,
     interpreting,
     op,
+    size_named_by,
 )
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.graph.nodes import (
     DOMAIN,
     OPSET,
+    START,
     GraphValue,
     attribute_of,
     domain_of,
@@ -38,6 +41,7 @@ from tilegrad_compiler.graph.nodes import (
     steps_of,
     value_of,
 )
+from tilegrad_compiler.graph.sizes import Sizes
 from tilegrad_compiler.interrupts import answer_ctrl_c
 
 RANDOM_STATE = "random_state"
@@ -56,6 +60,11 @@ class GraphBuilder(Interpreter):
         self.streams = 0
         self.reached: set[Value] = set()
         """What the steps that were differentiated take and give."""
+        self.sizes, self.assumptions = Sizes(self), Assumptions()
+        self.named_sizes: list[Value] = []
+        """The values of the unknowns that `symbol_for` has made."""
+        self.example_of: Callable[[Value], NDArray] = _without_example
+        """A value's elements in the call that is being traced."""
         self._evaluate = Evaluator(producer)
         self._names = {value.name for value in (*graph.inputs, *graph.outputs)}
         self._constants = {_content(value_of(c)): c for c in graph.initializers.values()}
@@ -93,6 +102,8 @@ class GraphBuilder(Interpreter):
     def apply(self, operator: Operator, inputs: Inputs, attributes: Attributes) -> Sequence[Value]:
         answer_ctrl_c()
         types = operator.output_types(inputs, attributes)
+        if any(map(has_symbols, attributes.values())):
+            attributes = {name: with_symbols(settled, x) for name, x in attributes.items()}
         sources = [None if x is None else self.lift(x) for x in inputs]
         stored = {**attributes, **operator.fixed_attributes}
         for position, name in operator.static_inputs.items():
@@ -102,16 +113,30 @@ class GraphBuilder(Interpreter):
         node.meta.update(operator=operator, attributes=attributes, origin=self.origin)
         if self.cursor is None:
             self.graph.append(node)
+        elif self.cursor is START:
+            self.graph.insert_before(self.graph[0], node)
         else:
             self.graph.insert_after(self.cursor, node)
-            self.cursor = node
+        self.cursor = self.cursor and node
+        if size := size_named_by(self.origin):
+            self.sizes.namers.setdefault(size, node)
         return [GraphValue(y, like) for y, like in zip(node.outputs, types, strict=True)]
 
     def known(self, value: Value) -> NDArray | None:
         return self._evaluate(value)
 
     def size_of(self, symbol: Symbol) -> Value:
-        return reduce(mul, map(self._measure, symbol.names), constant(symbol.factor, INT64))
+        with interpreting(self):
+            return self.sizes.single(symbol).reshape()
+
+    def symbol_for(self, number: Value, low: float = 0) -> Dim:
+        if (data := self.known(number)) is not None:
+            return int(data)
+        symbol = self.assumptions.data(lambda: int(self.example_of(number)), low)
+        origin = self.origin._replace(hints=((SIZE, str(symbol)),), is_deliberate=True)
+        with interpreting(self), self.attributing(origin):
+            self.named_sizes.append(op.Identity(number))
+        return symbol
 
     def random_stream(self) -> tuple[Value, int]:
         if self.random_state is None:
@@ -140,23 +165,18 @@ class GraphBuilder(Interpreter):
         with interpreting(self):
             return backward(steps_of(self.graph), seeds, wrt, hooks, attribute)
 
-    def _measure(self, name: str) -> Value:
-        for x in map(value_of, self.graph.inputs):
-            if Symbol((name,)) in x.shape:
-                axis = x.shape.index(Symbol((name,)))
-                return op.Shape(x, start=axis, end=axis + 1).reshape()
-        raise Error(f"No input has the size {name}.")
-
     def _integers(self, numbers: Any) -> Value:
-        if isinstance(numbers, tuple) and any(isinstance(n, Symbol) for n in numbers):
-            return op.Concat(*(constant(n, INT64).reshape(1) for n in numbers), axis=0)
-        return constant(numbers, INT64)
+        return self.sizes.vector(numbers) if has_symbols(numbers) else constant(numbers, INT64)
 
     def _unique(self, name: str) -> str:
         while name in self._names or name in self.graph.initializers:
             name += "_"
         self._names.add(name)
         return name
+
+
+def _without_example(_: Value) -> NDArray:
+    raise Error("An operator needs to know a size that depends on the data.")
 
 
 def _content(value: Value) -> Hashable:

@@ -8,7 +8,8 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from tilegrad_compiler.core.shapes import Dim, Symbol
+from tilegrad_compiler.core.shapes import Dim, Symbol, has_symbols, with_symbols
+from tilegrad_compiler.core.symbols import settled
 from tilegrad_compiler.core.values import (
     OPERATORS,
     Array,
@@ -22,6 +23,9 @@ from tilegrad_compiler.errors import Error, UnsupportedError
 OPSET = 20
 IR_VERSION = 10
 DOMAIN = "tilegrad"
+START = ir.Node("", "Start", ())
+"""As a builder's cursor: before all nodes."""
+
 _NO_ORIGIN = Origin()
 
 
@@ -31,10 +35,10 @@ class GraphValue(Value):
     __slots__ = ("source",)
 
     def __init__(self, source: ir.Value, like: Value) -> None:
-        super().__init__(like.shape, like.dtype)
+        super().__init__(with_symbols(settled, like.shape), like.dtype)
         self.source = source
         source.dtype = ir.DataType.from_numpy(like.dtype)
-        source.shape = ir.Shape([d if isinstance(d, int) else str(d) for d in like.shape])
+        source.shape = ir.Shape([d if isinstance(d, int) else str(d) for d in self.shape])
         source.meta["value"] = self
 
 
@@ -111,6 +115,13 @@ def attribute_of(name: str, value: Any) -> ir.Attr:
     """onnx_ir is slow to find the type of a sequence of integers, which is the commonest."""
     if isinstance(value, (tuple, list)) and all(type(x) is int for x in value):
         return ir.AttrInt64s(name, value)
+    if has_symbols(value):  # as text, which `Symbol.parse` reads
+        is_single = isinstance(value, Symbol)
+        return (
+            ir.AttrString(name, str(value))
+            if is_single
+            else ir.AttrStrings(name, [*map(str, value)])
+        )
     return ir.convenience.convert_attribute(name, value)
 
 

@@ -9,7 +9,7 @@ from itertools import accumulate
 import numpy as np
 
 from tilegrad_compiler.core.dtypes import INT64, NDArray
-from tilegrad_compiler.core.shapes import Shape, broadcast, fixed, numel, replaced
+from tilegrad_compiler.core.shapes import Shape, agree, broadcast, fixed, numel, replaced
 from tilegrad_compiler.core.values import Thunks, Value, no_gradient, op
 from tilegrad_compiler.operators.table import require, require_one_dtype, standard
 
@@ -32,7 +32,9 @@ def pad(x: Value, before: Ints, after: Ints, value: float = 0) -> Value:
 
 
 def _reshape_type(x: Value, *, shape: Shape) -> Value:
-    require(numel(shape) == x.size, f"shape {list(shape)} is invalid for input of size {x.size}.")
+    require(
+        agree(numel(shape), x.size), f"shape {list(shape)} is invalid for input of size {x.size}."
+    )
     return Value(shape, x.dtype)
 
 

@@ -8,8 +8,10 @@ import onnx_ir as ir
 
 from tilegrad_compiler.core.dataflow import live_steps
 from tilegrad_compiler.core.routines import calls_host
+from tilegrad_compiler.core.symbols import Symbol
 from tilegrad_compiler.core.values import NUMPY, Array, Step, Value
-from tilegrad_compiler.graph.nodes import inner_graphs
+from tilegrad_compiler.graph.nodes import inner_graphs, value_of
+from tilegrad_compiler.graph.sizes import namers_in
 from tilegrad_compiler.passes.rewriting import Replacement, can_be_named, is_holder, rewrite
 
 _FOLDED_GROWTH = 4096  # elements; more than that is cheaper to fill at run time than to store
@@ -23,7 +25,7 @@ def fold_constants(graph: ir.Graph) -> None:
         limit = _FOLDED_GROWTH + sum(x.data.size for x in step.inputs if isinstance(x, Array))
         is_small = all(isinstance(y.size, int) and y.size <= limit for y in step.outputs)
         is_computable = step.operator.kernel or step.operator.expansion  # a back end's is not
-        if not (is_small and is_computable) or calls_host(step):
+        if not (is_small and is_computable) or calls_host(step) or step.is_symbolic:
             return None
         return NUMPY.apply(step.operator, step.inputs, step.attributes)
 
@@ -46,11 +48,24 @@ def merge_common_subexpressions(graph: ir.Graph) -> None:
 
 def remove_dead_code(graph: ir.Graph) -> None:
     inner = (node for outer in graph for body in inner_graphs(outer) for node in body.all_nodes())
-    live = set(live_steps(list(graph), [*graph.outputs, *(x for n in inner for x in n.inputs)]))
+    needed = [*graph.outputs, *(x for n in inner for x in n.inputs)]
+    live = set(live_steps(list(graph), needed))
+    while namers := _namers_for(live, graph) - live:
+        needed += [node.outputs[0] for node in namers]
+        live = set(live_steps(list(graph), needed))
     graph.remove([node for node in graph if node not in live], safe=True)
     for name, value in list(graph.initializers.items()):
         if not value.uses():
             del graph.initializers[name]
+
+
+def _namers_for(nodes: set[ir.Node], graph: ir.Graph) -> set[ir.Node]:
+    """A later pass may ask for the value of any size that is left in a shape."""
+    if not (namers := namers_in(graph)):
+        return set()
+    dims = (dim for node in nodes for y in node.outputs for dim in value_of(y).shape)
+    names = {x.text for dim in dims if isinstance(dim, Symbol) for x in dim.unknowns}
+    return {node for name, node in namers.items() if name in names}
 
 
 def name_outputs_directly(graph: ir.Graph) -> None:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from tilegrad_compiler.core.values import Array, Step, Value, interpreting
 from tilegrad_compiler.graph.builder import GraphBuilder
 from tilegrad_compiler.graph.nodes import ancestors, origin_of, step_of
+from tilegrad_compiler.graph.sizes import BORROWED
 from tilegrad_compiler.operators.control_flow import scan_results
 from tilegrad_compiler.passes.cleanup import remove_dead_code
 
@@ -45,6 +46,7 @@ def _lower_scan(graph: ir.Graph, node: ir.Node, lower_body: Lowering) -> None:
         if position not in inputs:
             source.replace_all_uses_with(node.inputs[position] or source)
             body.inputs.remove(source)
+    _lend_sizes(graph, node, body)
     prefix_names(body, f"{node.name}/")
     direction, stacked = int(step.attributes["reverse"]), len(body.outputs) - len(carried)
     attributes: dict[str, Any] = {"body": body, "num_scan_inputs": len(used_rows)}
@@ -58,7 +60,7 @@ def _lower_branch(graph: ir.Graph, node: ir.Node, lower_body: Lowering) -> None:
     step, ways = step_of(node), {}
     outputs = [i for i, y in enumerate(node.outputs) if y.uses() or y.is_graph_output()]
     for ours, theirs in (("then", "then_branch"), ("otherwise", "else_branch")):
-        builder = GraphBuilder()
+        builder = _body_builder()
         inputs = [
             builder.input(f"input_{i}", x) for i, x in enumerate(step.attributes[ours].inputs)
         ]
@@ -69,11 +71,27 @@ def _lower_branch(graph: ir.Graph, node: ir.Node, lower_body: Lowering) -> None:
         lower_body(builder.graph)
         for x, outer in zip(inputs, node.inputs[1:], strict=True):
             x.source.replace_all_uses_with(outer or x.source)
+        _lend_sizes(graph, node, builder.graph)
         builder.graph.inputs.clear()
         prefix_names(builder.graph, f"{node.name}/{ours}/")
         ways[theirs] = builder.graph
     count = len(builder.graph.outputs)
     _replace(graph, node, ir.node("If", node.inputs[:1], ways, num_outputs=count), outputs)
+
+
+def _body_builder() -> GraphBuilder:
+    builder = GraphBuilder()
+    builder.graph.meta[BORROWED] = {}
+    return builder
+
+
+def _lend_sizes(graph: ir.Graph, node: ir.Node, body: ir.Graph) -> None:
+    """Those that the body needs, and that none of its own inputs shows."""
+    for unknown, inner in body.meta.pop(BORROWED).items():
+        builder = GraphBuilder(graph)
+        builder.cursor = node
+        inner.source.replace_all_uses_with(builder.lift(builder.sizes.measured(unknown)))
+        body.inputs.remove(inner.source)
 
 
 def _replace(graph: ir.Graph, ours: ir.Node, theirs: ir.Node, outputs: Sequence[int]) -> None:
@@ -89,7 +107,7 @@ def _replace(graph: ir.Graph, ours: ir.Node, theirs: ir.Node, outputs: Sequence[
 def _body_of(step: Step) -> tuple[ir.Graph, dict[int, ir.Value]]:
     """One turn as a graph of its own, and its input for each operand that is not folded in."""
     body, carries = step.attributes["body"], step.attributes["carries"]
-    builder, sources = GraphBuilder(), {}
+    builder, sources = _body_builder(), {}
     builder.origin = step.origin
     arguments: list[Value] = []
     for position, (formal, x) in enumerate(zip(body.inputs, step.inputs, strict=True)):

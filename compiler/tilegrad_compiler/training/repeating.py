@@ -72,7 +72,7 @@ def _folded(
     left = []
     for s in step.steps:
         s = s._replace(inputs=[x and known.get(x, x) for x in s.inputs])
-        if calls_host(s) or not all(isinstance(x, Array | None) for x in s.inputs):
+        if calls_host(s) or s.is_symbolic or not all(isinstance(x, Array | None) for x in s.inputs):
             left.append(s)
         else:
             known.update(

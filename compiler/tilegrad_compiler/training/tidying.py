@@ -21,7 +21,7 @@ class Tidying:
         kept = []
         for step in steps:
             step = step._replace(inputs=[x and self.value(x) for x in step.inputs])
-            if step.operator.name in PASSING:
+            if step.operator.name in PASSING and not step.origin.is_deliberate:
                 self._replacements.update(zip(step.outputs, passed_on(step), strict=True))
             else:
                 kept.append(step)

@@ -21,7 +21,7 @@ from tilegrad_compiler.errors import Error
 from tilegrad_compiler.graph.builder import GraphBuilder
 from tilegrad_compiler.graph.nodes import origin_of, steps_of, value_of
 
-BATCH = Symbol(("batch",))
+BATCH = Symbol.named("batch")
 _CHANGES = "What the model computes changes with the batch size."
 
 
@@ -110,6 +110,6 @@ def _constant(sizes: Sequence[int], arrays: Sequence[NDArray]) -> Value:
         start = arrays[0].take([0], axis)
         slope, column = arrays[0].take([1], axis) - start, replaced((1,) * first.ndim, axis, -1)
         along = positions(shape[axis]).reshape(shape[axis], *[1] * (first.ndim - axis - 1))
-        guesses = [start + slope * np.arange(x.shape[axis]).reshape(column) for x in arrays]  # type: ignore[arg-type]
+        guesses = [start + slope * np.arange(x.shape[axis]).reshape(column) for x in arrays]
     _expect(all(map(np.array_equal, guesses, arrays)))
     return (constant(slope) * along.cast(wide) + constant(start)).cast(dtype)

@@ -65,7 +65,7 @@ class OnnxFile:
         shape: list[Dim] = [
             size.dim_value
             if size.HasField("dim_value") and size.dim_value >= 0
-            else Symbol((size.dim_param or f"{name}_{axis}",))
+            else Symbol.named(size.dim_param or f"{name}_{axis}")
             for axis, size in enumerate(declared.tensor_type.shape.dim)
         ]
         limits.check_tensor(

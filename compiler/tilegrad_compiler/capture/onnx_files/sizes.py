@@ -11,6 +11,7 @@ import numpy as np
 from tilegrad_compiler.capture.onnx_files import limits
 from tilegrad_compiler.core.dtypes import BOOL, FLOATS, INT64, NDArray
 from tilegrad_compiler.core.shapes import Dim, Symbol, fixed_shape
+from tilegrad_compiler.core.symbols import bounds
 from tilegrad_compiler.core.values import (
     NUMPY,
     Array,
@@ -128,7 +129,7 @@ def _quotient(a: Dim, b: Dim) -> Dim:
 
 
 def _product(a: Dim, b: Dim) -> Dim:
-    if isinstance(product := a * b, Symbol) and product.factor < 0:  # a symbol is a size
+    if isinstance(product := a * b, Symbol) and bounds(product)[0] < 0:  # a symbol is a size
         raise TypeError
     return product
 
