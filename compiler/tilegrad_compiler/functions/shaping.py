@@ -29,7 +29,7 @@ def axes_of(dims: int | Sequence[int], rank: int) -> tuple[int, ...]:
 def reshape(x: Value, size: Sequence[Dim]) -> Value:
     if -1 in size:
         known = numel(dim for dim in size if dim != -1)
-        require(list(size).count(-1) == 1 and known, f"The size -1 in {size} is ambiguous.")
+        require(list(size).count(-1) == 1 and known != 0, f"The size -1 in {size} is ambiguous.")
         size = [x.size // known if dim == -1 else dim for dim in size]
     return x.reshape(*size)
 
