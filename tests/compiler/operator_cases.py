@@ -190,11 +190,14 @@ CASES = [
         lambda x, w, b: F.conv2d(x, w, b, (2, 1), (1, 0), (1, 2), 2),
         GROUPED,
     ),
-    Case(
-        "ConvTranspose",
-        [(2, 4, 3, 2), (4, 3, 3, 2), (6,)],
-        lambda x, w, b: F.conv_transpose2d(x, w, b, (2, 1), (1, 0), (1, 0), 2, (1, 2)),
-        {**GROUPED, "output_padding": (1, 0)},
+    *(
+        Case(
+            name,
+            [(2, 4, 3, 2), (4, 3, 3, 2), (6,)],
+            lambda x, w, b: F.conv_transpose2d(x, w, b, (2, 1), (1, 0), (1, 0), 2, (1, 2)),
+            {**GROUPED, "output_padding": (1, 0)},
+        )
+        for name in ["ConvTranspose", "SizedConvTranspose"]
     ),
     Case(
         "ConvGradWeight",

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 
@@ -90,16 +90,16 @@ class Value:
     def __matmul__(self, other: Value) -> Value:
         return op.MatMul(self, other)
 
-    def __lt__(self, other: Operand) -> Value:  # type: ignore[misc]
+    def __lt__(self, other: Operand) -> Value:
         return op.Less(self, other)
 
-    def __le__(self, other: Operand) -> Value:  # type: ignore[misc]
+    def __le__(self, other: Operand) -> Value:
         return op.LessOrEqual(self, other)
 
-    def __gt__(self, other: Operand) -> Value:  # type: ignore[misc]
+    def __gt__(self, other: Operand) -> Value:
         return op.Less(other, self)
 
-    def __ge__(self, other: Operand) -> Value:  # type: ignore[misc]
+    def __ge__(self, other: Operand) -> Value:
         return op.LessOrEqual(other, self)
 
     def __and__(self, other: Operand) -> Value:
@@ -127,7 +127,20 @@ class Array(Value):
         self.shape, self.dtype, self.data = data.shape, data.dtype, data
 
 
-Operand: TypeAlias = Value | NDArray | float | Symbol
+class RunTimeFloat:
+    """A Python float that a step computes. Any use but as an operand is a TypeError."""
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("This number is not known until the step runs.")
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self)
+
+
+Operand: TypeAlias = Value | NDArray | float | Symbol | RunTimeFloat
 Inputs: TypeAlias = Sequence[Value | None]
 Attributes: TypeAlias = Mapping[str, Any]
 Thunks: TypeAlias = Sequence[Callable[[], Value | None] | None]
@@ -308,11 +321,13 @@ def in_full_precision(
 def constant(data: Any, dtype: DType | None = None) -> Value:
     if isinstance(data, Symbol) and isinstance(data := settled(data), Symbol):
         return current_interpreter().size_of(data).cast(dtype or dtypes.INT64)
+    if isinstance(data, RunTimeFloat):
+        return data.value.cast(dtype or dtypes.FLOAT64)
     with np.errstate(over="ignore"):
         return Array(np.asarray(data).astype(dtype) if dtype else np.asarray(data))
 
 
-def full(shape: Sequence[Dim], value: float, dtype: DType) -> Value:
+def full(shape: Sequence[Dim], value: float | Symbol | RunTimeFloat, dtype: DType) -> Value:
     return constant(value, dtype).expand(*shape)
 
 

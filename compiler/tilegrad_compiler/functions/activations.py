@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilegrad_compiler.core.dtypes import DType
-from tilegrad_compiler.core.shapes import axis_of, fixed
+from tilegrad_compiler.core.shapes import axis_of
 from tilegrad_compiler.core.values import Value, op
 from tilegrad_compiler.functions.arithmetic import expm1, log1p
 from tilegrad_compiler.functions.promotion import promoting
@@ -111,7 +111,7 @@ def threshold(x: Value, threshold: float, value: float) -> Value:
 @function()
 def glu(x: Value, dim: int = -1) -> Value:
     axis = axis_of(dim, x.ndim)
-    half, odd = divmod(fixed(x.shape[axis]), 2)
+    half, odd = divmod(x.shape[axis], 2)
     require(not odd, "glu needs a dimension of even size.")
     return narrow(x, axis, 0, half) * sigmoid(narrow(x, axis, half, 2 * half))
 

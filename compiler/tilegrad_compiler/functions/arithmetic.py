@@ -10,7 +10,7 @@ import numpy as np
 from tilegrad_compiler.core.dtypes import FLOAT64, FLOATS, INT64, float_limits
 from tilegrad_compiler.core.values import Value, constant, current_interpreter, op
 from tilegrad_compiler.errors import Error
-from tilegrad_compiler.functions.promotion import Number, Scalable, promoting
+from tilegrad_compiler.functions.promotion import Number, Scalable, is_number, promoting
 from tilegrad_compiler.functions.registry import function
 
 
@@ -20,7 +20,7 @@ def with_gradient_of(value: Value, path: Value) -> Value:
 
 
 def _scaled(x: Value, factor: Number) -> Value:
-    return x if factor == 1 else x * factor
+    return x if is_number(factor, 1) else x * factor
 
 
 @function()
@@ -96,7 +96,8 @@ def remainder(a: Value, b: Value) -> Value:
 
 @function()
 def pow_(base: Scalable, exponent: Scalable) -> Value:
-    if isinstance(base, Value) and base.dtype in FLOATS and exponent in _COMMON_POWERS:
+    is_plain = isinstance(base, Value) and base.dtype in FLOATS
+    if is_plain and isinstance(exponent, (int, float)) and exponent in _COMMON_POWERS:
         return _COMMON_POWERS[exponent](base)
     return _power(base, exponent)
 
@@ -167,7 +168,7 @@ def rsqrt(x: Value) -> Value:
     return 1 / op.Sqrt(x)
 
 
-_COMMON_POWERS: dict[Scalable, Callable[[Value], Value]] = {
+_COMMON_POWERS: dict[float, Callable[..., Value]] = {
     2: promoting(1)(lambda x: x * x),
     3: promoting(1)(lambda x: x * x * x),
     0.5: promoting(1)(op.Sqrt),

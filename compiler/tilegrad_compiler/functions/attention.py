@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from tilegrad_compiler.core.dtypes import BOOL
-from tilegrad_compiler.core.shapes import Dim, fixed, fixed_shape
+from tilegrad_compiler.core.shapes import Dim, fixed
 from tilegrad_compiler.core.values import Value, constant, current_interpreter, op
 from tilegrad_compiler.functions.activations import all_masked
 from tilegrad_compiler.functions.promotion import promoting
 from tilegrad_compiler.functions.registry import function
+from tilegrad_compiler.operators.positions import lower_triangle
 
 
 def _with_heads(x: Value, heads: Dim) -> Value:
@@ -42,8 +41,7 @@ def scaled_dot_product_attention(
             attn_mask = op.Where(attn_mask, 0, constant(-math.inf, query.dtype))
         bias = attn_mask.cast(query.dtype)
         if is_causal:
-            lengths = fixed_shape((query.shape[-2], key.shape[-2]))
-            bias = op.Where(np.tri(*lengths, dtype=bool), bias, -math.inf)
+            bias = op.Where(lower_triangle(query.shape[-2], key.shape[-2]), bias, -math.inf)
         # A query that may see nothing gives zeros, not NaN.
         blind = all_masked(bias, bias.ndim - 1)
         bias = op.Where(blind, 0, bias)

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilegrad_compiler.core.shapes import fixed_shape
+from tilegrad_compiler.core.shapes import Dim, Shape, fixed, fixed_shape
 from tilegrad_compiler.core.values import Value, op
 from tilegrad_compiler.functions.promotion import promoting
 from tilegrad_compiler.functions.registry import function
+from tilegrad_compiler.operators.convolution import conv_transpose
 from tilegrad_compiler.operators.table import require
+from tilegrad_compiler.operators.windows import Windows
 
-Sizes = int | Sequence[int]
+Sizes = Dim | Sequence[Dim]
+
+
+def dims_per_axis(sizes: Sizes, rank: int) -> Shape:
+    sizes = tuple(sizes) if isinstance(sizes, Sequence) else (sizes,)
+    require(len(sizes) in (1, rank), f"Expected one size or {rank}, but got {sizes}.")
+    return sizes * (rank // len(sizes))
 
 
 def per_axis(sizes: Sizes, rank: int) -> tuple[int, ...]:
-    sizes = (sizes,) if isinstance(sizes, int) else tuple(sizes)
-    require(len(sizes) in (1, rank), f"Expected one size or {rank}, but got {sizes}.")
-    return sizes * (rank // len(sizes))
+    """A window's geometry, which ONNX needs fixed."""
+    return fixed_shape(dims_per_axis(sizes, rank))
 
 
 @function()
@@ -34,15 +41,14 @@ def convolution(
 ) -> Value:
     rank = weight.ndim - 2
     operands = (x, weight) if bias is None else (x, weight, bias)
-    attributes = {
-        "group": groups,
-        "kernel_shape": fixed_shape(weight.shape[2:]),
-        "strides": per_axis(stride, rank),
-        "pads": per_axis(padding, rank) * 2,
-        "dilations": per_axis(dilation, rank),
-    }
-    if transposed:
-        return op.ConvTranspose(
-            *operands, output_padding=per_axis(output_padding, rank), **attributes
-        )
-    return op.Conv(*operands, **attributes)
+    settings = weight.shape[2:], stride, padding, dilation
+    kernel, strides, pads, dilations = (per_axis(sizes, rank) for sizes in settings)
+    windows = Windows(kernel, strides, pads * 2, dilations)
+    require(x.ndim == weight.ndim, f"The input {x} and the weight {weight} differ in rank.")
+    if not transposed:
+        return op.Conv(*operands, group=groups, **vars(windows.fitting(x.shape[2:])))
+    pairs = zip(dims_per_axis(output_padding, rank), strides, strict=True)
+    extra = tuple(n if 0 <= n < stride else fixed(n) for n, stride in pairs)
+    y = conv_transpose(*operands, group=groups, output_padding=extra, **vars(windows))
+    require(all(size > 0 for size in y.shape[2:]), "The output would be empty.")
+    return y

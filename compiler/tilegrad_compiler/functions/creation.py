@@ -6,14 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tilegrad_compiler.core import values
-from tilegrad_compiler.core.dtypes import FLOATS, INT64, DType
-from tilegrad_compiler.core.shapes import Dim
+from tilegrad_compiler.core.dtypes import FLOAT64, FLOATS, INT64, DType
+from tilegrad_compiler.core.shapes import Dim, Symbol, has_symbols
 from tilegrad_compiler.core.values import Value, constant, current_interpreter, op
 from tilegrad_compiler.functions.promotion import Number, Scalable, as_value, number_type
 from tilegrad_compiler.functions.registry import function
+from tilegrad_compiler.operators.layout import count_of
+from tilegrad_compiler.operators.positions import identity, positions, precomputed
 from tilegrad_compiler.operators.table import require
 
 
@@ -58,31 +58,53 @@ def scalar_tensor(value: Number, dtype: DType | None = None) -> Value:
     return constant(value, dtype or current_interpreter().default_float)
 
 
+def _whole(number: Number) -> Any:
+    return number if isinstance(number, Symbol) else int(number)  # type: ignore[arg-type]
+
+
 @function()
-def arange(*bounds: Number, dtype: DType | None = None) -> Value:
+def arange(*bounds: Any, dtype: DType | None = None) -> Value:
+    is_whole = all(number_type(bound) not in FLOATS for bound in bounds)
+    dtype = dtype or (INT64 if is_whole else current_interpreter().default_float)
+    if has_symbols(bounds):  # they count in whole steps, or else must be fixed
+        is_whole = all(isinstance(bound, Symbol) or bound % 1 == 0 for bound in bounds)
+        bounds = tuple(_whole(x) if is_whole else x if type(x) is float else int(x) for x in bounds)
     start, end, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    require(step and (end - start) * step >= 0, "arange's step must lead from start to end.")
-    whole = not any(isinstance(bound, float) for bound in bounds)
-    dtype = dtype or (INT64 if whole else current_interpreter().default_float)
+    sign = 1 if step > 0 else -1
+    require(step and (end - start) * sign >= 0, "arange's step must lead from start to end.")
     if dtype == INT64:  # PyTorch cuts off the fractions of the bounds first
-        start, end, step = int(start), int(end), int(step)
+        start, end, step = map(_whole, (start, end, step))
         require(step, "arange's step must be a whole number here.")
-    numbers = np.arange(math.ceil((end - start) / step))
-    return constant(
-        start + step * numbers if dtype in FLOATS else int(start) + int(step) * numbers, dtype
-    )
+    span = end - start
+    count = count_of(0, span * sign, step * sign) if is_whole else math.ceil(span / step)
+    if dtype not in FLOATS:
+        start, step = _whole(start), _whole(step)
+    return _steps(start, step, count, dtype)
+
+
+@precomputed
+def _steps(start: Number, step: Number, count: Dim, dtype: DType) -> Value:
+    exact = FLOAT64 if any(isinstance(x, float) for x in (start, step)) else INT64
+    return (positions(count).cast(exact) * step + start).cast(dtype)
 
 
 @function("linspace.default")
-def linspace(start: Number, end: Number, steps: int, dtype: DType | None = None) -> Value:
+def linspace(start: Number, end: Number, steps: Dim, dtype: DType | None = None) -> Value:
     dtype = dtype or current_interpreter().default_float
-    start, end = (start, end) if dtype in FLOATS else (int(start), int(end))
-    return constant(np.linspace(start, end, steps), dtype)
+    start, end = (start, end) if dtype in FLOATS else (_whole(start), _whole(end))
+    return _evenly_spaced(start, end, steps, dtype)
+
+
+@precomputed
+def _evenly_spaced(start: Number, end: Number, steps: Dim, dtype: DType) -> Value:
+    numbers, gaps = positions(steps).cast(FLOAT64), op.Max(constant(steps - 1, FLOAT64), 1)
+    points = numbers * ((constant(end, FLOAT64) - start) / gaps) + start
+    return op.Where(op.Equal(numbers, gaps), end, points).cast(dtype)
 
 
 @function()
-def eye(n: int, m: int | None = None, dtype: DType | None = None) -> Value:
-    return constant(np.eye(n, m), dtype or current_interpreter().default_float)
+def eye(n: Dim, m: Dim | None = None, dtype: DType | None = None) -> Value:
+    return identity(n, n if m is None else m, dtype or current_interpreter().default_float)
 
 
 @function("clone", "alias", "alias_copy")

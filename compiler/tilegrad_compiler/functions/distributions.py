@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from tilegrad_compiler.core import dtypes
 from tilegrad_compiler.core.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType
-from tilegrad_compiler.core.shapes import Dim, Shape, fixed
+from tilegrad_compiler.core.shapes import Dim, Shape, fixed, has_symbols
 from tilegrad_compiler.core.values import Value, constant, full, op
 from tilegrad_compiler.functions.ordering import searchsorted
 from tilegrad_compiler.functions.random import draw, fine_draw, randn
@@ -33,15 +34,14 @@ def _rounded_down(number: int, dtype: DType) -> int:
 
 
 @function()
-def randint(*bounds: int | Sequence[Dim], dtype: DType | None = None) -> Value:
+def randint(*bounds: Any, dtype: DType | None = None) -> Value:
     *limits, size = bounds
     low, high = (0, *limits)[-2:]
-    assert isinstance(low, int) and isinstance(high, int) and not isinstance(size, int)
     require(low < high, f"randint expects low to be less than high, but got {low} >= {high}.")
     if dtype is not None and dtype in FLOATS:  # rounding must not leave the range
-        low, high = -_rounded_down(-low, dtype), _rounded_down(high - 1, dtype) + 1
+        low, high = -_rounded_down(-fixed(low), dtype), _rounded_down(fixed(high) - 1, dtype) + 1
         require(low < high, f"{dtype} has no number in randint's range.")
-    span = min(high - low, 2**63 - 1)
+    span = high - low if has_symbols((low, high)) else min(high - low, 2**63 - 1)
     upper, lower = ((fine_draw(size) * 2**n).cast(INT64) for n in (31, 32))
     bits: Value = upper * 2**32 + lower
     return (bits - bits / span * span + low).cast(dtype or INT64)
@@ -65,7 +65,7 @@ function("random.to")(lambda x, high: random(x, 0, high))
 
 
 @function()
-def randperm(n: int, dtype: DType | None = None) -> Value:
+def randperm(n: Dim, dtype: DType | None = None) -> Value:
     return sort(fine_draw((n,)))[1].cast(dtype or INT64)
 
 
@@ -90,14 +90,14 @@ def log_normal(x: Value, mean: float = 1, std: float = 2) -> Value:
 
 
 @function()
-def multinomial(weights: Value, num_samples: int, replacement: bool = False) -> Value:
+def multinomial(weights: Value, num_samples: Dim, replacement: bool = False) -> Value:
     x = weights.cast(FLOAT64)
     valid = (x >= 0) & ~op.IsInf(x) & (sum_(x, -1, keepdim=True) > 0)
     x = checked(x, valid, "probability tensor contains inf, nan, an element < 0, or only zeros")
     if replacement:
         points = fine_draw((*x.shape[:-1], num_samples)) * sum_(x, -1, keepdim=True)
         found = searchsorted(op.CumSum(x, axis=x.ndim - 1, reverse=False), points)
-        return op.Min(found, fixed(x.shape[-1]) - 1)
+        return op.Min(found, x.shape[-1] - 1)
     return topk(x / -op.Log(fine_draw(x.shape)), num_samples)[1]  # a race of exponential clocks
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilegrad_compiler.core.shapes import Dim, numel
+from tilegrad_compiler.core.shapes import Dim, agree, broadcast, numel
 from tilegrad_compiler.core.values import Value
 from tilegrad_compiler.functions.linear import matmul
 from tilegrad_compiler.functions.promotion import promoted
@@ -43,7 +43,7 @@ def _term(x: Value, subscripts: str) -> _Term:
     for label in dict.fromkeys(labels):
         while labels.count(label) > 1:
             first, last = labels.index(label), labels.rindex(label)
-            require(x.shape[first] == x.shape[last], f"The sizes of '{label}' in {x} differ.")
+            require(agree(x.shape[first], x.shape[last]), f"The sizes of '{label}' in {x} differ.")
             x = diagonal(x, 0, first, last)
             labels = labels[:first] + labels[first + 1 : last] + labels[last + 1 :] + label
     return _Term(x, labels)
@@ -66,7 +66,8 @@ def einsum(equation: str, tensors: Sequence[Value], path: Sequence[int] | None =
     terms = list(map(_term, promoted(*tensors), sources.split(",")))
     sizes: dict[str, Dim] = {label: 1 for term in terms for label in term.labels}
     for term in terms:
-        sizes |= {k: n for k, n in zip(term.labels, term.value.shape, strict=True) if n != 1}
+        so_far = tuple(sizes[label] for label in term.labels)
+        sizes |= zip(term.labels, broadcast(so_far, term.value.shape), strict=True)
     terms = [_Term(t.value.expand(*map(sizes.__getitem__, t.labels)), t.labels) for t in terms]
     if not arrow:
         target = "..." + "".join(sorted(k for k in sizes if sources.count(k) == 1))

@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from tilegrad_compiler.core.dtypes import INT64, widened
-from tilegrad_compiler.core.shapes import fixed
-from tilegrad_compiler.core.values import Value, constant, full, op
+from tilegrad_compiler.core.shapes import Dim
+from tilegrad_compiler.core.values import Value, full, op
 from tilegrad_compiler.functions.arithmetic import with_gradient_of
 from tilegrad_compiler.functions.reductions import linalg_vector_norm
 from tilegrad_compiler.functions.registry import function
@@ -17,6 +15,7 @@ from tilegrad_compiler.functions.scattering import index_copy, segments
 from tilegrad_compiler.operators.assertions import checked
 from tilegrad_compiler.operators.indexing import without_wraparound
 from tilegrad_compiler.operators.layout import narrow, pad
+from tilegrad_compiler.operators.positions import positions
 from tilegrad_compiler.operators.reductions import per
 
 SUM, MEAN, MAX = range(3)
@@ -30,7 +29,7 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Value:
-    size, indices = fixed(weight.shape[0]), indices.cast(INT64)
+    size, indices = weight.shape[0], indices.cast(INT64)
     rows = op.Gather(weight, without_wraparound(indices, size), axis=0)
     if scale_grad_by_freq:
         frequency = op.Gather(_counts(indices, size), indices, axis=0)
@@ -41,7 +40,7 @@ def embedding(
     return rows
 
 
-def _counts(indices: Value, size: int) -> Value:
+def _counts(indices: Value, size: Dim) -> Value:
     return op.GatherGrad(full(indices.shape, 1, INT64), indices, axis=0, size=size)
 
 
@@ -67,7 +66,7 @@ def embedding_bag(
     padding_idx: int = -1,
 ) -> Sequence[Value | None]:
     """The bags, then three results that only PyTorch's own backward pass reads."""
-    count, bags = fixed(indices.size), fixed(offsets.size) - include_last_offset
+    count, bags = indices.size, offsets.size - include_last_offset
     rows = embedding(weight, indices, scale_grad_by_freq=scale_grad_by_freq)
     if per_sample_weights is not None:
         rows = rows * per_sample_weights.reshape(count, 1)
@@ -83,14 +82,14 @@ def embedding_bag(
     return narrow(y, 0, 0, bags).cast(rows.dtype), None, None, None
 
 
-def _largest_rows(rows: Value, owners: Value, bags: int) -> Value:
+def _largest_rows(rows: Value, owners: Value, bags: Dim) -> Value:
     """In each column the first of a bag's largest, or zero for an empty bag."""
-    count, shape = fixed(rows.shape[0]), (bags, rows.shape[1])
+    count, shape = rows.shape[0], (bags, rows.shape[1])
     places = owners.reshape(count, 1).expand(*rows.shape)
     peaks = op.ScatterElements(
         full(shape, -math.inf, rows.dtype), places, rows, axis=0, reduction="max"
     )
     is_peak = op.Equal(rows, op.Gather(peaks, owners, axis=0)) | op.IsNaN(rows)
-    numbers = op.Where(is_peak, constant(np.arange(count)[:, None]), count)
+    numbers = op.Where(is_peak, positions(count, 1), count)
     first = op.ScatterElements(full(shape, count, INT64), places, numbers, axis=0, reduction="min")
     return op.GatherElements(pad(rows, (0, 0), (1, 0)), first, axis=0)

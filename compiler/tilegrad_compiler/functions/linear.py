@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilegrad_compiler.core.shapes import numel
 from tilegrad_compiler.core.values import Value, op
-from tilegrad_compiler.functions.promotion import Number, promoting
+from tilegrad_compiler.functions.promotion import Number, is_number, promoting
 from tilegrad_compiler.functions.registry import function
 from tilegrad_compiler.operators.table import require
 
@@ -38,7 +38,7 @@ def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
 @function("addmm", "addmv", "baddbmm")
 @promoting(3)
 def addmm(x: Value, a: Value, b: Value, beta: Number = 1, alpha: Number = 1) -> Value:
-    if alpha == beta == 1 and a.ndim == b.ndim == 2:
+    if is_number(alpha, 1) and is_number(beta, 1) and a.ndim == b.ndim == 2:
         return op.Gemm(a, b, x, transA=False, transB=False)
     product = matmul(a, b) * alpha
     return product + x * beta if beta else product  # a zero beta ignores NaN in x

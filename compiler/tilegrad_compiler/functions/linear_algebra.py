@@ -9,7 +9,7 @@ from functools import reduce
 import numpy as np
 
 from tilegrad_compiler.core.dtypes import FLOAT64, INT32, INT64, DType
-from tilegrad_compiler.core.shapes import axis_of, broadcast, fixed
+from tilegrad_compiler.core.shapes import Dim, agree, axis_of, broadcast, equal
 from tilegrad_compiler.core.values import Value, apply, constant, full, op
 from tilegrad_compiler.errors import UnsupportedError
 from tilegrad_compiler.functions.linear import addmm, matmul
@@ -22,6 +22,7 @@ from tilegrad_compiler.functions.windows import diagonal
 from tilegrad_compiler.operators.control_flow import scan
 from tilegrad_compiler.operators.layout import narrow
 from tilegrad_compiler.operators.linear_systems import identity_like, order_of
+from tilegrad_compiler.operators.positions import identity, positions, precomputed, progression
 from tilegrad_compiler.operators.table import require
 
 
@@ -51,7 +52,7 @@ def grouped_mm(
         raise UnsupportedError("with a bias, or with groups of columns")
     if offs is None:
         return matmul(a, b)
-    owners = op.Min(segments(offs.cast(INT64), fixed(a.shape[0])), fixed(b.shape[0]) - 1)
+    owners = op.Min(segments(offs.cast(INT64), a.shape[0]), b.shape[0] - 1)
     places = owners.reshape(1, owners.size, 1).expand(1, owners.size, b.shape[2])
     return op.GatherElements(matmul(a, b), places, axis=0).reshape(*places.shape[1:])
 
@@ -66,7 +67,10 @@ def trace(x: Value) -> Value:
 @promoting(2)
 def linalg_cross(a: Value, b: Value, dim: int = -1) -> Value:
     axis = axis_of(dim, a.ndim)
-    require(a.ndim == b.ndim and a.shape[axis] == b.shape[axis] == 3, "cross needs a size of 3.")
+    require(
+        a.ndim == b.ndim and agree((a.shape[axis], b.shape[axis]), (3, 3)),
+        "cross needs a size of 3.",
+    )
 
     def turned(x: Value, by: int) -> Value:
         return op.Gather(x, (np.arange(3) + by) % 3, axis=axis)
@@ -89,8 +93,17 @@ def cdist(a: Value, b: Value, p: float, compute_mode: int | None = None) -> Valu
 
 @function("_pdist_forward")
 def pdist(x: Value, p: float = 2) -> Value:
-    first, second = np.triu_indices(fixed(x.shape[0]), 1)
+    first, second = _pairs(x.shape[0])
     return _distance(op.Gather(x, first, axis=0) - op.Gather(x, second, axis=0), p)
+
+
+@precomputed
+def _pairs(size: Dim) -> tuple[Value, Value]:
+    """The rows and columns above a square's diagonal."""
+    count, lengths = size * (size - 1) // 2, progression(size - 1, size, -1)
+    ends = op.CumSum(lengths, axis=0, reverse=False)
+    rows = segments(ends, count)
+    return rows, positions(count) - op.Gather(ends, rows, axis=0) + size
 
 
 def _distance(gaps: Value, p: float) -> Value:
@@ -116,7 +129,7 @@ def _fine(a: Value) -> Value:
 def linalg_solve(a: Value, b: Value, left: bool = True) -> Value:
     if not left:
         return linalg_solve(a.swap(-1, -2), b.swap(-1, -2)).swap(-1, -2)
-    if b.ndim == 1 or b.shape == a.shape[:-1]:
+    if b.ndim == 1 or (b.ndim == a.ndim - 1 and all(map(equal, b.shape, a.shape))):
         solution = op.Solve(a, unsqueeze(b, -1))
         return solution.reshape(*solution.shape[:-1])
     return op.Solve(a, b)
@@ -186,8 +199,8 @@ function("_linalg_det")(lambda a: (linalg_det(a), None, None))
 
 @function()
 def linalg_householder_product(reflectors: Value, tau: Value) -> Value:
-    (*batch, height, width), count = reflectors.shape, fixed(tau.shape[-1])
-    start = constant(np.eye(fixed(height), fixed(width)), tau.dtype)
+    (*batch, height, width), count = reflectors.shape, tau.shape[-1]
+    start = identity(height, width, tau.dtype)
     vectors = narrow(tril(reflectors, -1) + start, reflectors.ndim - 1, 0, count)
 
     def reflect(product: list[Value], row: list[Value]) -> tuple[list[Value], list[Value]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilegrad_compiler.core.dtypes import FLOATS, INT64, widened
-from tilegrad_compiler.core.shapes import fixed, numel, replaced
+from tilegrad_compiler.core.shapes import agree, numel, replaced
 from tilegrad_compiler.core.values import Value, full, op
 from tilegrad_compiler.functions.activations import log_sigmoid, log_softmax
 from tilegrad_compiler.functions.arithmetic import clamp_min, log1p
@@ -13,6 +13,7 @@ from tilegrad_compiler.functions.registry import function
 from tilegrad_compiler.functions.shaping import move_axis
 from tilegrad_compiler.operators.assertions import checked
 from tilegrad_compiler.operators.indexing import without_wraparound
+from tilegrad_compiler.operators.positions import ratio
 from tilegrad_compiler.operators.table import require
 
 NONE, MEAN, SUM = range(3)
@@ -82,7 +83,7 @@ def binary_cross_entropy_with_logits(
 @promoting(1)
 def multilabel_margin_loss(x: Value, target: Value, reduction: int = MEAN) -> Value:
     """A row's labels end at its first -1."""
-    require(x.ndim <= 2 and x.shape == target.shape, f"The targets {target} do not match {x}.")
+    require(x.ndim <= 2 and agree(x.shape, target.shape), f"The targets {target} do not match {x}.")
     count, classes = numel(x.shape[:-1]), numel(x.shape[-1:])
     scores, labels = x.reshape(count, classes), target.reshape(count, classes)
     labels = checked(labels, (labels >= -1) & (labels < classes), "a label is out of range")
@@ -105,8 +106,8 @@ class _Labels:
     def __init__(self, x: Value, target: Value, weight: Value | None, ignore_index: int) -> None:
         axis = min(1, x.ndim - 1)
         expected = replaced(x.shape, axis)
-        require(target.shape == expected or target.size == numel(expected) == 1,
-                f"The targets {target} do not match the predictions {x}.")  # fmt: skip
+        fits = agree(target.shape, expected) or agree((target.size, numel(expected)), (1, 1))
+        require(fits, f"The targets {target} do not match the predictions {x}.")
         require(target.dtype not in FLOATS, "Class labels must be integers.")
         self.shape = expected
         self.rows = move_axis(x, axis, x.ndim - 1).reshape(target.size, x.shape[axis])
@@ -154,7 +155,7 @@ def cross_entropy_loss(
     label_smoothing: float = 0.0,
 ) -> Value:
     axis = min(1, x.ndim - 1)
-    if target.shape == x.shape and target.dtype in FLOATS:
+    if target.dtype in FLOATS and agree(target.shape, x.shape):
         target = target.cast(x.dtype) * (1 - label_smoothing)
         terms = log_softmax(x, axis) * (target + _share(label_smoothing, x, axis))
         if weight is not None:
@@ -171,5 +172,5 @@ def cross_entropy_loss(
     return labels.reduced(losses, reduction)
 
 
-def _share(smoothing: float, x: Value, axis: int) -> float:
-    return smoothing / fixed(x.shape[axis])
+def _share(smoothing: float, x: Value, axis: int) -> Value:
+    return ratio(smoothing, x.shape[axis], x.dtype)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilegrad_compiler.core.dtypes import float_limits, widened
-from tilegrad_compiler.core.shapes import Shape, numel
+from tilegrad_compiler.core.shapes import Dim, Shape, agree, numel
 from tilegrad_compiler.core.values import Value, apply, constant, op
 from tilegrad_compiler.functions.registry import function
 from tilegrad_compiler.operators.reductions import centered
@@ -35,10 +35,10 @@ def _normalize(
 
 @function()
 def native_layer_norm(
-    x: Value, normalized_shape: Sequence[int], weight: Value | None, bias: Value | None, eps: float
+    x: Value, normalized_shape: Sequence[Dim], weight: Value | None, bias: Value | None, eps: float
 ) -> Sequence[Value]:
     shape = tuple(normalized_shape)
-    require(x.shape[-len(shape) :] == shape, f"The input {x} does not end in {list(shape)}.")
+    require(agree(x.shape[-len(shape) :], shape), f"The input {x} does not end in {list(shape)}.")
     y, mean, variance = _normalize(x, weight, bias, shape, range(x.ndim - len(shape), x.ndim), eps)
     return y, mean, 1 / op.Sqrt(variance + eps)
 
@@ -48,9 +48,9 @@ def native_group_norm(
     x: Value,
     weight: Value | None,
     bias: Value | None,
-    batch: int,
-    channels: int,
-    plane: int,
+    batch: Dim,
+    channels: Dim,
+    plane: Dim,
     groups: int,
     eps: float,
 ) -> Sequence[Value]:
@@ -116,10 +116,10 @@ def batch_norm_with_update(x: Value, *operands: Any) -> Sequence[Value | None]:
 
 @function()
 def rms_norm(
-    x: Value, normalized_shape: Sequence[int], weight: Value | None = None, eps: float | None = None
+    x: Value, normalized_shape: Sequence[Dim], weight: Value | None = None, eps: float | None = None
 ) -> Value:
     shape, wide = tuple(normalized_shape), x.cast(widened(x.dtype))
-    require(x.shape[-len(shape) :] == shape, f"The input {x} does not end in {list(shape)}.")
+    require(agree(x.shape[-len(shape) :], shape), f"The input {x} does not end in {list(shape)}.")
     eps = float(float_limits(wide.dtype).eps) if eps is None else eps
     y = wide / op.Sqrt((wide * wide).mean(range(x.ndim - len(shape), x.ndim)) + eps)
     return (y if weight is None else y * weight.cast(y.dtype)).cast(x.dtype)

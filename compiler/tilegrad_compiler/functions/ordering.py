@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from tilegrad_compiler.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType, widened
-from tilegrad_compiler.core.shapes import axis_of, fixed, replaced
+from tilegrad_compiler.core.shapes import Dim, axis_of, replaced
 from tilegrad_compiler.core.values import Value, constant, full, op
 from tilegrad_compiler.functions.arithmetic import with_gradient_of
 from tilegrad_compiler.functions.indexing import at_least_1d
@@ -18,6 +16,7 @@ from tilegrad_compiler.functions.registry import function
 from tilegrad_compiler.functions.shaping import unsqueeze
 from tilegrad_compiler.functions.special import logaddexp
 from tilegrad_compiler.operators.layout import narrow
+from tilegrad_compiler.operators.positions import positions
 from tilegrad_compiler.operators.reductions import per
 from tilegrad_compiler.operators.table import require
 
@@ -27,7 +26,7 @@ Combine = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
 def _running(combine: Combine, parts: Sequence[Value], dim: int) -> Sequence[Value]:
     """Hillis and Steele's prefix scan, whose depth is the logarithm of the length."""
     axis, reach = axis_of(dim, parts[0].ndim), 1
-    size = fixed(parts[0].shape[axis]) if parts[0].ndim else 1
+    size = parts[0].shape[axis] if parts[0].ndim else 1
     while reach < size:
         earlier = [narrow(x, axis, 0, size - reach) for x in parts]
         joined = combine(earlier, [narrow(x, axis, reach, size) for x in parts])
@@ -41,8 +40,7 @@ def _positions(x: Value, dim: int) -> Value:
     if not x.ndim:
         return constant(0, INT64)
     axis = axis_of(dim, x.ndim)
-    numbers = np.arange(fixed(x.shape[axis])).reshape(-1, *[1] * (x.ndim - axis - 1))
-    return constant(numbers, INT64).expand(*x.shape)
+    return positions(x.shape[axis], x.ndim - axis - 1).expand(*x.shape)
 
 
 @function()
@@ -89,12 +87,12 @@ def _ranked(x: Value, rank: Value, dim: int) -> Value:
     return op.GatherElements(sort(x, axis)[1], rank.expand(*replaced(x.shape, axis, 1)), axis=axis)
 
 
-def _length(x: Value, dim: int) -> int:
-    return fixed(at_least_1d(x).shape[axis_of(dim, x.ndim)])
+def _length(x: Value, dim: int) -> Dim:
+    return at_least_1d(x).shape[axis_of(dim, x.ndim)]
 
 
 @function()
-def kthvalue(x: Value, k: int, dim: int = -1, keepdim: bool = False) -> Sequence[Value]:
+def kthvalue(x: Value, k: Dim, dim: int = -1, keepdim: bool = False) -> Sequence[Value]:
     require(1 <= k <= _length(x, dim), f"selected number k out of range for dimension {dim}")
     return picked(x, _ranked(x, constant(k - 1, INT64), dim), dim, keepdim)
 

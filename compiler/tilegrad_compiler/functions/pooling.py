@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
 
-from tilegrad_compiler.core.dtypes import FLOATS, INT64, NDArray, widened
-from tilegrad_compiler.core.shapes import fixed, fixed_shape, numel, replaced
+from tilegrad_compiler.core.dtypes import FLOAT64, FLOATS, INT64, widened
+from tilegrad_compiler.core.shapes import (
+    Dim,
+    Shape,
+    fixed_shape,
+    has_symbols,
+    numel,
+    replaced,
+)
 from tilegrad_compiler.core.values import Value, apply, constant, full, op
 from tilegrad_compiler.errors import UnsupportedError
-from tilegrad_compiler.functions.convolution import Sizes, per_axis
+from tilegrad_compiler.functions.convolution import Sizes, dims_per_axis, per_axis
 from tilegrad_compiler.functions.promotion import promoting
 from tilegrad_compiler.functions.registry import function
+from tilegrad_compiler.functions.shaping import unbind
 from tilegrad_compiler.operators.indexing import without_wraparound
-from tilegrad_compiler.operators.layout import narrow, pad
+from tilegrad_compiler.operators.layout import count_of, narrow, pad
 from tilegrad_compiler.operators.pooling import largest_of_windows
+from tilegrad_compiler.operators.positions import positions, precomputed, ratio
 from tilegrad_compiler.operators.table import require
-from tilegrad_compiler.operators.windows import Ints, Windows
+from tilegrad_compiler.operators.windows import Windows, joined_places
 
 
 def batched(x: Value, rank: int) -> Value:
@@ -32,21 +40,20 @@ def unbatched(y: Value, x: Value) -> Value:
     return y.reshape(*y.shape[y.ndim - x.ndim :])
 
 
-def _windows(
-    sizes: Ints, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
-) -> Windows:
-    """`ceil_mode` becomes more padding at the end, if the extra window starts in the input."""
-    rank = len(sizes)
-    pads = per_axis(padding, rank)
-    windows = Windows(
-        per_axis(kernel, rank), per_axis(stride or kernel, rank), pads * 2, per_axis(dilation, rank)
-    )
-    after = []
-    for size, span, step, margin in zip(sizes, windows.spans, windows.strides, pads, strict=True):
-        require(margin <= span // 2, "The padding must be at most half of the kernel size.")
-        extra = -(size + 2 * margin - span) % step if ceil_mode else 0
-        after.append(margin + extra if margin + extra < span else margin)
-    return replace(windows, pads=(*pads, *after))
+def _windows(rank: int, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes) -> Windows:
+    settings = kernel, stride or kernel, padding, dilation
+    kernel, strides, pads, dilations = (per_axis(sizes, rank) for sizes in settings)
+    windows = Windows(kernel, strides, pads * 2, dilations)
+    fits = all(margin <= span // 2 for margin, span in zip(pads, windows.spans, strict=True))
+    require(fits, "The padding must be at most half of the kernel size.")
+    return windows
+
+
+def _is_global(x: Value, rank: int, kernel: Sizes, padding: Sizes) -> bool:
+    """`pool(x, x.shape[2:])` must not fix the size, as any other kernel does."""
+    sizes = x.shape[-rank:]
+    is_whole = has_symbols(sizes) and dims_per_axis(kernel, rank) == sizes
+    return is_whole and not any(per_axis(padding, rank))
 
 
 def max_pool(
@@ -58,8 +65,10 @@ def max_pool(
     dilation: Sizes = 1,
     ceil_mode: bool = False,
 ) -> Sequence[Value]:
-    sizes = fixed_shape(x.shape[-rank:])
-    windows = _windows(sizes, kernel_size, stride, padding, dilation, ceil_mode)
+    if _is_global(x, rank, kernel_size, padding) and set(per_axis(dilation, rank)) == {1}:
+        return adaptive_max_pool(x, (1,) * rank)
+    sizes, windows = x.shape[-rank:], _windows(rank, kernel_size, stride, padding, dilation)
+    windows = (windows.with_last_window(sizes) if ceil_mode else windows).fitting(sizes)
     return [unbatched(y, x) for y in apply("MaxPooling", batched(x, rank), **vars(windows))]
 
 
@@ -75,47 +84,51 @@ def avg_pool(
 ) -> Value:
     if x.dtype not in FLOATS:
         raise UnsupportedError("averaging integers (convert them to floats)")
-    sizes = fixed_shape(x.shape[-rank:])
-    windows = _windows(sizes, kernel_size, stride, padding, 1, ceil_mode)
+    if _is_global(x, rank, kernel_size, padding) and not divisor_override:
+        return x.mean(range(x.ndim - rank, x.ndim))
+    sizes, given = x.shape[-rank:], _windows(rank, kernel_size, stride, padding, 1)
+    windows = (given.with_last_window(sizes) if ceil_mode else given).fitting(sizes)
     wide = x.cast(widened(x.dtype)) if divisor_override else x  # the factor may be large
     padded = pad(batched(wide, rank), windows.before, windows.after)
     y = op.AveragePool(padded, kernel_shape=windows.kernel_shape, strides=windows.strides)
-    counted = np.pad(
-        np.ones(sizes), [(n, n) for n in windows.before], constant_values=count_include_pad
-    )
-    beyond = tuple(b - a for a, b in zip(windows.before, windows.after, strict=True))
-    taps = replace(windows, pads=(0,) * rank + beyond).view(counted)
-    factor = np.prod(windows.kernel_shape) / (divisor_override or taps.sum(tuple(range(-rank, 0))))
-    return unbatched(y if np.all(factor == 1) else y * constant(factor, y.dtype), x).cast(x.dtype)
+    counted = given.pads if count_include_pad else (0,) * len(given.pads)
+    if divisor_override:
+        y = y * ratio(numel(windows.kernel_shape), divisor_override, y.dtype)
+    elif counted != windows.pads:
+        y = y * (1 / windows.shares(sizes, counted)).cast(y.dtype)
+    return unbatched(y, x).cast(x.dtype)
 
 
-def adaptive_places(size: int, count: int) -> tuple[NDArray, NDArray]:
-    """Each window's positions, the last repeated to fill a row, and which are not repeats."""
-    starts, ends = np.arange(count) * size // count, -(-np.arange(1, count + 1) * size // count)
-    places = starts[:, None] + np.arange((ends - starts).max(initial=1))
-    return np.minimum(places, ends[:, None] - 1), places < ends[:, None]
+@precomputed
+def _adaptive_places(size: Dim, count: Dim) -> tuple[Value, Value]:
+    """Each window's positions, the last repeated to fill a row, and their shares of its mean."""
+    common = 1 if has_symbols((size, count)) else math.gcd(size, count)
+    widest = count_of(0, size + count - common, count) if count else 1
+    numbers = positions(count, 1)
+    starts, ends = numbers * size / count, ((numbers + 1) * size + (count - 1)) / count
+    places = starts + positions(widest)
+    return op.Min(places, ends - 1), (places < ends).cast(FLOAT64) / (ends - starts).cast(FLOAT64)
 
 
-def weighted_taps(x: Value, axis: int, places: NDArray, weights: NDArray) -> Value:
+def weighted_taps(x: Value, axis: int, places: Value, weights: Value) -> Value:
     """Resamples an axis: each new element is a weighted sum over one row of `places`."""
 
-    def weighted(columns: int | slice) -> Value:
-        factors = weights[:, columns].reshape(*places[:, columns].shape, *[1] * (x.ndim - axis - 1))
-        return op.Gather(x, places[:, columns], axis=axis) * constant(factors, x.dtype)
+    def weighted(at: Value, factors: Value) -> Value:
+        factors = factors.cast(x.dtype).reshape(*at.shape, *[1] * (x.ndim - axis - 1))
+        return op.Gather(x, at, axis=axis) * factors
 
-    if places.shape[1] <= 4:  # a few terms fuse, where a short axis is slow to sum
-        return reduce(op.Add, map(weighted, range(places.shape[1])))
-    return weighted(slice(None)).sum((axis + 1,), keepdims=False)
+    taps = places.shape[1]
+    if isinstance(taps, int) and taps <= 4:  # a few terms fuse, where a short axis is slow to sum
+        return reduce(op.Add, map(weighted, unbind(places, 1), unbind(weights, 1)))
+    return weighted(places, weights).sum((axis + 1,), keepdims=False)
 
 
 @function("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 @promoting(1)
-def adaptive_avg_pool(x: Value, output_size: Sequence[int]) -> Value:
-    def pool(y: Value, axis: int) -> Value:
-        places, real = adaptive_places(fixed(y.shape[axis]), output_size[axis - y.ndim])
-        return weighted_taps(y, axis, places, real / real.sum(1, keepdims=True))
-
-    return reduce(pool, range(x.ndim - len(output_size), x.ndim), x)
+def adaptive_avg_pool(x: Value, output_size: Sequence[Dim]) -> Value:
+    for axis, count in enumerate(output_size, x.ndim - len(output_size)):
+        x = weighted_taps(x, axis, *_adaptive_places(x.shape[axis], count))
+    return x
 
 
 for _rank in (2, 3):
@@ -123,24 +136,17 @@ for _rank in (2, 3):
     function(f"avg_pool{_rank}d")(partial(avg_pool, _rank))
 
 
-def _largest_at(x: Value, per_axis_places: Sequence[NDArray]) -> Sequence[Value]:
-    """Maxima over windows that are given axis by axis, each as [windows, taps]."""
-    rank = len(per_axis_places)
-    sizes, counts = fixed_shape(x.shape[-rank:]), [len(places) for places in per_axis_places]
-    spread = [
-        np.expand_dims(places, [a for a in range(2 * rank) if a % rank != axis])
-        for axis, places in enumerate(per_axis_places)
-    ]
-    places = np.ravel_multi_index(spread, sizes).reshape(math.prod(counts), -1)
-    planes = batched(x, rank)
-    results = largest_of_windows(planes.reshape(*planes.shape[:2], math.prod(sizes)), places)
-    return [result.reshape(*x.shape[:-rank], *counts) for result in results]
+@precomputed
+def _adaptive_windows(sizes: Shape, counts: Shape) -> Value:
+    return joined_places([places for places, _ in map(_adaptive_places, sizes, counts)], sizes)
 
 
 @function("adaptive_max_pool2d", "adaptive_max_pool3d")
-def adaptive_max_pool(x: Value, output_size: Sequence[int]) -> Sequence[Value]:
-    pairs = zip(fixed_shape(x.shape[-len(output_size) :]), output_size, strict=True)
-    return _largest_at(x, [adaptive_places(*pair)[0] for pair in pairs])
+def adaptive_max_pool(x: Value, output_size: Sequence[Dim]) -> Sequence[Value]:
+    planes = batched(x, rank := len(output_size))
+    places = _adaptive_windows(x.shape[-rank:], tuple(output_size))
+    results = largest_of_windows(planes.reshape(*planes.shape[:2], numel(x.shape[-rank:])), places)
+    return [result.reshape(*x.shape[:-rank], *output_size) for result in results]
 
 
 @function("fractional_max_pool2d", "fractional_max_pool3d")
@@ -148,9 +154,10 @@ def fractional_max_pool(
     x: Value, kernel_size: Sequence[int], output_size: Sequence[int], random_samples: Value
 ) -> Sequence[Value]:
     """Graham's pooling: a random number for each plane and axis places the windows."""
+    output_size, kernel_size = fixed_shape(output_size), fixed_shape(kernel_size)
     rank, planes = len(output_size), batched(x, len(output_size))
     sizes, lead = fixed_shape(x.shape[-rank:]), planes.shape[:2]
-    samples = narrow(random_samples, 0, 0, fixed(lead[0])).reshape(*lead, rank)
+    samples = narrow(random_samples, 0, 0, lead[0]).reshape(*lead, rank)
     corners = constant(0, INT64)
     for axis, (size, width, count) in enumerate(zip(sizes, kernel_size, output_size, strict=True)):
         which = 1 - axis if rank == 2 else axis  # PyTorch's order differs between the two
@@ -163,16 +170,15 @@ def fractional_max_pool(
     places = corners.reshape(*corners.shape, 1) + taps
     places = places.reshape(*lead, math.prod(output_size) * len(taps))
     candidates = op.GatherElements(planes.reshape(*lead, math.prod(sizes)), places, axis=2)
-    y, which_tap = largest_of_windows(
-        candidates, np.arange(fixed(places.shape[2])).reshape(-1, len(taps))
-    )
+    numbers = positions(places.shape[2]).reshape(math.prod(output_size), len(taps))
+    y, which_tap = largest_of_windows(candidates, numbers)
     results = y, op.GatherElements(places, which_tap, axis=2)
     return [result.reshape(*x.shape[:-rank], *output_size) for result in results]
 
 
 @function("max_unpool2d", "max_unpool3d")
-def max_unpool(x: Value, indices: Value, output_size: Sequence[int], *geometry: Sizes) -> Value:
-    rank, size = len(output_size), math.prod(output_size)
+def max_unpool(x: Value, indices: Value, output_size: Sequence[Dim], *geometry: Sizes) -> Value:
+    rank, size = len(output_size), numel(output_size)
     flat = (numel(x.shape[:-rank]), numel(x.shape[-rank:]))
     places = without_wraparound(indices, size).reshape(*flat)
     zeros = full((flat[0], size), 0, x.dtype)

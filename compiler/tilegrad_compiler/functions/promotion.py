@@ -8,19 +8,25 @@ from typing import Any, TypeAlias
 
 from tilegrad_compiler.core import dtypes
 from tilegrad_compiler.core.dtypes import BOOL, FLOATS, INT64, DType
-from tilegrad_compiler.core.values import Value, constant, current_interpreter
+from tilegrad_compiler.core.shapes import Symbol
+from tilegrad_compiler.core.values import RunTimeFloat, Value, constant, current_interpreter
 from tilegrad_compiler.errors import UnsupportedError
 
-Number: TypeAlias = bool | int | float
+Number: TypeAlias = bool | int | float | Symbol | RunTimeFloat
 Scalable: TypeAlias = Value | Number
 
 
 def number_type(number: Number) -> DType:
     if isinstance(number, complex):
         raise UnsupportedError("complex numbers")
-    if isinstance(number, float):
+    if isinstance(number, (float, RunTimeFloat)):
         return current_interpreter().default_float
     return BOOL if isinstance(number, bool) else INT64
+
+
+def is_number(x: Scalable, number: int) -> bool:
+    """For a shortcut: False if only the run can tell."""
+    return isinstance(x, (int, float)) and x == number
 
 
 def result_type(*operands: Scalable) -> DType:

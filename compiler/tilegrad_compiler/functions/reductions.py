@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilegrad_compiler.core.dtypes import BOOL, FLOATS, INT32, INT64, UINT8, DType, widened
-from tilegrad_compiler.core.shapes import axis_of, fixed, numel
-from tilegrad_compiler.core.values import Value, apply, op
+from tilegrad_compiler.core.dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64, UINT8, DType, widened
+from tilegrad_compiler.core.shapes import Dim, axis_of, numel
+from tilegrad_compiler.core.values import Value, apply, constant, op
 from tilegrad_compiler.functions.indexing import at_least_1d
 from tilegrad_compiler.functions.promotion import promoting
 from tilegrad_compiler.functions.registry import function
 from tilegrad_compiler.functions.shaping import axes_of
+from tilegrad_compiler.operators.positions import precomputed
 from tilegrad_compiler.operators.reductions import Axes, centered, largest, sort_keys
 from tilegrad_compiler.operators.table import require
 
@@ -49,22 +50,27 @@ def prod(x: Value, dim: Dims = None, keepdim: bool = False, dtype: DType | None 
     return op.ReduceProd(x, axes=axes, keepdims=keepdim) if axes else x
 
 
+def _filled(x: Value, axes: Axes) -> Axes:
+    require(all(x.shape[axis] for axis in axes), f"An empty dimension of {x} has no extreme.")
+    return axes
+
+
 @function("amax", "max.default")
 def amax(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
-    axes = reduced_axes(x, dim)
+    axes = _filled(x, reduced_axes(x, dim))
     return dropped(largest(x, axes), axes, keepdim) if axes else x
 
 
 @function("amin", "min.default")
 def amin(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
-    axes = reduced_axes(x, dim)
+    axes = _filled(x, reduced_axes(x, dim))
     return dropped(largest(x, axes, "ReduceMin"), axes, keepdim) if axes else x
 
 
 def _position(name: str, x: Value, dim: int | None, keepdim: bool) -> Value:
     """The first NaN wins, as in PyTorch."""
     rows = x.reshape(x.size) if dim is None else at_least_1d(x)
-    axis = axis_of(dim or 0, rows.ndim)
+    (axis,) = _filled(rows, (axis_of(dim or 0, rows.ndim),))
     found: Value = getattr(op, name)(rows, axis=axis)
     if x.dtype in FLOATS:
         missing = op.IsNaN(rows).cast(INT32)
@@ -120,8 +126,14 @@ def all_(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
 def var(x: Value, dim: Dims = None, correction: float | None = 1, keepdim: bool = False) -> Value:
     axes = reduced_axes(x, dim)
     offsets, _ = centered(x, axes)
-    count = fixed(numel(x.shape[axis] for axis in axes)) - (1 if correction is None else correction)
-    return (offsets * offsets).sum(axes, keepdim) / max(count, 0)
+    count = numel(x.shape[axis] for axis in axes)
+    divisor = _degrees_of_freedom(count, 1 if correction is None else correction, x.dtype)
+    return (offsets * offsets).sum(axes, keepdim) / divisor
+
+
+@precomputed
+def _degrees_of_freedom(count: Dim, correction: float, dtype: DType) -> Value:
+    return op.Max(constant(count, FLOAT64) - correction, 0).cast(dtype)
 
 
 def safe_root(x: Value, degree: float = 2) -> Value:
@@ -178,9 +190,10 @@ def _norm(x: Value, order: float, dim: Dims, keepdim: bool) -> Value:
 def logsumexp(x: Value, dim: Dims, keepdim: bool = False) -> Value:
     if x.size == 0:
         return op.Log(sum_(x, dim, keepdim))
-    peak = op.StopGradient(amax(x, dim, keepdim=True))
+    axes = reduced_axes(x, dim)
+    peak = op.StopGradient(largest(x, axes) if axes else x)
     peak = op.Where(op.IsInf(peak), 0, peak)
-    return dropped(op.Log(sum_(op.Exp(x - peak), dim, True)) + peak, reduced_axes(x, dim), keepdim)
+    return dropped(op.Log(sum_(op.Exp(x - peak), dim, True)) + peak, axes, keepdim)
 
 
 @function()
@@ -191,9 +204,10 @@ def cumsum(x: Value, dim: int, dtype: DType | None = None) -> Value:
 
 @function()
 def topk(
-    x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+    x: Value, k: Dim, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Sequence[Value]:
     rows, axis = at_least_1d(x), axis_of(dim, x.ndim)
+    require(0 <= k <= rows.shape[axis], f"k is {k}, which is out of range for {x}.")
     positions = apply("TopK", sort_keys(rows, axis), k=(k,), axis=axis, largest=largest)[1]
     results = op.GatherElements(rows, positions, axis=axis), positions
     return results if x.ndim else [result.reshape() for result in results]
@@ -203,4 +217,4 @@ def topk(
 def sort(
     x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None
 ) -> Sequence[Value]:
-    return topk(x, fixed(at_least_1d(x).shape[axis_of(dim, x.ndim)]), dim, descending)
+    return topk(x, at_least_1d(x).shape[axis_of(dim, x.ndim)], dim, descending)

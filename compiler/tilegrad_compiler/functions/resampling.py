@@ -2,37 +2,43 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import product
 from typing import Any
 
-import numpy as np
-
-from tilegrad_compiler.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType, NDArray
-from tilegrad_compiler.core.shapes import fixed, fixed_shape, numel
-from tilegrad_compiler.core.values import Value, constant, op
+from tilegrad_compiler.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType
+from tilegrad_compiler.core.shapes import Dim, numel
+from tilegrad_compiler.core.values import Operand, Value, constant, current_interpreter, op
 from tilegrad_compiler.errors import UnsupportedError
 from tilegrad_compiler.functions.pooling import weighted_taps
 from tilegrad_compiler.functions.promotion import promoting
 from tilegrad_compiler.functions.registry import function
 from tilegrad_compiler.functions.shaping import select
+from tilegrad_compiler.operators.positions import positions, precomputed, progression, ratio
 
-Taps = tuple[NDArray, NDArray]
+Taps = tuple[Value, Value]
 
 
-def _ratio(size: int, count: int, scale: float | None, dtype: DType) -> Any:
+def _ratio(size: Dim, count: Dim, scale: float | None, dtype: DType, align: bool = False) -> Value:
     """Input steps per output step. PyTorch's rounding of it decides which neighbour is nearest."""
-    return dtype.type(1 / scale) if scale else dtype.type(size) / dtype.type(count)
+    if align:
+        gaps = constant(count - 1, dtype)
+        return op.Min(gaps, 1) * (size - 1) / op.Max(gaps, 1)
+    return constant(1 / scale, dtype) if scale else constant(size, dtype) / count
 
 
-def _nearest(exact: bool, x: Value, output_size: Sequence[int], *scales: float | None) -> Value:
+@precomputed
+def _nearest_places(size: Dim, count: Dim, scale: float | None, exact: bool) -> Value:
+    centres = positions(count).cast(FLOAT32) + exact / 2
+    return op.Min((centres * _ratio(size, count, scale, FLOAT32)).cast(INT64), size - 1)
+
+
+def _nearest(exact: bool, x: Value, output_size: Sequence[Dim], *scales: float | None) -> Value:
     first, given = x.ndim - len(output_size), (*scales, None, None, None)
     for axis, count, scale in zip(range(first, x.ndim), output_size, given, strict=False):
-        size = fixed(x.shape[axis])
-        centres = np.arange(count, dtype=FLOAT32) + FLOAT32.type(exact / 2)
-        places = np.floor(centres * _ratio(size, count, scale, FLOAT32)).astype(INT64)
-        x = op.Gather(x, np.minimum(places, size - 1), axis=axis)
+        x = op.Gather(x, _nearest_places(x.shape[axis], count, scale, exact), axis=axis)
     return x
 
 
@@ -48,44 +54,70 @@ def cubic_weights(t: Any, a: float = -0.75) -> list[Any]:
     return [far(t + 1), near(t), near(1 - t), far(2 - t)]
 
 
-def _sources(size: int, count: int, ratio: Any, align_corners: bool) -> NDArray:
-    targets = np.arange(count, dtype=ratio.dtype)
-    return np.asarray(targets * ratio if align_corners else (targets + 0.5) * ratio - 0.5)
+def clipped(x: Value, low: Operand, high: Operand) -> Value:
+    return op.Min(op.Max(x, low), high)
 
 
-def _linear(size: int, count: int, ratio: Any, align_corners: bool) -> Taps:
-    sources = (
-        _sources(size, count, ratio, align_corners).clip(0) if size != count else np.arange(count)
+def _sources(size: Dim, count: Dim, scale: float | None, dtype: DType, align: bool) -> Value:
+    targets, step = positions(count, 1).cast(dtype), _ratio(size, count, scale, dtype, align)
+    return targets * step if align else (targets + 0.5) * step - 0.5
+
+
+def _neighbours(sources: Value, size: Dim, offsets: Sequence[int]) -> Taps:
+    """Their positions, and how far each source lies past the one at offset 0."""
+    below = op.Min(op.Floor(sources), size - 1)
+    places = below.cast(INT64) + constant(offsets, INT64)
+    return clipped(places, 0, size - 1), clipped(sources - below, 0, 1)
+
+
+@precomputed
+def _linear(size: Dim, count: Dim, scale: float | None, dtype: DType, align: bool) -> Taps:
+    sources = op.Max(_sources(size, count, scale, dtype, align), 0)
+    is_same = op.Equal(constant(size, INT64), count)
+    places, t = _neighbours(
+        op.Where(is_same, positions(count, 1).cast(dtype), sources), size, (0, 1)
     )
-    below = np.minimum(sources.astype(INT64), size - 1)
-    t = (sources - below).clip(0, 1)
-    return np.minimum(below[:, None] + (0, 1), size - 1), np.stack([1 - t, t], 1)
+    return places, op.Concat(1 - t, t, axis=1)
 
 
-def _cubic(size: int, count: int, ratio: Any, align_corners: bool) -> Taps:
-    sources = _sources(size, count, ratio, align_corners)
-    below = np.minimum(np.floor(sources).astype(INT64), size - 1)
-    weights = np.stack(cubic_weights((sources - below).clip(0, 1)), 1)
-    return (below[:, None] + (-1, 0, 1, 2)).clip(0, size - 1), weights
+@precomputed
+def _cubic(size: Dim, count: Dim, scale: float | None, dtype: DType, align: bool) -> Taps:
+    places, t = _neighbours(_sources(size, count, scale, dtype, align), size, (-1, 0, 1, 2))
+    return places, op.Concat(*cubic_weights(t), axis=1)
 
 
+@precomputed
 def _antialiased(
-    radius: int, kernel: Callable[[NDArray], NDArray], size: int, count: int, ratio: Any, _: bool
+    radius: int,
+    kernel: Callable[[Value], Value],
+    size: Dim,
+    count: Dim,
+    scale: float | None,
+    dtype: DType,
+    align: bool,
 ) -> Taps:
     """The kernel is stretched when shrinking, so that every input counts."""
-    stretch, centres = max(float(ratio), 1), (np.arange(count)[:, None] + 0.5) * ratio
-    reach = int(np.ceil(radius * stretch))
-    places = np.floor(centres).astype(INT64) + np.arange(-reach, reach + 1)
-    distances = abs(places + 0.5 - centres) / stretch
-    weights = kernel(distances) * ((distances < radius) & (places >= 0) & (places < size))
-    totals = weights.sum(1, keepdims=True)
-    return places.clip(0, size - 1), weights / np.where(totals == 0, 1, totals)
+    step = _ratio(size, count, scale, dtype, align).cast(FLOAT64)
+    stretch, centres = op.Max(step, 1), (positions(count, 1).cast(FLOAT64) + 0.5) * step
+    if (factor := current_interpreter().known(stretch)) is None:
+        reach = radius * (size * (1 + align) // count + 1)  # or more, which does no harm
+    else:
+        reach = math.ceil(radius * factor)
+    places = centres.cast(INT64) + progression(-reach, 2 * reach + 1)
+    distances = op.Abs(places.cast(FLOAT64) + 0.5 - centres) / stretch
+    weights = op.Where((distances < radius) & (places >= 0) & (places < size), kernel(distances), 0)
+    return clipped(places, 0, size - 1), normalized_rows(weights)
+
+
+def normalized_rows(weights: Value) -> Value:
+    totals = weights.sum((1,))
+    return weights / op.Where(op.Equal(totals, 0), 1, totals)
 
 
 def _interpolate(
     taps: Callable[..., Taps],
     x: Value,
-    output_size: Sequence[int],
+    output_size: Sequence[Dim],
     align: bool,
     *scales: float | None,
 ) -> Value:
@@ -95,41 +127,42 @@ def _interpolate(
     y, first, given = x.cast(dtype), x.ndim - len(output_size), (*scales, None, None, None)
     axes = list(zip(range(first, x.ndim), output_size, given, strict=False))
     for axis, count, scale in reversed(axes):  # the last is the slowest, so before the others grow
-        size = fixed(x.shape[axis])
-        sides = (
-            ((size - 1) * (count > 1), max(count - 1, 1), None) if align else (size, count, scale)
-        )
-        y = weighted_taps(y, axis, *taps(size, count, _ratio(*sides, dtype), align))
+        y = weighted_taps(y, axis, *taps(x.shape[axis], count, scale, dtype, align))
     return y.cast(x.dtype)
 
 
-def _keys(distances: NDArray) -> NDArray:
-    far, near, *_ = cubic_weights(distances % 1, -0.5)
-    return np.asarray(np.where(distances < 1, near, far))
+def keys_kernel(distances: Value, a: float = -0.5) -> Value:
+    far, near, *_ = cubic_weights(distances - op.Floor(distances), a)
+    return op.Where(distances < 1, near, far)
+
+
+def _sinc(x: Value) -> Value:
+    return op.Where(op.Equal(x, 0), 1, op.Sin(x * math.pi) / (x * math.pi))
 
 
 for _rank in "123":
     function(f"upsample_nearest{_rank}d")(partial(_nearest, False))
     function(f"_upsample_nearest_exact{_rank}d")(partial(_nearest, True))
-for _name, _taps in {
+_KINDS: dict[str, Callable[..., Taps]] = {
     "upsample_linear1d": _linear,
     "upsample_bilinear2d": _linear,
     "upsample_trilinear3d": _linear,
     "upsample_bicubic2d": _cubic,
     "_upsample_bilinear2d_aa": partial(_antialiased, 1, lambda d: 1 - d),
-    "_upsample_bicubic2d_aa": partial(_antialiased, 2, _keys),
-    "_upsample_lanczos2d_aa": partial(_antialiased, 3, lambda d: np.sinc(d) * np.sinc(d / 3)),
-}.items():
-    function(_name)(partial(_interpolate, _taps))  # type: ignore[arg-type]
+    "_upsample_bicubic2d_aa": partial(_antialiased, 2, keys_kernel),
+    "_upsample_lanczos2d_aa": partial(_antialiased, 3, lambda d: _sinc(d) * _sinc(d / 3)),
+}
+for _name, _taps in _KINDS.items():
+    function(_name)(partial(_interpolate, _taps))
 
 BILINEAR, NEAREST, BICUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)
 
 
-def _brought_inside(at: Value, size: int, padding: int, align_corners: bool) -> Value:
+def _brought_inside(at: Value, size: Dim, padding: int, align_corners: bool) -> Value:
     if padding == REFLECTION:
         low, span = (0, size - 1) if align_corners else (-0.5, size)
-        way = op.Mod(op.Abs(at - low), 2 * span) if span else at * 0
+        way = op.Mod(op.Abs(at - low), op.Max(constant(2 * span, at.dtype), 1))
         at = op.Where(way < span, way, 2 * span - way) + low
     if padding == ZEROS:
         return at
@@ -137,10 +170,12 @@ def _brought_inside(at: Value, size: int, padding: int, align_corners: bool) -> 
 
 
 def _grid_taps(
-    coordinate: Value, size: int, mode: int, padding: int, align_corners: bool
+    coordinate: Value, size: Dim, mode: int, padding: int, align_corners: bool
 ) -> list[tuple[Value, Value]]:
     """Along one axis, each neighbour's position and weight."""
-    at = (coordinate + 1) * ((size - align_corners) / 2) - (0 if align_corners else 0.5)
+    at = (coordinate + 1) * ratio(size - align_corners, 2, coordinate.dtype) - (
+        0 if align_corners else 0.5
+    )
     inside = partial(_brought_inside, size=size, padding=padding, align_corners=align_corners)
     at = at if mode == BICUBIC else inside(at)
     below = (op.Round if mode == NEAREST else op.Floor)(at)
@@ -161,7 +196,7 @@ def _grid_taps(
 @function("grid_sampler_2d", "grid_sampler_3d", "_grid_sampler_2d_cpu_fallback")
 @promoting(2)
 def grid_sample(x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
-    sizes, count = fixed_shape(x.shape[2:]), numel(grid.shape[1:-1])
+    sizes, count = x.shape[2:], numel(grid.shape[1:-1])
     points = grid.reshape(grid.shape[0], 1, count, len(sizes))
     planes = x.reshape(*x.shape[:2], numel(sizes))
     axes = [

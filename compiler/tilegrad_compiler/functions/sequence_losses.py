@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from tilegrad_compiler.core.dtypes import INT64
-from tilegrad_compiler.core.shapes import fixed, fixed_shape
-from tilegrad_compiler.core.values import Value, constant, op
+from tilegrad_compiler.core.shapes import Dim, has_symbols
+from tilegrad_compiler.core.values import Value, constant, current_interpreter, op
 from tilegrad_compiler.functions.arithmetic import with_gradient_of
 from tilegrad_compiler.functions.losses import MEAN, NONE, reduced
 from tilegrad_compiler.functions.promotion import promoting
@@ -19,29 +17,38 @@ from tilegrad_compiler.functions.shaping import constant_pad_nd, stack, unsqueez
 from tilegrad_compiler.operators.assertions import checked
 from tilegrad_compiler.operators.control_flow import scan
 from tilegrad_compiler.operators.layout import pad
+from tilegrad_compiler.operators.positions import positions, vector
+from tilegrad_compiler.operators.reductions import largest
 
-Lengths = Value | Sequence[int]
+Lengths = Value | Sequence[Dim]
 _NEVER = -1e30  # a logarithm of zero that keeps gradients finite
 
 
 def _column(lengths: Lengths) -> Value:
-    lengths = lengths.cast(INT64) if isinstance(lengths, Value) else constant(lengths, INT64)
+    lengths = lengths.cast(INT64) if isinstance(lengths, Value) else vector(lengths)
     return lengths.reshape(lengths.size, 1)
 
 
-def _padded_labels(targets: Value, lengths: Value, frames: int, blank: int) -> Value:
+def _longest(targets: Value, lengths: Value, frames: Dim) -> Dim:
+    """Enough labels for any sequence that is possible."""
+    if not has_symbols((targets.size, frames)):
+        return min(targets.size, frames + 1)
+    return current_interpreter().symbol_for(op.Max(largest(lengths, (0, 1)), 0).reshape())
+
+
+def _padded_labels(targets: Value, lengths: Value, frames: Dim, blank: int) -> Value:
     """One row per sequence, even where the targets come joined end to end."""
     if targets.ndim == 1:
-        places = constant(np.arange(min(fixed(targets.size), frames + 1)))
+        places = positions(_longest(targets, lengths, frames))
         starts = op.CumSum(lengths, axis=0, reverse=False) - lengths
         places = op.Where(places < lengths, starts + places, 0)
         targets = op.Gather(targets, places, axis=0)
-    return op.Where(constant(np.arange(fixed(targets.shape[1]))) < lengths, targets, blank)
+    return op.Where(positions(targets.shape[1]) < lengths, targets, blank)
 
 
 def _log_likelihood(x: Value, labels: Value, frames: Value, lengths: Value, blank: int) -> Value:
     """Graves' forward recursion, over the labels with a blank on either side of each."""
-    (time, batch, _), width = fixed_shape(x.shape), 2 * fixed(labels.shape[1]) + 1
+    (time, batch, _), width = x.shape, 2 * labels.shape[1] + 1
     states = pad(unsqueeze(labels, 2), (1,), (0,), blank).reshape(batch, width - 1)
     states = pad(states, (0,), (1,), blank)
     may_skip = ~op.Equal(states, constant_pad_nd(states, (2, -2), blank))
@@ -52,10 +59,10 @@ def _log_likelihood(x: Value, labels: Value, frames: Value, lengths: Value, blan
         ways = stack([old[0], step, op.Where(may_skip, skip, _NEVER)])
         return [op.Where(row[1] < frames, logsumexp(ways, 0) + row[0], old[0])], []
 
-    places = np.arange(width)
-    start = constant(np.where(places, _NEVER, 0), x.dtype).expand(batch, width)
+    places = positions(width)
+    start = op.Where(places > 0, _NEVER, constant(0, x.dtype)).expand(batch, width)
     emissions = op.Where(emissions < _NEVER, _NEVER, emissions)
-    (final,), _ = scan(advance, [start], [emissions, constant(np.arange(time))])
+    (final,), _ = scan(advance, [start], [emissions, positions(time)])
     is_end = op.Equal(lengths * 2, places) | op.Equal(lengths * 2 - 1, places)
     return logsumexp(op.Where(is_end, final, _NEVER), 1)
 
@@ -72,13 +79,13 @@ def ctc_loss(
     zero_infinity: bool = False,
 ) -> Value:
     x = log_probs if log_probs.ndim == 3 else unsqueeze(log_probs, 1)
-    time, frames, lengths = fixed(x.shape[0]), _column(input_lengths), _column(target_lengths)
+    time, frames, lengths = x.shape[0], _column(input_lengths), _column(target_lengths)
     fits = (frames >= 0) & (frames <= time) & (lengths >= 0) & (lengths <= targets.shape[-1])
     frames = checked(frames, fits, "An input or target length of ctc_loss is out of range.")
     labels = _padded_labels(targets.cast(INT64), lengths, time, blank)
     losses = -_log_likelihood(x, labels, frames, lengths, blank)
     # PyTorch's gradient has this term too, which a log_softmax before it cancels.
-    is_read = constant(np.arange(time)[:, None, None]) < frames
+    is_read = positions(time, 2) < frames
     mass = op.Where(is_read, op.Exp(x), 0).sum((0, 2), keepdims=False)
     is_impossible, losses = losses > -_NEVER / 2, with_gradient_of(losses, losses + mass)
     undefined = with_gradient_of(

@@ -5,17 +5,29 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 from itertools import accumulate, pairwise
-
-import numpy as np
+from operator import eq
 
 from tilegrad_compiler.core import dtypes
-from tilegrad_compiler.core.shapes import Dim, axis_of, fixed, fixed_shape, numel, replaced
-from tilegrad_compiler.core.values import Value, op
+from tilegrad_compiler.core.shapes import (
+    Dim,
+    Symbol,
+    agree,
+    axis_of,
+    equal,
+    fixed,
+    numel,
+    replaced,
+)
+from tilegrad_compiler.core.symbols import known
+from tilegrad_compiler.core.values import Value, constant, op
 from tilegrad_compiler.errors import OutOfRangeError
 from tilegrad_compiler.functions.promotion import Number
 from tilegrad_compiler.functions.registry import function
-from tilegrad_compiler.operators.layout import narrow, pad
+from tilegrad_compiler.operators.layout import count_of, narrow, pad
+from tilegrad_compiler.operators.positions import lower_triangle, progression
 from tilegrad_compiler.operators.table import require
+
+_ENDLESS = 2**62
 
 
 def axes_of(dims: int | Sequence[int], rank: int) -> tuple[int, ...]:
@@ -28,9 +40,9 @@ def axes_of(dims: int | Sequence[int], rank: int) -> tuple[int, ...]:
 @function("view.default", "_unsafe_view")
 def reshape(x: Value, size: Sequence[Dim]) -> Value:
     if -1 in size:
-        known = numel(dim for dim in size if dim != -1)
-        require(list(size).count(-1) == 1 and known != 0, f"The size -1 in {size} is ambiguous.")
-        size = [x.size // known if dim == -1 else dim for dim in size]
+        rest = numel(dim for dim in size if dim != -1)
+        require(list(size).count(-1) == 1 and rest != 0, f"The size -1 in {size} is ambiguous.")
+        size = [x.size // rest if dim == -1 else dim for dim in size]
     return x.reshape(*size)
 
 
@@ -65,7 +77,9 @@ def move_axis(x: Value, source: int, target: int) -> Value:
 @function()
 def squeeze(x: Value, dim: int | Sequence[int] | None = None) -> Value:
     axes = range(x.ndim) if dim is None else axes_of(dim, x.ndim)
-    return x.reshape(*(size for i, size in enumerate(x.shape) if size != 1 or i not in axes))
+    return x.reshape(
+        *(size for i, size in enumerate(x.shape) if i not in axes or not equal(size, 1))
+    )
 
 
 @function()
@@ -74,27 +88,43 @@ def unsqueeze(x: Value, dim: int) -> Value:
     return x.reshape(*x.shape[:axis], 1, *x.shape[axis:])
 
 
+def _inside(bound: Dim, size: Dim) -> Dim:
+    """A slice's bound, counted from the front and brought inside the axis."""
+    if isinstance(bound, int) and abs(bound) >= _ENDLESS:
+        return size if bound > 0 else 0
+    if bound < 0:
+        return size + bound if size + bound >= 0 else 0
+    return bound if bound <= size else size
+
+
 @function()
 def slice_(
-    x: Value, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+    x: Value, dim: int = 0, start: Dim | None = None, end: Dim | None = None, step: Dim = 1
 ) -> Value:
     axis = axis_of(dim, x.ndim)
     require(step > 0, "step must be greater than zero")
-    if not start and step == 1 and (end is None or end >= 2**62):
-        return x
-    start, end, _ = slice(start, end).indices(fixed(x.shape[axis]))
-    return narrow(x, axis, start, max(start, end), step)
+    size = x.shape[axis] if x.ndim else 1
+    first = 0 if start is None else _inside(start, size)
+    last = size if end is None else _inside(end, size)
+    return narrow(x, axis, first, last if first <= last else first, step) if x.ndim else x
 
 
 @function()
-def select(x: Value, dim: int, index: int) -> Value:
+def select(x: Value, dim: int, index: Dim) -> Value:
     axis = axis_of(dim, x.ndim)
-    size = fixed(x.shape[axis]) if x.ndim else 0
+    size = x.shape[axis] if x.ndim else 0
+    if isinstance(index, Symbol) and x.ndim and not _is_surely_inside(index, size):
+        return op.Gather(x, constant(index), axis=axis)
     if not -size <= index < size:
         raise OutOfRangeError(
             f"index {index} is out of bounds for dimension {dim} with size {size}"
         )
-    return narrow(x, axis, index % size, index % size + 1).reshape(*replaced(x.shape, axis))
+    start = index + size if index < 0 else index
+    return narrow(x, axis, start, start + 1).reshape(*replaced(x.shape, axis))
+
+
+def _is_surely_inside(index: Dim, size: Dim) -> bool:
+    return bool(known(index, ">=") and known(size - 1 - index, ">="))
 
 
 @function()
@@ -103,14 +133,17 @@ def unbind(x: Value, dim: int = 0) -> list[Value]:
 
 
 @function("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
-def split(x: Value, sizes: int | Sequence[int], dim: int = 0) -> list[Value]:
+def split(x: Value, sizes: Dim | Sequence[Dim], dim: int = 0) -> list[Value]:
     axis = axis_of(dim, x.ndim)
-    total = fixed(x.shape[axis])
-    if isinstance(sizes, int):
-        edges = [*range(0, total, sizes), total] if total else [0, 0]
+    total = x.shape[axis]
+    if isinstance(sizes, Sequence):
+        require(all(size >= 0 for size in sizes), f"The split sizes {sizes} must not be negative.")
+        edges: list[Dim] = [0, *accumulate(sizes)]
     else:
-        edges = [0, *accumulate(sizes)]
-    require(edges[-1] == total, f"The split sizes {sizes} do not add up to {total}.")
+        require(sizes > 0 or not total, "The split size must be positive.")
+        count = 1 if total <= sizes else fixed(count_of(0, total, sizes))
+        edges = [*(i * sizes for i in range(count)), total]
+    require(agree(edges[-1], total), f"The split sizes {sizes} do not add up to {total}.")
     return [narrow(x, axis, start, end) for start, end in pairwise(edges)]
 
 
@@ -118,7 +151,8 @@ def split(x: Value, sizes: int | Sequence[int], dim: int = 0) -> list[Value]:
 def cat(tensors: Sequence[Value], dim: int = 0) -> Value:
     require(tensors, "cat needs at least one tensor.")
     dtype = reduce(dtypes.promote, (x.dtype for x in tensors))
-    parts = [x.cast(dtype) for x in tensors if x.shape != (0,)] or [tensors[0].cast(dtype)]
+    fits = agree if any(x.ndim > 1 for x in tensors) else eq  # an empty vector joins any rank
+    parts = [x.cast(dtype) for x in tensors if not fits(x.shape, (0,))] or [tensors[0].cast(dtype)]
     require(parts[0].ndim, "A zero-dimensional tensor cannot be concatenated.")
     return op.Concat(*parts, axis=axis_of(dim, parts[0].ndim))
 
@@ -129,7 +163,7 @@ def stack(tensors: Sequence[Value], dim: int = 0) -> Value:
 
 
 @function()
-def repeat(x: Value, repeats: Sequence[int]) -> Value:
+def repeat(x: Value, repeats: Sequence[Dim]) -> Value:
     require(len(repeats) >= x.ndim, "repeat needs a count for every dimension.")
     pairs = list(zip(repeats, (1,) * (len(repeats) - x.ndim) + x.shape, strict=True))
     spaced = x.reshape(*(dim for _, size in pairs for dim in (1, size)))
@@ -140,30 +174,27 @@ def repeat(x: Value, repeats: Sequence[int]) -> Value:
 @function()
 def flip(x: Value, dims: Sequence[int]) -> Value:
     for axis in axes_of(dims, x.ndim):
-        x = op.Gather(x, np.arange(fixed(x.shape[axis]))[::-1], axis=axis)
+        x = op.Gather(x, progression(x.shape[axis] - 1, x.shape[axis], -1), axis=axis)
     return x
 
 
 @function()
-def constant_pad_nd(x: Value, padding: Sequence[int], value: Number = 0) -> Value:
+def constant_pad_nd(x: Value, padding: Sequence[Dim], value: Number = 0) -> Value:
     before, after = padding[-2::-2], padding[::-2]
-    x = pad(x, [max(n, 0) for n in before], [max(n, 0) for n in after], value)
+    added = [[n if n >= 0 else 0 for n in side] for side in (before, after)]
+    y = pad(x, added[0], added[1], value)
     for axis, (start, end) in enumerate(zip(before, after, strict=True), x.ndim - len(before)):
-        if min(start, end) < 0:
-            x = narrow(x, axis, max(-start, 0), fixed(x.shape[axis]) + min(end, 0))
-    return x
-
-
-def _lower_triangle(x: Value, diagonal: int) -> dtypes.NDArray:
-    rows, columns = fixed_shape(x.shape[-2:])
-    return np.tri(rows, columns, diagonal, bool)
+        first, size = 0 if start >= 0 else -start, x.shape[axis] + start + end
+        require(size >= 0, f"The padding {padding} takes more from {x} than there is.")
+        y = narrow(y, axis, first, first + size)
+    return y
 
 
 @function()
-def tril(x: Value, diagonal: int = 0) -> Value:
-    return op.Where(_lower_triangle(x, diagonal), x, 0)
+def tril(x: Value, diagonal: Dim = 0) -> Value:
+    return op.Where(lower_triangle(x.shape[-2], x.shape[-1], diagonal), x, 0)
 
 
 @function()
-def triu(x: Value, diagonal: int = 0) -> Value:
-    return op.Where(_lower_triangle(x, diagonal - 1), 0, x)
+def triu(x: Value, diagonal: Dim = 0) -> Value:
+    return op.Where(lower_triangle(x.shape[-2], x.shape[-1], diagonal - 1), 0, x)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from tilegrad_compiler.autodiff.walk import pull_back_function
-from tilegrad_compiler.core.shapes import fixed_shape
+from tilegrad_compiler.core.dtypes import DType
+from tilegrad_compiler.core.shapes import Dim
 from tilegrad_compiler.core.values import (
     OPERATORS,
     Attributes,
@@ -21,7 +22,13 @@ from tilegrad_compiler.core.values import (
     in_full_precision,
     op,
 )
+from tilegrad_compiler.operators.positions import lower_triangle, precomputed
 from tilegrad_compiler.operators.table import composite, gradient, same_type
+
+
+@precomputed
+def _causal_bias(rows: Dim, columns: Dim, dtype: DType) -> Value:
+    return op.Where(lower_triangle(rows, columns), 0, constant(-np.inf, dtype))
 
 
 @composite("ScaledAttention")
@@ -41,8 +48,8 @@ def _attention(
     if bias is not None:
         scores = scores + bias
     if causal:
-        future = np.triu(np.full(fixed_shape(scores.shape[-2:]), -np.inf), 1)
-        scores = scores + constant(future, scores.dtype)
+        rows, columns = scores.shape[-2:]
+        scores = scores + _causal_bias(rows, columns, scores.dtype)
     weights = op.Softmax(scores, axis=scores.ndim - 1)
     if random_state is not None:
         weights = op.SeededDropout(weights, random_state, rate=rate, stream=stream)

@@ -8,6 +8,7 @@ from functools import cache, partial
 from tilegrad_compiler.autodiff.walk import backward
 from tilegrad_compiler.core.dtypes import BOOL, FLOATS
 from tilegrad_compiler.core.routines import Routine, Tracer, host_results
+from tilegrad_compiler.core.shapes import agree
 from tilegrad_compiler.core.values import (
     Inputs,
     Thunks,
@@ -18,7 +19,7 @@ from tilegrad_compiler.core.values import (
     op,
     zeros_like,
 )
-from tilegrad_compiler.operators.table import composite, gradient, require
+from tilegrad_compiler.operators.table import are_alike, composite, gradient, require
 
 Values = Sequence[Value]
 Way = Callable[[], Values]
@@ -26,13 +27,14 @@ Way = Callable[[], Values]
 
 def branch(condition: Value, then: Way, otherwise: Way) -> list[Value]:
     """Both functions are traced. They use values from outside, and give results alike."""
-    require(condition.size == 1, f"A condition must have one element, but is {condition}.")
+    require(agree(condition.size, 1), f"A condition must have one element, but is {condition}.")
     ways = []
     for way in (then, otherwise):
         with interpreting(tracer := Tracer()):
             ways.append(Routine([], tracer.steps, way()))
-    first, second = (list(map(repr, way.outputs)) for way in ways)
-    require(first == second, f"The results of two branches must correspond: {first}, {second}.")
+    first, second = (list(way.outputs) for way in ways)
+    complaint = f"The results of two branches must correspond: {first}, {second}."
+    require(are_alike(first, second), complaint)
     return _run(condition.cast(BOOL).reshape(), ways, {}) if first else []
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import count
 from typing import Any
 
 from tilegrad_compiler.autodiff.walk import backward, upstream
 from tilegrad_compiler.core.dtypes import FLOATS, INT64
 from tilegrad_compiler.core.routines import Routine, Tracer, host_results
-from tilegrad_compiler.core.shapes import fixed
+from tilegrad_compiler.core.shapes import Dim, agree, fixed
 from tilegrad_compiler.core.values import (
     Thunks,
     Value,
@@ -21,27 +22,29 @@ from tilegrad_compiler.core.values import (
 )
 from tilegrad_compiler.operators.layout import narrow
 from tilegrad_compiler.operators.random import folded_in
-from tilegrad_compiler.operators.table import composite, gradient, require
+from tilegrad_compiler.operators.table import are_alike, composite, gradient, require
 
 Values = Sequence[Value]
 Body = Callable[[list[Value], list[Value]], tuple[Values, Values]]
 
 
 def scan(
-    body: Body, carries: Values, rows: Values = (), length: int | None = None, reverse: bool = False
+    body: Body, carries: Values, rows: Values = (), length: Dim | None = None, reverse: bool = False
 ) -> tuple[list[Value], list[Value]]:
     """Runs `carries, outputs = body(carries, one row of each)`, and stacks the outputs.
 
     `body` may use values from outside. With `reverse`, rows and outputs run from the end.
     """
-    length = fixed(rows[0].shape[0]) if length is None else length
-    require(all(x.shape[:1] == (length,) for x in rows), f"A loop needs {length} rows of each.")
+    length = rows[0].shape[0] if length is None else length
+    require(
+        all(agree(x.shape[:1], (length,)) for x in rows), f"A loop needs {length} rows of each."
+    )
     turn, state = Value((), INT64), [Value(x.shape, x.dtype) for x in carries]
     one_of_each = [Value(x.shape[1:], x.dtype) for x in rows]
     with interpreting(tracer := Tracer(partial(folded_in, number=turn))):
         new, outputs = body(list(state), list(one_of_each))
     require(
-        list(map(repr, new)) == list(map(repr, state)),
+        are_alike(new, state),
         f"A loop must keep the shapes and types that it carries, but {state} became {list(new)}.",
     )
     if not length or not (new or outputs):
@@ -143,11 +146,11 @@ def _scan_backwards(
     tables = [*given.values(), *saved.values()]
     rest = [*inputs[carries + rows :], *routine.captured]
     gradients = zip((*carried, *stacked), _run(routine, start, tables, rest, not reverse))  # noqa: B905
-    reached = _reached_inputs(g, body, carries, fixed(inputs[carries].shape[0]))
+    reached = _reached_inputs(g, body, carries, inputs[carries].shape[0])
     return {i: x for i, x in gradients if i in reached and body.inputs[i] in found}
 
 
-def _reached_inputs(g: Sequence[Value | None], body: Routine, carries: int, turns: int) -> set[int]:
+def _reached_inputs(g: Sequence[Value | None], body: Routine, carries: int, turns: Dim) -> set[int]:
     """Where the unrolled loop has a gradient. A zero in place of none would let a weight decay."""
     results = [*body.outputs, *body.inputs[:carries]]
     stacked = [y for y, seed in zip(results[carries:], g[carries:], strict=True) if seed]
@@ -158,10 +161,11 @@ def _reached_inputs(g: Sequence[Value | None], body: Routine, carries: int, turn
         return frozenset(i for i, x in enumerate(body.inputs) if x in sources)
 
     live, others = frozenset(i for i in range(carries) if g[i]), set[int]()
-    for _ in range(turns):
-        reached, before = one_turn_back(live), live
-        live = reached.intersection(range(carries))
-        others |= reached - live
-        if live == before:
+    for turn in count(1):
+        reached = one_turn_back(live)
+        carried = reached.intersection(range(carries))
+        # The number of turns is asked about only if one more would reach something else.
+        if (carried == live and reached - carried <= others) or turn > turns:
             break
+        live, others = carried, others | (reached - carried)
     return others | live

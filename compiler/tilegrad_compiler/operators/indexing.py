@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilegrad_compiler.core.dtypes import FLOATS, INT32, INT64, NDArray
-from tilegrad_compiler.core.shapes import Dim, fixed, numel, replaced
+from tilegrad_compiler.core.shapes import Dim, agree, may_be_ordered, numel, replaced
 from tilegrad_compiler.core.values import Thunks, Value, full, op, zeros_like
 from tilegrad_compiler.errors import OutOfRangeError
 from tilegrad_compiler.operators.reductions import spoiled
@@ -55,11 +55,11 @@ def _gather_kernel(x: NDArray, indices: NDArray, *, axis: int) -> Any:
 
 @standard("Gather", _gather_type, _gather_kernel)
 def _gather(g: Value, y: Value, x: Value, indices: Value, *, axis: int) -> Thunks:
-    return [lambda: op.GatherGrad(g, indices, axis=axis, size=fixed(x.shape[axis]))]
+    return [lambda: op.GatherGrad(g, indices, axis=axis, size=x.shape[axis])]
 
 
 @composite("GatherGrad")
-def _gather_grad(g: Value, indices: Value, *, axis: int, size: int) -> Value:
+def _gather_grad(g: Value, indices: Value, *, axis: int, size: Dim) -> Value:
     # ScatterND would be shorter, but onnxruntime's races on repeated indices.
     before, after = g.shape[:axis], g.shape[axis + indices.ndim :]
     rows = g.reshape(numel(before), indices.size, numel(after))
@@ -71,7 +71,7 @@ def _gather_grad(g: Value, indices: Value, *, axis: int, size: int) -> Value:
 
 @gradient("GatherGrad")
 def _gather_grad_gradient(
-    g: Value, y: Value, rows: Value, indices: Value, *, axis: int, size: int
+    g: Value, y: Value, rows: Value, indices: Value, *, axis: int, size: Dim
 ) -> Thunks:
     return [lambda: op.Gather(g, indices, axis=axis)]
 
@@ -80,7 +80,7 @@ def _elements_type(x: Value, indices: Value, *, axis: int) -> Value:
     _require_indices(indices)
     require(x.ndim == indices.ndim, "the indices must have as many dimensions as the input.")
     pairs = zip(replaced(indices.shape, axis), replaced(x.shape, axis), strict=True)
-    require(all(a == b or fixed(a) < fixed(b) for a, b in pairs), "the indices are too large.")
+    require(all(may_be_ordered(a, b) for a, b in pairs), "the indices are too large.")
     return Value(indices.shape, x.dtype)
 
 
@@ -97,7 +97,9 @@ def _gather_elements(g: Value, y: Value, x: Value, indices: Value, *, axis: int)
 
 def _scatter_type(x: Value, indices: Value, updates: Value, *, axis: int, reduction: str) -> Value:
     require_one_dtype(x, updates)
-    require(_elements_type(x, indices, axis=axis).shape == updates.shape, "the updates misfit.")
+    require(
+        agree(_elements_type(x, indices, axis=axis).shape, updates.shape), "the updates misfit."
+    )
     return Value(x.shape, x.dtype)
 
 

@@ -11,25 +11,28 @@ from typing import Any
 import numpy as np
 
 from tilegrad_compiler.core.dtypes import NDArray
-from tilegrad_compiler.core.shapes import broadcast, fixed
-from tilegrad_compiler.core.values import Thunks, Value, constant, full, op, zeros_like
+from tilegrad_compiler.core.shapes import Dim, agree, broadcast, fixed
+from tilegrad_compiler.core.symbols import bounds, settled
+from tilegrad_compiler.core.values import Thunks, Value, full, op, zeros_like
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.operators.assertions import checked
 from tilegrad_compiler.operators.control_flow import scan
 from tilegrad_compiler.operators.layout import narrow
+from tilegrad_compiler.operators.positions import identity, lower_triangle, positions
 from tilegrad_compiler.operators.table import composite, gradient, require, require_one_dtype
 
 _SINGULAR = "The solver failed because the input matrix is singular."
 _INDEFINITE = "The factorization could not be completed because the input is not positive-definite."
 
 
-def order_of(a: Value) -> int:
-    require(a.ndim >= 2 and a.shape[-1] == a.shape[-2], f"{a} must be batches of square matrices.")
-    return fixed(a.shape[-1])
+def order_of(a: Value) -> Dim:
+    require(a.ndim >= 2 and agree(*a.shape[-2:]), f"{a} must be batches of square matrices.")
+    size = settled(a.shape[-1])
+    return size if bounds(size)[0] else fixed(size)  # a loop must know whether it has any turn
 
 
 def identity_like(a: Value) -> Value:
-    return constant(np.eye(order_of(a)), a.dtype)
+    return identity(order_of(a), order_of(a), a.dtype)
 
 
 def _lapack(routine: Callable[..., NDArray], complaint: str) -> Callable[..., NDArray]:
@@ -44,10 +47,10 @@ def _lapack(routine: Callable[..., NDArray], complaint: str) -> Callable[..., ND
 
 def _eliminated(table: Value) -> tuple[Value, Value]:
     """Gauss-Jordan with partial pivoting. Gives the pivots too, negated where rows were swapped."""
-    size, down, across = fixed(table.shape[-2]), table.ndim - 2, table.ndim - 1
+    size, down, across = table.shape[-2], table.ndim - 2, table.ndim - 1
     if not size:
         return table, full((1, *table.shape[:-2]), 1, table.dtype)
-    numbers = constant(np.arange(size)[:, None])
+    numbers = positions(size, 1)
 
     def eliminate(carries: list[Value], turn: list[Value]) -> tuple[list[Value], list[Value]]:
         (rows,), k = carries, turn[0]
@@ -68,7 +71,7 @@ def _eliminated(table: Value) -> tuple[Value, Value]:
 
 def _solve_type(a: Value, b: Value) -> Value:
     require_one_dtype(a, b)
-    require(b.ndim >= 2 and b.shape[-2] == order_of(a), "the right-hand side misfits.")
+    require(b.ndim >= 2 and agree(b.shape[-2], order_of(a)), "the right-hand side misfits.")
     return Value((*broadcast(a.shape[:-2], b.shape[:-2]), *b.shape[-2:]), a.dtype)
 
 
@@ -77,7 +80,7 @@ def _solve(a: Value, b: Value) -> Value:
     shape, size = _solve_type(a, b).shape, order_of(a)
     both = op.Concat(a.expand(*shape[:-1], size), b.expand(*shape), axis=len(shape) - 1)
     table, pivots = _eliminated(both)
-    solution = narrow(table, len(shape) - 1, size, size + fixed(shape[-1]))
+    solution = narrow(table, len(shape) - 1, size, size + shape[-1])
     return checked(solution, ~op.Equal(pivots, 0), _SINGULAR)
 
 
@@ -117,7 +120,7 @@ def _square_type(a: Value) -> Value:
 @composite("Cholesky", infer=_square_type, kernel=_lapack(np.linalg.cholesky, _INDEFINITE))
 def _cholesky(a: Value) -> Value:
     """The lower factor, from the lower triangle."""
-    numbers = constant(np.arange(order_of(a))[:, None])
+    numbers = positions(order_of(a), 1)
 
     def peel(carries: list[Value], turn: list[Value]) -> tuple[list[Value], list[Value]]:
         (rest, factor), k = carries, turn[0]
@@ -135,5 +138,5 @@ def _cholesky(a: Value) -> Value:
 def _cholesky_gradient(g: Value, y: Value, a: Value) -> Thunks:
     """Murray's formula (2016), made symmetric as PyTorch's is."""
     size, upper = order_of(a), y.swap(-1, -2)
-    halved = (upper @ g) * constant((np.tri(size) - np.eye(size) / 2) / 2, a.dtype)
+    halved = (upper @ g) * (lower_triangle(size, size).cast(a.dtype) - identity_like(a) / 2) / 2
     return [lambda: op.Solve(upper, op.Solve(upper, halved + halved.swap(-1, -2)).swap(-1, -2))]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tilegrad_compiler.core.dtypes import NDArray
-from tilegrad_compiler.core.shapes import broadcast
+from tilegrad_compiler.core.shapes import agree, broadcast
 from tilegrad_compiler.core.values import Thunks, Value, op
 from tilegrad_compiler.operators.table import expansion, require, require_one_dtype, standard
 
@@ -13,7 +13,7 @@ from tilegrad_compiler.operators.table import expansion, require, require_one_dt
 def _matmul_type(a: Value, b: Value) -> Value:
     require_one_dtype(a, b)
     require(min(a.ndim, b.ndim) >= 2, "both operands must be matrices.")
-    require(a.shape[-1] == b.shape[-2], "the shapes cannot be multiplied.")
+    require(agree(a.shape[-1], b.shape[-2]), "the shapes cannot be multiplied.")
     return Value((*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype)
 
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from tilegrad_compiler.autodiff.walk import pull_back, pull_back_function
-from tilegrad_compiler.core.shapes import fixed
 from tilegrad_compiler.core.values import (
     OPERATORS,
     Inputs,
@@ -24,7 +23,7 @@ from tilegrad_compiler.operators.table import composite, computed, gradient, sam
 
 
 def _gates(x: Value, count: int) -> list[Value]:
-    width = fixed(x.shape[1]) // count
+    width = x.shape[1] // count
     return [narrow(x, 1, i * width, (i + 1) * width) for i in range(count)]
 
 
@@ -92,7 +91,7 @@ def _recurrence_gradient(
     found = apply(
         "RecurrenceGrad", y[0], driven, weight, bias, *state, *seeds, cell=cell, reverse=reverse
     )
-    time, (_, batch, width) = fixed(y[0].shape[0]), y[0].shape
+    time, batch, width = y[0].shape
     of_fed_back = found[-len(state) - 1].reshape(time * batch, weight.shape[0])
 
     def of_weight() -> Value:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilegrad_compiler.core.dtypes import (
+    BOOL,
     FLOAT32,
     FLOAT64,
     FLOATS,
@@ -17,7 +18,7 @@ from tilegrad_compiler.core.dtypes import (
     float_limits,
     widened,
 )
-from tilegrad_compiler.core.shapes import fixed, replaced
+from tilegrad_compiler.core.shapes import Dim, may_be_ordered, replaced
 from tilegrad_compiler.core.values import Thunks, Value, constant, no_gradient, op, zeros_like
 from tilegrad_compiler.operators.table import require, same_type, standard
 
@@ -74,18 +75,22 @@ def _reduced_type(x: Value, *, axes: Axes, keepdims: bool) -> Value:
     return Value(dims, x.dtype)
 
 
-def _extremum_type(x: Value, *, axes: Axes, keepdims: bool) -> Value:
-    result = _reduced_type(x, axes=axes, keepdims=keepdims)
-    require(all(x.shape[axis] for axis in axes), "an empty dimension has no extreme.")
-    return result
-
-
 def _kept(reduced: Value, x: Value, axes: Axes) -> Value:
     return reduced.reshape(*_reduced_type(x, axes=axes, keepdims=True).shape)
 
 
+def limit_of(dtype: DType, lowest: bool) -> float:
+    if dtype in FLOATS or dtype == BOOL:
+        return not lowest if dtype == BOOL else -np.inf if lowest else np.inf
+    return np.iinfo(dtype).min if lowest else np.iinfo(dtype).max
+
+
 def _reducer(function: np.ufunc) -> Any:
-    return lambda x, axes, keepdims: function.reduce(x, axes, keepdims=bool(keepdims))
+    def kernel(x: NDArray, *, axes: Axes, keepdims: bool) -> Any:
+        start = function.identity or limit_of(x.dtype, lowest=function is np.maximum)
+        return function.reduce(x, axes, keepdims=bool(keepdims), initial=start)
+
+    return kernel
 
 
 def _accumulator(x: NDArray) -> DType:
@@ -102,8 +107,8 @@ def _sum(g: Value, y: Value, x: Value, *, axes: Axes, keepdims: bool) -> Thunks:
     return [lambda: _kept(g, x, axes).expand(*x.shape)]
 
 
-@standard("ReduceMax", _extremum_type, _reducer(np.maximum), static_inputs={1: "axes"})
-@standard("ReduceMin", _extremum_type, _reducer(np.minimum), static_inputs={1: "axes"})
+@standard("ReduceMax", _reduced_type, _reducer(np.maximum), static_inputs={1: "axes"})
+@standard("ReduceMin", _reduced_type, _reducer(np.minimum), static_inputs={1: "axes"})
 def _extremum(g: Value, y: Value, x: Value, *, axes: Axes, keepdims: bool) -> Thunks:
     winners = op.Equal(x, _kept(y, x, axes)).cast(x.dtype)
     return [lambda: winners * per(_kept(g, x, axes), winners.cast(widened(x.dtype)).sum(axes))]
@@ -122,7 +127,8 @@ def _product(g: Value, y: Value, x: Value, *, axes: Axes, keepdims: bool) -> Thu
 
 
 def _position_type(x: Value, *, axis: int) -> Value:
-    return Value(_extremum_type(x, axes=(axis,), keepdims=True).shape, INT64)
+    require(x.shape[axis] != 0, "an empty dimension has no extreme.")
+    return Value(_reduced_type(x, axes=(axis,), keepdims=True).shape, INT64)
 
 
 standard(
@@ -143,8 +149,8 @@ def _cumulative_sum(g: Value, y: Value, x: Value, *, axis: int, reverse: bool) -
     return [lambda: op.CumSum(g, axis=axis, reverse=not reverse)]
 
 
-def _top_type(x: Value, *, k: tuple[int], axis: int, largest: bool) -> Sequence[Value]:
-    require(0 <= k[0] <= fixed(x.shape[axis]), "k is out of range.")
+def _top_type(x: Value, *, k: tuple[Dim], axis: int, largest: bool) -> Sequence[Value]:
+    require(may_be_ordered(0, k[0], x.shape[axis]), "k is out of range.")
     shape = replaced(x.shape, axis, k[0])
     return Value(shape, x.dtype), Value(shape, INT64)
 

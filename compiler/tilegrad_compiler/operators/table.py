@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from tilegrad_compiler.core.shapes import agree
 from tilegrad_compiler.core.values import OPERATORS, Operator, Thunks, Value
 from tilegrad_compiler.errors import Error
 
@@ -76,3 +77,11 @@ def require(condition: object, message: str) -> None:
 
 def require_one_dtype(*values: Value | None) -> None:
     require(len({x.dtype for x in values if x is not None}) == 1, "the element types differ.")
+
+
+def are_alike(these: Sequence[Value], those: Sequence[Value]) -> bool:
+    """In number, shapes and types, where they must be."""
+    pairs = zip(these, those, strict=False)
+    return len(these) == len(those) and all(
+        a.dtype == b.dtype and agree(a.shape, b.shape) for a, b in pairs
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from tilegrad_compiler.core.shapes import Dim, Symbol
 from tilegrad_compiler.core.values import Value
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.memory import require_memory
@@ -27,8 +28,10 @@ def at_most(limit: int, count: float, what: str) -> int:
     return int(count)
 
 
-def table(count: int) -> int:
-    return at_most(TABLE, count, "elements in a table")
+def table(count: Dim) -> None:
+    """The data decides a symbol, and not the file."""
+    if not isinstance(count, Symbol):
+        at_most(TABLE, count, "elements in a table")
 
 
 def check_tensor(x: Value, is_computed: bool) -> None:

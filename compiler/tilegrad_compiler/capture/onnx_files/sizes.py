@@ -170,5 +170,6 @@ def as_value(sizes: Sequence[Dim]) -> Value:
 def positions(count: Dim) -> Value:
     """0, 1, ... below `count`."""
     if isinstance(count, int):
-        return constant(np.arange(limits.table(count)))
+        limits.table(count)
+        return constant(np.arange(count))
     return op.CumSum(full((count,), 1, INT64), axis=0, reverse=False) - 1

@@ -107,11 +107,13 @@ def _convolved(
     return _floats((x.shape[0], w.shape[1] * group if transposed else w.shape[0], *sizes))
 
 
-@_row("DirectConv", _convolved, "Conv", "ConvTranspose")
+@_row("DirectConv", _convolved, "Conv", "ConvTranspose", "SizedConvTranspose")
 def _convolution(
     step: Step, *inputs: Value, output_padding: Any = None, **attributes: Any
 ) -> Form | None:
     """onnxruntime keeps what is a plain matrix product, and planes too small to fill a vector."""
+    if attributes["kernel_shape"] is None:  # it is symbolic
+        return None
     sizes, transposed = fixed_shape(step.outputs[0].shape[2:]), output_padding is not None
     is_pointwise = {*attributes["kernel_shape"], *attributes["strides"], attributes["group"]} == {1}
     vectorised = inputs[0].shape[2:] if transposed else sizes

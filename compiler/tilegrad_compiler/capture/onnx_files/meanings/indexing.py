@@ -11,12 +11,12 @@ from tilegrad_compiler.capture.onnx_files.sizes import Integers, elements, integ
 from tilegrad_compiler.core.dtypes import INT64
 from tilegrad_compiler.core.shapes import axis_of, fixed, replaced
 from tilegrad_compiler.core.values import Value, constant, op
-from tilegrad_compiler.functions import reductions, scattering, shaping
+from tilegrad_compiler.functions import masks, reductions, scattering, shaping
 from tilegrad_compiler.operators.indexing import scattered
 
 meaning("Gather")(lambda x, at, axis: op.Gather(x, at, axis=axis_of(axis, x.ndim)))
 meaning("GatherElements")(lambda x, at, axis: op.GatherElements(x, at, axis=axis_of(axis, x.ndim)))
-meaning("NonZero")(lambda x: scattering.nonzero(x).swap(0, 1))
+meaning("NonZero")(lambda x: masks.nonzero(x).swap(0, 1))
 
 
 @meaning("ScatterElements", "Scatter")

@@ -33,7 +33,7 @@ meaning("Shape")(lambda x, start=0, end=None: as_value(x.shape[start:end]))
 meaning("Size")(lambda x: constant(x.size, INT64))
 meaning("Expand")(lambda x, shape: x.expand(*broadcast(x.shape, tuple(dims(shape)))))
 meaning("Transpose")(lambda x, perm=None: shaping.permute(x, perm or range(x.ndim)[::-1]))
-meaning("Tile")(lambda x, repeats: shaping.repeat(x, dims(repeats)))  # type: ignore[arg-type]
+meaning("Tile")(lambda x, repeats: shaping.repeat(x, dims(repeats)))
 
 _ENDLESS = 2**31 - 1
 
@@ -71,7 +71,7 @@ def _range(start: Value, limit: Value, delta: Value) -> Value:
         count = dims(limit)[0]
         return positions(count if isinstance(count, Symbol) else max(count, 0)).cast(start.dtype)
     first, last, step = (elements(x).item() for x in (start, limit, delta))
-    count = limits.table(max(math.ceil((last - first) / step), 0))
+    limits.table(count := max(math.ceil((last - first) / step), 0))
     return constant(np.arange(count) * step + first, start.dtype)
 
 

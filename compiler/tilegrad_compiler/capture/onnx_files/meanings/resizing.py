@@ -11,7 +11,7 @@ from tilegrad_compiler.capture.onnx_files.meanings.table import covers, meaning
 from tilegrad_compiler.capture.onnx_files.sizes import dims, elements
 from tilegrad_compiler.core.dtypes import FLOAT32, FLOATS, INT64, NDArray
 from tilegrad_compiler.core.shapes import axis_of, fixed
-from tilegrad_compiler.core.values import Value, op
+from tilegrad_compiler.core.values import Value, constant, op
 from tilegrad_compiler.functions import resampling
 from tilegrad_compiler.functions.pooling import weighted_taps
 
@@ -111,7 +111,12 @@ def _resize(
         weights = _kernel(mode, abs(places - at[:, None]) / stretch, cubic_coeff_a)
         weights = weights * ((places >= 0) & (places < size)) if exclude_outside else weights
         totals = weights.sum(1, keepdims=True)
-        x = weighted_taps(x, axis, places.clip(0, size - 1), weights / np.where(totals, totals, 1))
+        x = weighted_taps(
+            x,
+            axis,
+            constant(places.clip(0, size - 1)),
+            constant(weights / np.where(totals, totals, 1)),
+        )
     return op.Where(outside, extrapolation_value, x) if crops else x
 
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from tilegrad_compiler.capture.onnx_files import limits
 from tilegrad_compiler.capture.onnx_files.meanings.table import covers, meaning
-from tilegrad_compiler.capture.onnx_files.sizes import integers, positions
-from tilegrad_compiler.core.shapes import fixed_shape, numel
-from tilegrad_compiler.core.values import Value, apply, constant, full, op
-from tilegrad_compiler.functions import reductions, shaping
+from tilegrad_compiler.capture.onnx_files.sizes import dims, integers, positions
+from tilegrad_compiler.core.shapes import fixed, fixed_shape, numel
+from tilegrad_compiler.core.values import Value, apply, full, op
+from tilegrad_compiler.functions import reductions
 from tilegrad_compiler.operators.layout import pad
 from tilegrad_compiler.operators.windows import Ints, Windows
 
@@ -34,21 +34,18 @@ def _windows(
 ) -> Windows:
     ones = (1,) * len(kernel_shape)
     windows = Windows(kernel_shape, strides or ones, pads or (0, 0) * len(ones), dilations or ones)
-    limits.at_most(limits.TABLE, math.prod(windows.spans), "elements in a window")
+    limits.at_most(limits.TABLE, fixed(numel(windows.spans)), "elements in a window")
     if not auto_pad.startswith("SAME"):
         return windows
     sides = zip(fixed_shape(x.shape[2:]), windows.strides, windows.spans, strict=True)
-    totals = [max((-(-size // step) - 1) * step + span - size, 0) for size, step, span in sides]
+    totals = [
+        max((-(-size // step) - 1) * step + fixed(span) - size, 0) for size, step, span in sides
+    ]
     return replace(windows, pads=_split(totals, auto_pad))
 
 
-def _with_last_window(windows: Windows, x: Value, ceil_mode: int) -> Windows:
-    """`ceil_mode` becomes more padding at the end, if the extra window starts in the input."""
-    after = list(windows.after)
-    for axis, size in enumerate(windows.padded(fixed_shape(x.shape[2:])) if ceil_mode else ()):
-        extra = -(size - windows.spans[axis]) % windows.strides[axis]
-        after[axis] += extra if after[axis] + extra < windows.spans[axis] else 0
-    return replace(windows, pads=(*windows.before, *after))
+def _pooling(windows: Windows, x: Value, ceil_mode: int) -> Windows:
+    return (windows.with_last_window(x.shape[2:]) if ceil_mode else windows).fitting(x.shape[2:])
 
 
 @meaning("Conv")
@@ -56,7 +53,9 @@ def convolution(
     x: Value, w: Value, bias: Value | None = None, *, group: int, **geometry: Any
 ) -> Value:
     windows = _windows(x, **{**geometry, "kernel_shape": fixed_shape(w.shape[2:])})
-    return op.Conv(x, w, *([bias] if bias else []), group=group, **vars(windows))
+    return op.Conv(
+        x, w, *([bias] if bias else []), group=group, **vars(windows.fitting(x.shape[2:]))
+    )
 
 
 @meaning("ConvTranspose")
@@ -89,7 +88,7 @@ def _transposed_convolution(
 def _max_pool(
     x: Value, *, ceil_mode: int = 0, storage_order: int, outputs: int, **geometry: Any
 ) -> Sequence[Value]:
-    windows = _with_last_window(_windows(x, **geometry), x, ceil_mode)
+    windows = _pooling(_windows(x, **geometry), x, ceil_mode)
     y, places = apply("MaxPooling", x, **vars(windows))
     if outputs == 1:
         return [y]
@@ -107,8 +106,7 @@ def _means(x: Value, windows: Windows) -> Value:
     if set(windows.dilations) == {1}:
         padded = pad(x, windows.before, windows.after)
         return op.AveragePool(padded, kernel_shape=windows.kernel_shape, strides=windows.strides)
-    sizes = fixed_shape(x.shape[2:])
-    return windows.columns(x, sizes).mean((2,)).reshape(*x.shape[:2], *windows.counts(sizes))
+    return windows.columns(x).mean((2,)).reshape(*x.shape[:2], *windows.counts(x.shape[2:]))
 
 
 @meaning("AveragePool")
@@ -116,20 +114,16 @@ def _average_pool(
     x: Value, *, ceil_mode: int = 0, count_include_pad: int, **geometry: Any
 ) -> Value:
     given = _windows(x, **geometry)
-    windows = _with_last_window(given, x, ceil_mode)
-    margins = list(zip(given.before, given.after, strict=True))
-    limits.table(math.prod(windows.padded(fixed_shape(x.shape[2:]))))
-    counted = np.pad(np.ones(fixed_shape(x.shape[2:])), margins, constant_values=count_include_pad)
-    beyond = tuple(b - a for a, b in zip(given.pads, windows.pads, strict=True))
-    shares = replace(windows, pads=beyond).view(counted).mean(tuple(range(-windows.rank, 0)))
-    y = _means(x, windows)
-    return y if np.all(shares == 1) else y / constant(shares, y.dtype)
+    windows = _pooling(given, x, ceil_mode)
+    limits.table(numel(windows.padded(x.shape[2:])))
+    y, counted = _means(x, windows), given.pads if count_include_pad else (0,) * len(given.pads)
+    return y if counted == windows.pads else y / windows.shares(x.shape[2:], counted).cast(y.dtype)
 
 
 @meaning("LpPool")
 def _lp_pool(x: Value, *, p: int, ceil_mode: int = 0, **geometry: Any) -> Value:
-    windows = _with_last_window(_windows(x, **geometry), x, ceil_mode)
-    totals = _means(op.Pow(op.Abs(x), p), windows) * math.prod(windows.kernel_shape)
+    windows = _pooling(_windows(x, **geometry), x, ceil_mode)
+    totals = _means(op.Pow(op.Abs(x), p), windows) * numel(windows.kernel_shape)
     return reductions.safe_root(totals, p)
 
 
@@ -150,10 +144,7 @@ def _max_unpool(x: Value, at: Value, output_shape: Value | None = None, **geomet
 
 @meaning("Col2Im")
 def _columns_to_image(x: Value, image_shape: Value, block_shape: Value, **geometry: Any) -> Value:
-    windows, sizes = _windows(x, integers(block_shape), **geometry), integers(image_shape)
-    taps, padded = windows.taps(sizes), windows.padded(sizes)
-    columns = x.reshape(x.shape[0], x.shape[1] // len(taps), *taps.shape)
-    flat = op.GatherGrad(columns, taps, axis=2, size=math.prod(padded))
-    sides = reversed(list(zip(windows.before, windows.after, strict=True)))
-    margins = [-margin for side in sides for margin in side]
-    return shaping.constant_pad_nd(flat.reshape(*flat.shape[:2], *padded), margins)
+    windows, sizes = _windows(x, integers(block_shape), **geometry), tuple(dims(image_shape))
+    counts, taps = windows.fitting(sizes).counts(sizes), numel(windows.kernel_shape)
+    columns = x.reshape(x.shape[0], x.shape[1] // taps, taps, numel(counts))
+    return windows.folded(columns, sizes, counts)
