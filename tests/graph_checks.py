@@ -15,9 +15,9 @@ def verify_graph(graph: ir.Graph) -> None:
         if inner_graphs(node):
             continue
         step = step_of(node)
-        declared = list(map(repr, step.outputs))
-        inferred = list(map(repr, step.operator.output_types(step.inputs, step.attributes)))
-        if declared != inferred:
+        declared = list(step.outputs)
+        inferred = list(step.operator.output_types(step.inputs, step.attributes))
+        if [(y.shape, y.dtype) for y in declared] != [(y.shape, y.dtype) for y in inferred]:
             raise Error(f"{node.op_type} declares {declared}, but gives {inferred}.")
     try:
         onnx.checker.check_model(to_model(graph))

@@ -18,6 +18,7 @@ from tilegrad_compiler.functions import (  # noqa: F401  (importing a family fil
     masks,
     normalization,
     ordering,
+    packing,
     pooling,
     pulling_back,
     quantization,

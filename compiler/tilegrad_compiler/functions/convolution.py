@@ -37,9 +37,9 @@ def convolution(
     dilation: Sizes,
     transposed: bool,
     output_padding: Sizes,
-    groups: int,
+    groups: Dim,
 ) -> Value:
-    rank = weight.ndim - 2
+    rank, groups = weight.ndim - 2, fixed(groups)
     operands = (x, weight) if bias is None else (x, weight, bias)
     settings = weight.shape[2:], stride, padding, dilation
     kernel, strides, pads, dilations = (per_axis(sizes, rank) for sizes in settings)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilegrad_compiler.core.dtypes import FLOATS, INT64, widened
-from tilegrad_compiler.core.shapes import agree, numel, replaced
+from tilegrad_compiler.core.shapes import Dim, Symbol, agree, numel, replaced
 from tilegrad_compiler.core.values import Value, full, op
 from tilegrad_compiler.functions.activations import log_sigmoid, log_softmax
 from tilegrad_compiler.functions.arithmetic import clamp_min, log1p
@@ -17,6 +17,7 @@ from tilegrad_compiler.operators.positions import ratio
 from tilegrad_compiler.operators.table import require
 
 NONE, MEAN, SUM = range(3)
+NO_LABEL = -(2**62)
 
 
 def reduced(losses: Value, reduction: int) -> Value:
@@ -103,7 +104,7 @@ def multilabel_margin_loss(x: Value, target: Value, reduction: int = MEAN) -> Va
 class _Labels:
     """Class labels as one row per prediction, with their weights and the ignored ones."""
 
-    def __init__(self, x: Value, target: Value, weight: Value | None, ignore_index: int) -> None:
+    def __init__(self, x: Value, target: Value, weight: Value | None, ignore_index: Dim) -> None:
         axis = min(1, x.ndim - 1)
         expected = replaced(x.shape, axis)
         fits = agree(target.shape, expected) or agree((target.size, numel(expected)), (1, 1))
@@ -136,7 +137,7 @@ class _Labels:
 
 @function("nll_loss_forward", "nll_loss2d_forward")
 def nll_loss(
-    x: Value, target: Value, weight: Value | None, reduction: int, ignore_index: int
+    x: Value, target: Value, weight: Value | None, reduction: int, ignore_index: Dim
 ) -> tuple[Value, Value]:
     labels = _Labels(x, target, weight, ignore_index)
     columns = without_wraparound(labels.classes, labels.rows.shape[1]).reshape(target.size, 1)
@@ -151,7 +152,7 @@ def cross_entropy_loss(
     target: Value,
     weight: Value | None = None,
     reduction: int = MEAN,
-    ignore_index: int = -100,
+    ignore_index: Dim = -100,
     label_smoothing: float = 0.0,
 ) -> Value:
     axis = min(1, x.ndim - 1)
@@ -162,7 +163,10 @@ def cross_entropy_loss(
             terms = terms * weight.reshape(weight.size, *[1] * (x.ndim - axis - 1))
         return reduced(-terms.sum((axis,), keepdims=False), reduction)
     labels = _Labels(x, target, weight, ignore_index)
-    losses = labels.weighted(op.CrossEntropy(labels.rows, labels.given, ignored=ignore_index))
+    given = labels.given
+    if isinstance(ignore_index, Symbol):  # the kernel wants a number
+        given, ignore_index = op.Where(labels.ignored, NO_LABEL, given), NO_LABEL
+    losses = labels.weighted(op.CrossEntropy(labels.rows, given, ignored=ignore_index))
     if label_smoothing:
         terms = op.LogSoftmax(labels.rows, axis=1)
         spread = (terms if weight is None else terms * weight).sum((1,), keepdims=False)

@@ -19,7 +19,7 @@ def count_set(mask: Value) -> Dim:
     return current_interpreter().symbol_for(total)
 
 
-def _first_set(mask: Value, count: Dim) -> Value:
+def first_set(mask: Value, count: Dim) -> Value:
     """The flat positions of the first `count` elements that are set, and -1 for any more."""
     is_set = mask.reshape(mask.size).cast(BOOL)
     ranks = op.CumSum(is_set.cast(INT64), axis=0, reverse=False) - 1
@@ -32,7 +32,7 @@ def set_places(mask: Value) -> Value:
     """The flat positions of the elements that are set."""
     if (known := current_interpreter().known(mask)) is not None:
         return constant(np.flatnonzero(known), INT64)
-    return _first_set(mask, count_set(mask))
+    return first_set(mask, count_set(mask))
 
 
 def coordinates(places: Value, shape: Shape) -> list[Value]:
@@ -55,7 +55,7 @@ def nonzero(x: Value) -> Value:
 
 @function()
 def nonzero_static(x: Value, size: Dim, fill_value: int = -1) -> Value:
-    places = _first_set(x, size)
+    places = first_set(x, size)
     return op.Where(places.reshape(size, 1) < 0, fill_value, _as_rows(places, x.shape))
 
 

@@ -27,7 +27,8 @@ from tilegrad_compiler.operators.layout import count_of, narrow, pad
 from tilegrad_compiler.operators.positions import lower_triangle, progression
 from tilegrad_compiler.operators.table import require
 
-_ENDLESS = 2**62
+ENDLESS = 2**62
+"""A bound from which on a slice takes the rest of any axis."""
 
 
 def axes_of(dims: int | Sequence[int], rank: int) -> tuple[int, ...]:
@@ -90,7 +91,7 @@ def unsqueeze(x: Value, dim: int) -> Value:
 
 def _inside(bound: Dim, size: Dim) -> Dim:
     """A slice's bound, counted from the front and brought inside the axis."""
-    if isinstance(bound, int) and abs(bound) >= _ENDLESS:
+    if isinstance(bound, int) and abs(bound) >= ENDLESS:
         return size if bound > 0 else 0
     if bound < 0:
         return size + bound if size + bound >= 0 else 0

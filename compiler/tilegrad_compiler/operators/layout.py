@@ -60,7 +60,7 @@ def _reshape(g: Value, y: Value, x: Value, *, shape: Shape) -> Thunks:
 
 
 def _expand_type(x: Value, *, shape: Shape) -> Value:
-    require(broadcast(x.shape, shape) == tuple(shape), "only sizes of 1 can be expanded.")
+    require(agree(broadcast(x.shape, shape), shape), "only sizes of 1 can be expanded.")
     return Value(shape, x.dtype)
 
 

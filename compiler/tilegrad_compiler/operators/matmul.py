@@ -29,7 +29,8 @@ def _gemm_type(
     require_one_dtype(a, bias)
     left = Value(a.shape[::-1], a.dtype) if transA else a
     result = _matmul_type(left, Value(b.shape[::-1], b.dtype) if transB else b)
-    require(not bias or broadcast(bias.shape, result.shape) == result.shape, "the bias misfits.")
+    fits = not bias or agree(broadcast(bias.shape, result.shape), result.shape)
+    require(fits, "the bias misfits.")
     return result
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ from tilegrad_compiler.capture.onnx_files.meanings.table import Fixed, element_t
 from tilegrad_compiler.capture.onnx_files.nodes import needed_for, opsets_of
 from tilegrad_compiler.capture.onnx_files.tensors import take_tensors
 from tilegrad_compiler.core.dtypes import FLOATS, NDArray
-from tilegrad_compiler.core.shapes import Dim, Symbol
+from tilegrad_compiler.core.shapes import Dim, Symbol, agree
 from tilegrad_compiler.core.values import Value, constant, op
 from tilegrad_compiler.errors import Error, UnsupportedError
 from tilegrad_compiler.files import StrPath, accessing, read_whole
@@ -57,15 +57,15 @@ class OnnxFile:
         floats = (name for name, x in self.tensors.items() if x.dtype in FLOATS)
         return [name for name in floats if verdicts.get(name, name in guessed)]
 
-    def input_type(self, name: str) -> Value:
-        """A dimension that the file leaves free is a symbol."""
+    def input_type(self, name: str, free: Callable[[str], Dim] = Symbol.named) -> Value:
+        """`free` gives the size of a dimension that the file leaves free, from its name."""
         declared = self.inputs[name].type
         if not declared.HasField("tensor_type"):
             raise UnsupportedError(f"The input '{name}' is not a tensor.")
         shape: list[Dim] = [
             size.dim_value
             if size.HasField("dim_value") and size.dim_value >= 0
-            else Symbol.named(size.dim_param or f"{name}_{axis}")
+            else free(size.dim_param or f"{name}_{axis}")
             for axis, size in enumerate(declared.tensor_type.shape.dim)
         ]
         limits.check_tensor(
@@ -77,7 +77,7 @@ class OnnxFile:
         like = self.input_type(name)
         has_rank = self.inputs[name].type.tensor_type.HasField("shape")
         fits = x.ndim == like.ndim and all(
-            isinstance(size, Symbol) or size == x.shape[axis]
+            isinstance(size, Symbol) or agree(size, x.shape[axis])
             for axis, size in enumerate(like.shape)
         )
         if (has_rank and not fits) or (

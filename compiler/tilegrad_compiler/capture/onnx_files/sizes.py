@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from operator import le, lt
 from typing import Any
 
 import numpy as np
 
 from tilegrad_compiler.capture.onnx_files import limits
 from tilegrad_compiler.core.dtypes import BOOL, FLOATS, INT64, NDArray
-from tilegrad_compiler.core.shapes import Dim, Symbol, fixed_shape
-from tilegrad_compiler.core.symbols import bounds
+from tilegrad_compiler.core.shapes import Dim, Symbol, equal, fixed_shape, has_symbols
+from tilegrad_compiler.core.symbols import settled
 from tilegrad_compiler.core.values import (
     NUMPY,
     Array,
@@ -23,18 +24,23 @@ from tilegrad_compiler.core.values import (
     Value,
     constant,
     current_interpreter,
-    full,
     interpreting,
     op,
 )
 from tilegrad_compiler.errors import Error, UnsupportedError
 from tilegrad_compiler.graph.nodes import GraphValue, ancestors, value_of
+from tilegrad_compiler.operators import positions as unlimited
 
 Integers = Value | Sequence[int] | int
 """A setting that old opsets give as an attribute, and new ones as an input."""
 
 _SMALL = 64  # elements; no shape is longer
-_MOVES = frozenset({"Reshape", "Expand", "Transpose", "Slice", "Concat", "Identity"})
+_FEW = 8  # comparisons that are worth an assumption each; more are a mask
+_KERNELS = frozenset(
+    {"Reshape", "Expand", "Transpose", "Slice", "Concat", "Identity"}
+    | {"Add", "Sub", "Mul", "Neg", "ReduceProd"}
+)
+"""Those that numpy runs on symbols as they are."""
 
 
 class SizeFollower(Interpreter):
@@ -48,7 +54,8 @@ class SizeFollower(Interpreter):
         )
 
     def apply(self, operator: Operator, inputs: Inputs, attributes: Attributes) -> Sequence[Value]:
-        if operator.is_standard and all(map(self._is_followed, inputs)):
+        is_plain = operator.is_standard and not any(map(has_symbols, attributes.values()))
+        if is_plain and all(map(self._is_followed, inputs)):
             types = operator.output_types(inputs, attributes)
             if all(map(_could_be_sizes, types)):
                 if all(isinstance(x, Array) for x in inputs):
@@ -68,6 +75,10 @@ class SizeFollower(Interpreter):
 
     def size_of(self, symbol: Symbol) -> Value:
         return self._holding(np.array(symbol, object), Value((), INT64))
+
+    def symbol_for(self, number: Value, low: float = 0) -> Dim:
+        with interpreting(self.inner):
+            return self.inner.symbol_for(number, low)
 
     def known(self, value: Value) -> NDArray | None:
         nodes = ancestors([value.source]) if isinstance(value, GraphValue) else ()
@@ -91,8 +102,9 @@ class SizeFollower(Interpreter):
         if not any(isinstance(size, Symbol) for size in sizes.flat):
             return constant(sizes, like.dtype)
         with interpreting(self.inner):
-            parts = [constant(size, like.dtype).reshape(1) for size in sizes.flat]
-            value = (op.Concat(*parts, axis=0) if parts[1:] else parts[0]).reshape(*sizes.shape)
+            value = op.Identity(
+                unlimited.vector(list(sizes.flat)).cast(like.dtype).reshape(*sizes.shape)
+            )
         self.symbolic[value] = sizes
         return value
 
@@ -103,44 +115,51 @@ def _could_be_sizes(x: Value) -> bool:
 
 def _on_symbols(operator: Operator, arrays: list[NDArray], attributes: Attributes) -> Any:
     name = operator.name
-    if name == "Cast" and attributes["to"] != BOOL:
-        return arrays[0]
+    if name == "Cast":
+        return _asking(bool, *arrays) if attributes["to"] == BOOL else arrays[0]
     if name == "Gather":
         return np.take(arrays[0], arrays[1].astype(INT64), attributes["axis"])
     if name == "Where":
         return np.where(arrays[0].astype(BOOL), *arrays[1:])
-    if name in _ON_PAIRS:
-        return np.frompyfunc(_ON_PAIRS[name], 2, 1)(*arrays)
-    if operator.kernel and name in (*_MOVES, "ReduceProd"):
+    if name in _QUESTIONS:
+        return _asking(_QUESTIONS[name], *arrays)
+    if operator.kernel and name in _KERNELS:
         return operator.kernel(*arrays, **attributes)
     raise TypeError
 
 
-def _equal(a: Dim, b: Dim) -> bool:
-    if type(a) is type(b) is int or a == b or any(isinstance(n, int) and n < 0 for n in (a, b)):
-        return a == b
-    raise TypeError
+def _asking(question: Callable[..., Any], *arrays: NDArray) -> Any:
+    if np.broadcast(*arrays).size > _FEW:
+        raise TypeError
+    return np.frompyfunc(question, len(arrays), 1)(*arrays)
 
 
 def _quotient(a: Dim, b: Dim) -> Dim:
-    if isinstance(a, int) and isinstance(b, int) and (a < 0 or b <= 0):
+    """Towards zero."""
+    if not b:
         raise TypeError
-    return a // b
+    return abs(a) // abs(b) * (1 if (a >= 0) == (b >= 0) else -1)
 
 
-def _product(a: Dim, b: Dim) -> Dim:
-    if isinstance(product := a * b, Symbol) and bounds(product)[0] < 0:  # a symbol is a size
-        raise TypeError
-    return product
-
-
-_ON_PAIRS = {"Equal": _equal, "Div": _quotient, "Mul": _product}
+_QUESTIONS: dict[str, Callable[..., Any]] = {
+    "Div": _quotient,
+    "Mod": lambda a, b: a - _quotient(a, b) * b,
+    "Equal": equal,
+    "Less": lt,
+    "LessOrEqual": le,
+    "Max": max,
+    "Min": min,
+    "Abs": abs,
+}
+"""Their answers may be assumptions."""
 
 
 def elements(x: Value | Any) -> NDArray:
     """Of a setting, such as a `Resize`'s scales."""
     if not isinstance(x, Value):
         return np.asarray(x)
+    if (sizes := _followed(x)) is not None:
+        return np.reshape(fixed_shape(sizes.flat), sizes.shape).astype(x.dtype)
     if (data := current_interpreter().known(x)) is None:
         raise UnsupportedError(
             "A shape or setting depends on the data or on a free dimension, and must be known "
@@ -149,10 +168,15 @@ def elements(x: Value | Any) -> NDArray:
     return data
 
 
-def dims(x: Integers) -> list[Dim]:
+def _followed(x: Integers) -> NDArray | None:
     follower = current_interpreter()
-    if isinstance(follower, SizeFollower) and isinstance(x, Value) and x in follower.symbolic:
-        return list(follower.symbolic[x].flat)
+    is_followed = isinstance(follower, SizeFollower) and isinstance(x, Value)
+    return follower.symbolic.get(x) if is_followed else None  # type: ignore[attr-defined]
+
+
+def dims(x: Integers) -> list[Dim]:
+    if (sizes := _followed(x)) is not None:
+        return list(map(settled, sizes.flat))
     limits.at_most(limits.TURNS, (sizes := elements(x)).size, "numbers in a setting")
     return [int(n) for n in sizes.flat]
 
@@ -161,15 +185,7 @@ def integers(x: Integers) -> tuple[int, ...]:
     return fixed_shape(dims(x))
 
 
-def as_value(sizes: Sequence[Dim]) -> Value:
-    if all(isinstance(size, int) for size in sizes):
-        return constant(sizes, INT64)
-    return op.Concat(*(constant(size, INT64).reshape(1) for size in sizes), axis=0)
-
-
-def positions(count: Dim) -> Value:
-    """0, 1, ... below `count`."""
-    if isinstance(count, int):
-        limits.table(count)
-        return constant(np.arange(count))
-    return op.CumSum(full((count,), 1, INT64), axis=0, reverse=False) - 1
+def positions(count: Dim, trailing: int = 0) -> Value:
+    """Within the limits of what a file may ask for."""
+    limits.table(count)
+    return unlimited.positions(count, trailing)

@@ -10,7 +10,7 @@ from typing import Any
 
 from tilegrad_compiler.capture.onnx_files import limits
 from tilegrad_compiler.capture.onnx_files.meanings.table import meaning
-from tilegrad_compiler.capture.onnx_files.sizes import SizeFollower, elements, integers
+from tilegrad_compiler.capture.onnx_files.sizes import SizeFollower, dims, elements, integers
 from tilegrad_compiler.core.dtypes import INT64
 from tilegrad_compiler.core.shapes import axis_of, fixed
 from tilegrad_compiler.core.values import Value, constant, current_interpreter, interpreting
@@ -115,7 +115,7 @@ def _split(x: Value, split: Value | None = None, *, axis: int, keepdims: int) ->
         limits.at_most(limits.TURNS, fixed(x.shape[axis]) // length, "tensors in a sequence")
     if split is None:
         return [shaping.split(x, 1, axis) if keepdims else shaping.unbind(x, axis)]
-    return [shaping.split(x, integers(split) if split.ndim else integers(split)[0], axis)]
+    return [shaping.split(x, dims(split) if split.ndim else integers(split)[0], axis)]
 
 
 @meaning("ConcatFromSequence")

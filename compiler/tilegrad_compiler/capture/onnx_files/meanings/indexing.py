@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from tilegrad_compiler.capture.onnx_files.meanings.table import meaning
-from tilegrad_compiler.capture.onnx_files.sizes import Integers, elements, integers, positions
+from tilegrad_compiler.capture.onnx_files.sizes import Integers, dims, positions
 from tilegrad_compiler.core.dtypes import INT64
-from tilegrad_compiler.core.shapes import axis_of, fixed, replaced
+from tilegrad_compiler.core.shapes import axis_of, fixed, numel, replaced
 from tilegrad_compiler.core.values import Value, constant, op
 from tilegrad_compiler.functions import masks, reductions, scattering, shaping
 from tilegrad_compiler.operators.indexing import scattered
@@ -36,7 +34,7 @@ def _as_rows(x: Value, at: Value, batch_dims: int) -> tuple[Value, Value]:
         else:  # the lookup wraps negatives and checks the range
             index = op.Gather(positions(size), shaping.select(at, -1, axis - batch_dims), axis=0)
         numbers = numbers * size + index
-    return shaping.reshape(x, [-1, *x.shape[depth:]]), numbers
+    return x.reshape(numel(x.shape[:depth]), *x.shape[depth:]), numbers
 
 
 @meaning("GatherND")
@@ -55,12 +53,12 @@ def _scatter_nd(x: Value, at: Value, updates: Value, reduction: str = "none") ->
 @meaning("Compress")
 def _compress(x: Value, condition: Value, axis: int | None = None) -> Value:
     rows = x.reshape(x.size) if axis is None else x
-    return op.Gather(rows, np.flatnonzero(elements(condition)), axis=axis_of(axis or 0, rows.ndim))
+    return op.Gather(rows, masks.set_places(condition), axis=axis_of(axis or 0, rows.ndim))
 
 
 @meaning("OneHot")
 def _one_hot(at: Value, depth: Value, values: Value, axis: int) -> Value:
-    (count,), at, axis = integers(depth), at.cast(INT64), axis_of(axis, at.ndim + 1)
+    (count,), at, axis = dims(depth), at.cast(INT64), axis_of(axis, at.ndim + 1)
     classes = positions(count).reshape(count, *[1] * (at.ndim - axis))
     hot = op.Equal(shaping.unsqueeze(op.Where(at < 0, at + count, at), axis), classes)
     return op.Where(hot, *reversed(shaping.unbind(values)))
@@ -68,7 +66,7 @@ def _one_hot(at: Value, depth: Value, values: Value, axis: int) -> Value:
 
 @meaning("TopK")
 def _top(x: Value, k: Integers, axis: int, largest: int = 1, sorted: int = 1) -> Sequence[Value]:
-    return reductions.topk(x, integers(k)[0], axis, bool(largest))
+    return reductions.topk(x, dims(k)[0], axis, bool(largest))
 
 
 @meaning("ReverseSequence")

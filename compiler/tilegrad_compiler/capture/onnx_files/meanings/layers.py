@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tilegrad_compiler.capture.onnx_files import limits
 from tilegrad_compiler.capture.onnx_files.meanings.table import covers, meaning
 from tilegrad_compiler.core.dtypes import FLOATS, widened
-from tilegrad_compiler.core.shapes import axis_of, fixed
+from tilegrad_compiler.core.shapes import axis_of
 from tilegrad_compiler.core.values import Value, apply, constant, op
 from tilegrad_compiler.functions import (
     activations,
@@ -26,7 +26,6 @@ meaning("Det")(linear_algebra.linalg_det)
 meaning("Einsum")(lambda *inputs, equation: einsum.einsum(equation, inputs))
 
 _REDUCTIONS = {"none": losses.NONE, "mean": losses.MEAN, "sum": losses.SUM}
-_NO_LABEL = -(2**62)
 
 
 @meaning("Gemm")
@@ -128,8 +127,7 @@ def _group_norm(
 
 @meaning("RMSNormalization")
 def _rms_norm(x: Value, scale: Value, axis: int, epsilon: float, stash_type: int) -> Value:
-    shape = [fixed(size) for size in x.shape[axis:]]
-    return normalization.rms_norm(x, shape, None, epsilon).cast(scale.dtype) * scale
+    return normalization.rms_norm(x, x.shape[axis:], None, epsilon).cast(scale.dtype) * scale
 
 
 @meaning("LpNormalization")
@@ -141,7 +139,7 @@ def _lp_norm(x: Value, axis: int, p: int) -> Value:
 @meaning("LRN")
 @promoting(1)
 def _local_response_norm(x: Value, size: int, alpha: float, beta: float, bias: float) -> Value:
-    rest, channels = (0,) * (x.ndim - 2), fixed(x.shape[1])
+    rest, channels = (0,) * (x.ndim - 2), x.shape[1]
     limits.at_most(limits.TURNS, size, "channels in a window")
     squares = pad(x * x, ((size - 1) // 2, *rest), (size // 2, *rest))
     total = sum(narrow(squares, 1, i, i + channels) for i in range(size))
@@ -155,7 +153,7 @@ def _nll(
     weight: Value | None = None,
     *,
     reduction: str,
-    ignore_index: int = _NO_LABEL,
+    ignore_index: int = losses.NO_LABEL,
 ) -> Value:
     return losses.nll_loss(x, labels, weight, _REDUCTIONS[reduction], ignore_index)[0]
 
@@ -167,7 +165,7 @@ def _cross_entropy(
     weight: Value | None = None,
     *,
     reduction: str,
-    ignore_index: int = _NO_LABEL,
+    ignore_index: int = losses.NO_LABEL,
 ) -> Sequence[Value]:
     loss = losses.cross_entropy_loss(x, labels, weight, _REDUCTIONS[reduction], ignore_index)
     return loss, activations.log_softmax(x, 1)

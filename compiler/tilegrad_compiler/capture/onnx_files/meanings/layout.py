@@ -17,19 +17,19 @@ from tilegrad_compiler.capture.onnx_files.meanings.table import (
 )
 from tilegrad_compiler.capture.onnx_files.sizes import (
     Integers,
-    as_value,
     dims,
     elements,
     integers,
     positions,
 )
 from tilegrad_compiler.core.dtypes import FLOAT32, INT64, NDArray
-from tilegrad_compiler.core.shapes import Dim, Symbol, axis_of, broadcast, fixed, fixed_shape, numel
+from tilegrad_compiler.core.shapes import Dim, Symbol, axis_of, broadcast, numel
 from tilegrad_compiler.core.values import Value, constant, op
 from tilegrad_compiler.functions import shaping
-from tilegrad_compiler.operators.layout import narrow
+from tilegrad_compiler.operators.layout import count_of, narrow, pad
+from tilegrad_compiler.operators.positions import identity, precomputed, progression, vector
 
-meaning("Shape")(lambda x, start=0, end=None: as_value(x.shape[start:end]))
+meaning("Shape")(lambda x, start=0, end=None: vector(x.shape[start:end]))
 meaning("Size")(lambda x: constant(x.size, INT64))
 meaning("Expand")(lambda x, shape: x.expand(*broadcast(x.shape, tuple(dims(shape)))))
 meaning("Transpose")(lambda x, perm=None: shaping.permute(x, perm or range(x.ndim)[::-1]))
@@ -60,19 +60,21 @@ def _constant_of_shape(shape: Value, value: NDArray | None = None) -> Value:
 
 @meaning("EyeLike")
 def _eye_like(x: Value, k: int, dtype: int = 0) -> Value:
-    rows, columns = fixed_shape(x.shape)
+    rows, columns = x.shape
     limits.table(rows * columns)
-    return constant(np.eye(rows, columns, k), element_type(dtype) if dtype else x.dtype)
+    return identity(rows, columns, element_type(dtype) if dtype else x.dtype, k)
 
 
 @meaning("Range")
 def _range(start: Value, limit: Value, delta: Value) -> Value:
-    if start.dtype.kind == "i" and (dims(start), dims(delta)) == ([0], [1]):
-        count = dims(limit)[0]
-        return positions(count if isinstance(count, Symbol) else max(count, 0)).cast(start.dtype)
-    first, last, step = (elements(x).item() for x in (start, limit, delta))
-    limits.table(count := max(math.ceil((last - first) / step), 0))
-    return constant(np.arange(count) * step + first, start.dtype)
+    if start.dtype.kind == "i":
+        (first,), (last,), (step,) = dims(start), dims(limit), dims(delta)
+        span, stride = (last - first, step) if step > 0 else (first - last, -step)
+        limits.table(count := count_of(0, span, stride) if span >= 0 else 0)
+        return progression(first, count, step).cast(start.dtype)
+    origin, end, gap = (elements(x).item() for x in (start, limit, delta))
+    limits.table(number := max(math.ceil((end - origin) / gap), 0))
+    return constant(np.arange(number) * gap + origin, start.dtype)
 
 
 @meaning("Reshape")
@@ -89,7 +91,6 @@ def _flatten(x: Value, axis: int) -> Value:
 @meaning("Squeeze")
 def _squeeze(x: Value, axes: Integers | None = None) -> Value:
     if axes is None:
-        fixed_shape(x.shape)  # a free dimension might be 1
         return shaping.squeeze(x)
     dropped = shaping.axes_of(integers(axes), x.ndim)
     return x.reshape(*(size for axis, size in enumerate(x.shape) if axis not in dropped))
@@ -112,9 +113,8 @@ def _split(
     x: Value, split: Integers | None = None, *, axis: int, num_outputs: int = 0, outputs: int
 ) -> Sequence[Value]:
     if split is not None:
-        return shaping.split(x, integers(split), axis)
-    size = fixed(x.shape[axis])
-    part = -(-size // outputs)
+        return shaping.split(x, dims(split), axis)
+    part = count_of(0, size := x.shape[axis], outputs)
     return shaping.split(x, [min(part, max(size - i * part, 0)) for i in range(outputs)], axis)
 
 
@@ -135,17 +135,24 @@ def _slice(
 
 
 def _slice_along(x: Value, axis: int, start: Dim, end: Dim, step: int) -> Value:
-    if (start, step) == (0, 1):
-        if end == x.shape[axis] or (isinstance(end, int) and end >= _ENDLESS):
-            return x
-        if isinstance(end, Symbol):  # as of a table of positions; a step fails if it is too short
-            return op.Gather(x, positions(end), axis=axis)
-    size = fixed(x.shape[axis])
-    first, last, _ = slice(max(fixed(start), -size), fixed(end), step).indices(size)
+    size = x.shape[axis]
+    if isinstance(size, Symbol):  # exporters write 32-bit limits too
+        start, end = (
+            n * 2**32 if isinstance(n, int) and abs(n) >= _ENDLESS else n for n in (start, end)
+        )
     if step > 0:
-        return narrow(x, axis, first, max(first, last), step)
-    limits.table((last - first) // step)
-    return op.Gather(x, np.arange(first, last, step), axis=axis)
+        return shaping.slice_(x, axis, start, end, step)
+    if not size:
+        return x
+    first, last = _from_the_back(start, size, 0), _from_the_back(end, size, -1)
+    limits.table(count := count_of(last, first, -step) if last <= first else 0)
+    return op.Gather(x, progression(first, count, step), axis=axis)
+
+
+def _from_the_back(bound: Dim, size: Dim, lowest: int) -> Dim:
+    if isinstance(bound, int) and abs(bound) >= shaping.ENDLESS:
+        return size - 1 if bound > 0 else lowest
+    return min(bound, size - 1) if bound >= 0 else max(bound + size, lowest)
 
 
 @meaning("Pad")
@@ -159,20 +166,33 @@ def _pad(
 ) -> Value:
     covers(mode in ("constant", "reflect", "edge", "wrap"), f"the mode {mode}")
     chosen = range(x.ndim) if axes is None else [axis_of(a, x.ndim) for a in integers(axes)]
-    margins, widths = integers(pads), [0] * (2 * x.ndim)
+    margins = dims(pads)
+    widths: list[Dim] = [0] * (2 * x.ndim)
     for axis, before, after in zip(chosen, margins, margins[len(chosen) :], strict=False):
         widths[axis], widths[axis + x.ndim] = before, after
-    if mode == "constant" and max(widths, default=0) > 0:
+    added = [width if width >= 0 else 0 for width in widths]
+    if mode == "constant":
         filler = value.reshape() if isinstance(value, Value) else value or 0
-        x = op.Pad(x, filler, pads=tuple(max(width, 0) for width in widths))
-    for axis, (before, after) in enumerate(zip(widths, widths[x.ndim :], strict=False)):
-        if min(before, after) < 0:
-            x = narrow(x, axis, max(-before, 0), fixed(x.shape[axis]) + min(after, 0))
-        if mode != "constant" and max(before, after) > 0:
-            limits.table(fixed(x.shape[axis]) + max(before, 0) + max(after, 0))
-            places, sides = np.arange(fixed(x.shape[axis])), (max(before, 0), max(after, 0))
-            x = op.Gather(x, np.pad(places, sides, mode), axis=axis)  # type: ignore[call-overload]
+        x = pad(x, added[: x.ndim], added[x.ndim :], filler)
+    for axis in range(x.ndim):
+        before, after = added[axis :: x.ndim]
+        first, less = before - widths[axis], after - widths[axis + x.ndim]
+        x = narrow(x, axis, first, x.shape[axis] - less)
+        if mode != "constant" and (before, after) != (0, 0):
+            limits.table(before + x.shape[axis] + after)
+            x = op.Gather(x, _continued(x.shape[axis], before, after, mode), axis=axis)
     return x
+
+
+@precomputed
+def _continued(size: Dim, before: Dim, after: Dim, mode: str) -> Value:
+    """Unlike PyTorch's padding, this may wrap or reflect more than once."""
+    places = progression(-before, before + size + after)
+    if mode == "edge":
+        return op.Min(op.Max(places, 0), size - 1)
+    period = op.Max(constant(size if mode == "wrap" else 2 * size - 2, INT64), 1)
+    way = op.Mod(places + period * before, period)
+    return way if mode == "wrap" else op.Min(way, period - way)
 
 
 @meaning("Trilu")

@@ -10,9 +10,10 @@ import numpy as np
 from tilegrad_compiler.capture.onnx_files.meanings.table import covers, element_type, meaning
 from tilegrad_compiler.capture.onnx_files.meanings.windows import convolution
 from tilegrad_compiler.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, UINT8, DType
-from tilegrad_compiler.core.shapes import axis_of, fixed
+from tilegrad_compiler.core.shapes import axis_of
 from tilegrad_compiler.core.values import Value, op
 from tilegrad_compiler.functions import linear, reductions
+from tilegrad_compiler.operators.positions import positions
 
 QUANTISED = frozenset({"QuantizeLinear", "DynamicQuantizeLinear", "QLinearMatMul", "QLinearConv"})
 """These round floats to integers, and so cut the gradient."""
@@ -24,7 +25,7 @@ def _spread(factor: Value, x: Value, axis: int, block_size: int = 0) -> Value:
         return factor.reshape()
     axis = axis_of(axis, x.ndim)
     if block_size:
-        return op.Gather(factor, np.arange(fixed(x.shape[axis])) // block_size, axis=axis)
+        return op.Gather(factor, positions(x.shape[axis]) / block_size, axis=axis)
     return factor.reshape(factor.size, *[1] * (x.ndim - axis - 1)) if factor.ndim == 1 else factor
 
 

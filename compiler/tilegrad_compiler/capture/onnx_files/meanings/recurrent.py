@@ -61,7 +61,7 @@ def _one_direction(
     if cell in CELLS and not (peepholes or lengths):
         return apply("Recurrence", driven, weight, bias, None, *state, cell=cell, reverse=reverse)
     count, batch = driven.shape[:2]
-    ends = lengths.cast(INT64) if lengths else full((batch,), fixed(count), INT64)
+    ends = lengths.cast(INT64) if lengths else full((batch,), count, INT64)
     is_real = positions(count).reshape(count, 1, 1) < ends.reshape(batch, 1)
 
     def step(old: list[Value], row: list[Value]) -> tuple[list[Value], list[Value]]:

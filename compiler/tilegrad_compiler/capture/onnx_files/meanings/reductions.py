@@ -9,22 +9,19 @@ import numpy as np
 
 from tilegrad_compiler.capture.onnx_files.meanings.table import meaning
 from tilegrad_compiler.capture.onnx_files.sizes import Integers, integers, positions
-from tilegrad_compiler.core.dtypes import BOOL, FLOAT64, FLOATS, widened
-from tilegrad_compiler.core.shapes import axis_of, fixed, numel, replaced
+from tilegrad_compiler.core.dtypes import FLOAT64, FLOATS, widened
+from tilegrad_compiler.core.shapes import axis_of, numel, replaced
 from tilegrad_compiler.core.values import Value, full, op
 from tilegrad_compiler.functions import activations, ordering, reductions, shaping
 from tilegrad_compiler.operators.layout import narrow
-from tilegrad_compiler.operators.reductions import Axes, largest
+from tilegrad_compiler.operators.reductions import Axes, largest, limit_of
 
 
 def _extremum(name: str, x: Value, axes: Axes) -> Value:
     if all(x.shape[axis] for axis in axes):
         return largest(x, axes, name) if axes else x
-    limits: tuple[float, float] = (-np.inf, np.inf) if x.dtype in FLOATS else (False, True)
-    if x.dtype not in (*FLOATS, BOOL):
-        limits = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    return full(shape, limits[name == "ReduceMin"], x.dtype)
+    return full(shape, limit_of(x.dtype, lowest=name == "ReduceMax"), x.dtype)
 
 
 def _real(x: Value) -> Value:
@@ -63,7 +60,7 @@ def _position(
 ) -> Value:
     if not select_last_index:
         return find(x, axis, bool(keepdims))
-    return fixed(x.shape[axis]) - 1 - find(shaping.flip(x, [axis]), axis, bool(keepdims))
+    return x.shape[axis] - 1 - find(shaping.flip(x, [axis]), axis, bool(keepdims))
 
 
 def _running(
@@ -78,7 +75,7 @@ def _running(
     y = total(shaping.flip(x, [along]) if reverse else x, along).cast(x.dtype)
     if exclusive:
         first = full(replaced(x.shape, along, 1), neutral, x.dtype)
-        y = narrow(shaping.cat([first, y], along), along, 0, fixed(x.shape[along]))
+        y = narrow(shaping.cat([first, y], along), along, 0, x.shape[along])
     return shaping.flip(y, [along]) if reverse else y
 
 

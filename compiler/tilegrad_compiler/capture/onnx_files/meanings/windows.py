@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,14 +11,14 @@ import numpy as np
 from tilegrad_compiler.capture.onnx_files import limits
 from tilegrad_compiler.capture.onnx_files.meanings.table import covers, meaning
 from tilegrad_compiler.capture.onnx_files.sizes import dims, integers, positions
-from tilegrad_compiler.core.shapes import fixed, fixed_shape, numel
+from tilegrad_compiler.core.shapes import Dim, Shape, agree, fixed, fixed_shape, has_symbols, numel
 from tilegrad_compiler.core.values import Value, apply, full, op
 from tilegrad_compiler.functions import reductions
-from tilegrad_compiler.operators.layout import pad
+from tilegrad_compiler.operators.layout import count_of, pad
 from tilegrad_compiler.operators.windows import Ints, Windows
 
 
-def _split(totals: Sequence[int], auto_pad: str) -> Ints:
+def _split(totals: Sequence[Dim], auto_pad: str) -> Shape:
     before = [total // 2 if auto_pad == "SAME_UPPER" else total - total // 2 for total in totals]
     return (*before, *(total - n for total, n in zip(totals, before, strict=True)))
 
@@ -37,11 +36,13 @@ def _windows(
     limits.at_most(limits.TABLE, fixed(numel(windows.spans)), "elements in a window")
     if not auto_pad.startswith("SAME"):
         return windows
-    sides = zip(fixed_shape(x.shape[2:]), windows.strides, windows.spans, strict=True)
-    totals = [
-        max((-(-size // step) - 1) * step + fixed(span) - size, 0) for size, step, span in sides
-    ]
-    return replace(windows, pads=_split(totals, auto_pad))
+    return replace(windows, pads=fixed_shape(_same_padding(x, windows, auto_pad)))
+
+
+def _same_padding(x: Value, windows: Windows, auto_pad: str) -> Shape:
+    counts = [count_of(0, *pair) for pair in zip(x.shape[2:], windows.strides, strict=True)]
+    needed = replace(windows, pads=(0, 0) * windows.rank).covered(tuple(counts))
+    return _split([max(n - size, 0) for n, size in zip(needed, x.shape[2:], strict=True)], auto_pad)
 
 
 def _pooling(windows: Windows, x: Value, ceil_mode: int) -> Windows:
@@ -50,9 +51,14 @@ def _pooling(windows: Windows, x: Value, ceil_mode: int) -> Windows:
 
 @meaning("Conv")
 def convolution(
-    x: Value, w: Value, bias: Value | None = None, *, group: int, **geometry: Any
+    x: Value, w: Value, bias: Value | None = None, *, group: int, auto_pad: str, **geometry: Any
 ) -> Value:
     windows = _windows(x, **{**geometry, "kernel_shape": fixed_shape(w.shape[2:])})
+    if auto_pad.startswith("SAME"):
+        pads, rank = _same_padding(x, windows, auto_pad), windows.rank
+        if has_symbols(pads):
+            x, pads = pad(x, pads[:rank], pads[rank:]), (0,) * len(pads)
+        windows = replace(windows, pads=fixed_shape(pads))
     return op.Conv(
         x, w, *([bias] if bias else []), group=group, **vars(windows.fitting(x.shape[2:]))
     )
@@ -71,12 +77,14 @@ def _transposed_convolution(
     **geometry: Any,
 ) -> Value:
     windows = _windows(x, **{**geometry, "kernel_shape": fixed_shape(w.shape[2:])})
-    sizes, extra = np.array(fixed_shape(x.shape[2:])), np.array(output_padding or 0)
+    # Without an output shape, the padding is the same for all sizes.
+    sizes = np.array(fixed_shape(x.shape[2:]) if output_shape else [1] * windows.rank)
+    extra = np.array(output_padding or 0)
     extra = np.broadcast_to(extra, sizes.shape)
     if output_shape or auto_pad.startswith("SAME"):
         wanted = np.array(output_shape[-windows.rank :] or sizes * windows.strides)
         totals = (sizes - 1) * windows.strides + windows.spans + extra - wanted
-        windows = replace(windows, pads=_split(totals.clip(0).tolist(), auto_pad))
+        windows = replace(windows, pads=fixed_shape(_split(totals.clip(0).tolist(), auto_pad)))
         extra = extra + (-totals).clip(0)
     operands = (x, w, bias) if bias else (x, w)
     return op.ConvTranspose(
@@ -92,13 +100,12 @@ def _max_pool(
     y, places = apply("MaxPooling", x, **vars(windows))
     if outputs == 1:
         return [y]
-    sizes = fixed_shape(x.shape[2:])
+    sizes = x.shape[2:]
     if storage_order:
-        places = op.Gather(
-            np.arange(math.prod(sizes)).reshape(sizes[::-1]).T.ravel(), places, axis=0
-        )
+        numbers = positions(numel(sizes)).reshape(*sizes[::-1]).permute(*range(windows.rank)[::-1])
+        places = op.Gather(numbers.reshape(numbers.size), places, axis=0)
     planes = positions(numel(x.shape[:2])).reshape(*x.shape[:2], *[1] * windows.rank)
-    return y, places + planes * math.prod(sizes)
+    return y, places + planes * numel(sizes)
 
 
 def _means(x: Value, windows: Windows) -> Value:
@@ -134,10 +141,8 @@ meaning("GlobalLpPool")(lambda x, p: reductions.linalg_vector_norm(x, p, range(2
 
 @meaning("MaxUnpool")
 def _max_unpool(x: Value, at: Value, output_shape: Value | None = None, **geometry: Any) -> Value:
-    windows, sizes = _windows(x, **geometry), np.array(fixed_shape(x.shape[2:]))
-    reach = (sizes - 1) * windows.strides + windows.spans - windows.before - windows.after
-    shape = (*x.shape[:2], *reach.tolist())
-    covers(not output_shape or integers(output_shape) == shape, "an output of another shape")
+    shape = (*x.shape[:2], *_windows(x, **geometry).covered(x.shape[2:]))
+    covers(not output_shape or agree(dims(output_shape), shape), "an output of another shape")
     zeros, flat = full((numel(shape),), 0, x.dtype), (at.reshape(at.size), x.reshape(x.size))
     return op.ScatterElements(zeros, *flat, axis=0, reduction="none").reshape(*shape)
 
