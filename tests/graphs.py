@@ -48,3 +48,16 @@ def on_cpu(function, arrays, native=True, instruction_set=None, threads=2):
     executable.bind({f"x{i}": np.array(x, order="C") for i, x in enumerate(arrays)})
     results = executable.run([], None)
     return [results[name] for name in names]
+
+
+def program_of(function, types, **fields):
+    """Its inputs are the call's arguments."""
+    graph, names = build(function, types)
+    outputs = dict.fromkeys(names)
+    return Program(graph, [x.name for x in graph.inputs], outputs=outputs, **fields)
+
+
+def caller(executable):
+    return lambda *arrays: [
+        y for name, y in sorted(executable.run(list(arrays), np.asarray).items()) if name[0] == "y"
+    ]

@@ -13,7 +13,8 @@ for name in $(.venv/bin/python -c 'from tilegrad.native._native import *; print(
     esac
     g++ -std=c++17 -O1 -g -shared -fPIC -fvisibility=hidden $flags -Iruntime/csrc \
         -fsanitize=address,undefined -fno-sanitize-recover=all \
-        runtime/csrc/custom_ops.cpp runtime/csrc/kernels/*.cpp -o "$TILEGRAD_KERNELS/kernels_$name.so"
+        runtime/csrc/arena.cpp runtime/csrc/custom_ops.cpp runtime/csrc/kernels/*.cpp \
+        -o "$TILEGRAD_KERNELS/kernels_$name.so"
 done
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
     ASAN_OPTIONS=detect_leaks=0 .venv/bin/pytest -q -s tests/runtime/test_kernels.py \

@@ -1,6 +1,8 @@
-// Presents our kernels to onnxruntime as custom operators.
+// Presents our kernels to onnxruntime as custom operators, and our arena as its allocator.
 
+#include <atomic>
 #include <deque>
+#include <exception>
 
 #include "kernel.h"
 #include "ort_api.h"
@@ -11,8 +13,10 @@ namespace {
 ort::Table api;
 
 void check(ort::Status* status) {
-  if (status) ort::release_status(api, status);
-  require(!status, "onnxruntime refused a request of the kernel");
+  if (!status) return;
+  const std::string message = ort::error_message(api, status);
+  ort::release_status(api, status);
+  throw std::runtime_error(message);
 }
 
 template <typename Action>
@@ -25,61 +29,58 @@ ort::Status* guarded(const Action& action) {
   }
 }
 
-class NodeAttributes final : public Attributes {
- public:
-  explicit NodeAttributes(const ort::KernelInfo* info) : info_(info) {}
+std::string text_of(const ort::KernelInfo* info) {
+  size_t size = 0;  // with the final zero
+  check(ort::string_attribute(api, info, "text", nullptr, &size));
+  std::vector<char> letters(size);
+  check(ort::string_attribute(api, info, "text", letters.data(), &size));
+  return letters.data();
+}
 
-  Index integer(const char* name) const override {
-    Index value;
-    check(ort::integer_attribute(api, info_, name, &value));
-    return value;
+// Asking for an operand's type and shape is most of what a small kernel would cost. So a node may
+// say how many of its first operands onnxruntime holds to one shape, and asks about those once.
+struct Node {
+  Node(const NodeOperator& op, const ort::KernelInfo* info) : kernel(op.make(text_of(info))) {
+    ort::Status* absent = ort::integer_attribute(api, info, "fixed_operands", &fixed_operands);
+    if (absent) ort::release_status(api, absent);
   }
 
-  Shape integers(const char* name) const override {
-    size_t count = 0;
-    check(ort::integers_attribute(api, info_, name, nullptr, &count));
-    Shape values(count);
-    check(ort::integers_attribute(api, info_, name, values.data(), &count));
-    return values;
-  }
-
-  float real(const char* name) const override {
-    float value;
-    check(ort::float_attribute(api, info_, name, &value));
-    return value;
-  }
-
-  std::string text(const char* name) const override {
-    size_t size = 0;  // with the final zero
-    check(ort::string_attribute(api, info_, name, nullptr, &size));
-    std::vector<char> letters(size);
-    check(ort::string_attribute(api, info_, name, letters.data(), &size));
-    return letters.data();
-  }
-
- private:
-  const ort::KernelInfo* info_;
+  Kernel kernel;
+  Index fixed_operands = 0;
+  std::vector<Tensor> operands;
 };
 
-// Our graphs have fixed shapes, which onnxruntime checks at their inputs. So a node asks for its
-// operands' types and shapes once, which is most of what a small kernel would cost.
-struct Node {
-  Kernel kernel;
-  std::vector<Tensor> operands;
+// No exception may leave one of the pool's threads, so the first waits here.
+struct Tasks {
+  static void run(void* shared, size_t i) {
+    Tasks& tasks = *static_cast<Tasks*>(shared);
+    try {
+      tasks.task(i);
+    } catch (...) {
+      if (!tasks.has_failed.exchange(true)) tasks.failure = std::current_exception();
+    }
+  }
+
+  const std::function<void(Index)>& task;
+  std::atomic<bool> has_failed = false;
+  std::exception_ptr failure = nullptr;
 };
 
 class NodeCall final : public Call {
  public:
-  NodeCall(ort::Context* context, std::vector<Tensor>& operands)
-      : context_(context), operands_(operands) {
+  NodeCall(ort::Context* context, Node& node) : context_(context), operands_(node.operands) {
     size_t count;
     check(ort::input_count(api, context_, &count));
     for (size_t position = 0; position < count; ++position) {
       const ort::Value* value;
       check(ort::input(api, context_, position, &value));
       require(value, "an operand is missing");
-      if (position == operands.size()) operands.push_back(described(value));
-      check(ort::data(api, value, &operands[position].data));
+      if (position == node.operands.size()) {
+        node.operands.push_back(described(value, {}));
+      } else if (static_cast<Index>(position) >= node.fixed_operands) {
+        node.operands[position] = described(value, std::move(node.operands[position].shape));
+      }
+      check(ort::data(api, value, &node.operands[position].data));
     }
   }
 
@@ -91,22 +92,23 @@ class NodeCall final : public Call {
   }
 
   void parallel(Index count, const std::function<void(Index)>& task) const override {
-    using Task = std::function<void(Index)>;
     if (count == 1) task(0);
     if (count <= 1) return;
-    const auto run = [](void* shared, size_t i) { (*static_cast<Task*>(shared))(i); };
-    check(ort::parallel_for(api, context_, run, count, 0, const_cast<Task*>(&task)));
+    Tasks tasks{task};
+    check(ort::parallel_for(api, context_, Tasks::run, count, 0, &tasks));
+    if (tasks.failure) std::rethrow_exception(tasks.failure);
   }
 
  private:
-  static Tensor described(const ort::Value* value) {
+  // `shape` lends its memory.
+  static Tensor described(const ort::Value* value, Shape shape) {
     ort::TypeAndShape* info;
     size_t rank;
     int type;
     check(ort::type_and_shape(api, value, &info));
     check(ort::element_type(api, info, &type));
     check(ort::rank(api, info, &rank));
-    Shape shape(rank);
+    shape.resize(rank);
     check(ort::dimensions(api, info, shape.data(), rank));
     ort::release_type_and_shape(api, info);
     return {nullptr, static_cast<Type>(type), std::move(shape)};
@@ -124,52 +126,62 @@ class NodeCall final : public Call {
   const std::vector<Tensor>& operands_;
 };
 
-// Each operator declares one variadic input of any types; kernels check their own operands.
+// Each operator declares variadic inputs and outputs of any types; kernels check their own
+// operands.
 struct Adapter : ort::CustomOp {
   using Self = const ort::CustomOp*;
 
-  static const Operator& of(Self self) { return *static_cast<const Adapter*>(self)->wrapped; }
+  static const NodeOperator& of(Self self) { return *static_cast<const Adapter*>(self)->wrapped; }
 
-  explicit Adapter(const Operator* op) : ort::CustomOp{}, wrapped(op) {
+  explicit Adapter(const NodeOperator* op) : ort::CustomOp{}, wrapped(op) {
     version = ort::kVersion;
     name = [](Self self) { return of(self).name; };
     provider = [](Self) { return "CPUExecutionProvider"; };
-    input_count = [](Self) { return size_t{1}; };
-    input_characteristic = [](Self, size_t) { return ort::kVariadic; };
-    input_type = input_memory = [](Self, size_t) { return 0; };
-    output_count = [](Self self) { return std::max<size_t>(of(self).outputs.size(), 1); };
-    output_characteristic = [](Self self, size_t) {
-      return of(self).outputs.empty() ? ort::kVariadic : 0;
-    };
-    output_type = [](Self self, size_t i) {
-      return of(self).outputs.empty() ? 0 : static_cast<int>(of(self).outputs[i]);
-    };
+    input_count = output_count = [](Self) { return size_t{1}; };
+    input_characteristic = output_characteristic = [](Self, size_t) { return ort::kVariadic; };
+    input_type = output_type = input_memory = [](Self, size_t) { return 0; };
     least_variadic_inputs = least_variadic_outputs = [](Self) { return 1; };
     inputs_are_homogeneous = outputs_are_homogeneous = [](Self) { return 0; };
     create = [](Self self, ort::Table, const ort::KernelInfo* info, void** kernel) {
-      return guarded([&] { *kernel = new Node{of(self).make(NodeAttributes(info)), {}}; });
+      return guarded([&] { *kernel = new Node(of(self), info); });
     };
     compute = [](void* kernel, ort::Context* context) {
       return guarded([&] {
         Node& node = *static_cast<Node*>(kernel);
-        NodeCall call(context, node.operands);
+        NodeCall call(context, node);
         node.kernel(call);
       });
     };
     destroy = [](void* kernel) { delete static_cast<Node*>(kernel); };
   }
 
-  const Operator* wrapped;
+  const NodeOperator* wrapped;
 };
 
 ort::Domain* make_domain() {
   static std::deque<Adapter> adapters;
   ort::Domain* domain;
   check(ort::create_domain(api, "tilegrad", &domain));
-  for (const Operator* op : Operator::all()) {
+  for (const NodeOperator* op : NodeOperator::all()) {
     check(ort::add_to_domain(api, domain, &adapters.emplace_back(op)));
   }
   return domain;
+}
+
+// For the sessions that ask for the environment's allocators.
+void offer_arena() {
+  static ort::MemoryInfo* memory;
+  static ort::Allocator allocator{ort::kVersion,
+                                  [](ort::Allocator*, size_t bytes) { return borrow(bytes); },
+                                  [](ort::Allocator*, void* data) { give_back(data); },
+                                  [](const ort::Allocator*) -> const auto* { return memory; },
+                                  {}};
+  ort::Environment* environment;
+  check(ort::cpu_memory_info(api, 0, 0, &memory));
+  check(ort::shared_environment(api, ort::kLogErrors, "tilegrad", &environment));
+  // Some versions keep the one that the process has offered already, which is shared too.
+  ort::Status* refusal = ort::register_allocator(api, environment, &allocator);
+  if (refusal) ort::release_status(api, refusal);
 }
 
 }  // namespace
@@ -180,7 +192,7 @@ extern "C" __attribute__((visibility("default"))) ort::Status* RegisterCustomOps
   using namespace tilegrad;
   api = base->api(ort::kVersion);
   return guarded([&] {
-    static ort::Domain* const domain = make_domain();
+    static ort::Domain* const domain = (offer_arena(), make_domain());
     check(ort::add_domain(api, options, domain));
   });
 }

@@ -7,7 +7,10 @@
 #include <numeric>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
+
+#include "arena.h"
 
 namespace tilegrad {
 
@@ -35,15 +38,7 @@ constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
-// Memory that the thread keeps from call to call, for fresh pages cost more than small kernels do.
-// Each `Purpose` has its own. It starts on a cache line, and holds whatever was left in it.
-template <typename Purpose>
-float* scratch(Index count) {
-  constexpr Index kLine = 16;
-  thread_local std::vector<float> memory;
-  if (static_cast<Index>(memory.size()) < count + kLine) memory.resize(count + kLine);
-  return memory.data() + -(reinterpret_cast<uintptr_t>(memory.data()) / sizeof(float)) % kLine;
-}
+inline void clear(float* data, Index count) { std::fill_n(data, count, 0.0f); }
 
 inline bool all_below(const Index* indices, Index count, Index limit) {
   uint64_t largest = 0;  // unsigned, so that a negative index is huge
@@ -71,14 +66,13 @@ class Attributes {
   virtual Index integer(const char* name) const = 0;
   virtual Shape integers(const char* name) const = 0;
   virtual float real(const char* name) const = 0;
-  virtual std::string text(const char* name) const = 0;
 };
 
 class Call {
  public:
   virtual size_t input_count() const = 0;
   virtual const Tensor& input(size_t position) const = 0;
-  // Runs `task(i)` for every i below `count`, on the pool's threads. A task must not throw.
+  // Runs `task(i)` for every i below `count`, on the pool's threads.
   virtual void parallel(Index count, const std::function<void(Index)>& task) const = 0;
 
   template <typename T>
@@ -103,21 +97,30 @@ class Call {
 using Kernel = std::function<void(Call&)>;
 
 // A static object of this type adds an operator to the library.
-struct Operator {
-  Operator(const char* operator_name, std::vector<Type> output_types,
-           Kernel (*maker)(const Attributes&))
-      : name(operator_name), outputs(std::move(output_types)), make(maker) {
+template <typename Settings>
+struct Registered {
+  Registered(const char* operator_name, Kernel (*maker)(const Settings&))
+      : name(operator_name), make(maker) {
     all().push_back(this);
   }
 
-  static std::vector<const Operator*>& all() {
-    static std::vector<const Operator*> operators;
+  static std::vector<const Registered*>& all() {
+    static std::vector<const Registered*> operators;
     return operators;
   }
 
+  static const Registered& named(std::string_view wanted) {
+    for (const Registered* op : all()) {
+      if (wanted == op->name) return *op;
+    }
+    throw std::invalid_argument("an operator is unknown");
+  }
+
   const char* name;
-  std::vector<Type> outputs;  // if empty, whatever the graph declares
-  Kernel (*make)(const Attributes&);
+  Kernel (*make)(const Settings&);
 };
+
+using Operator = Registered<Attributes>;       // runs in a bundle
+using NodeOperator = Registered<std::string>;  // onnxruntime runs it, from the attribute "text"
 
 }  // namespace tilegrad

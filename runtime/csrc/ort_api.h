@@ -16,6 +16,8 @@ struct KernelInfo;
 struct Context;
 struct Value;
 struct TypeAndShape;
+struct Environment;
+struct MemoryInfo;
 
 using Table = void (*const*)();
 
@@ -35,6 +37,15 @@ struct Entry<Position, Result(Arguments...)> {
 
 constexpr int kInvalidArgument = 2;
 constexpr int kVariadic = 2;
+constexpr int kLogErrors = 3;
+
+struct Allocator {
+  uint32_t version;
+  void* (*allocate)(Allocator*, size_t);
+  void (*free)(Allocator*, void*);
+  const MemoryInfo* (*info)(const Allocator*);
+  void* of_later_versions[8];
+};
 
 struct CustomOp {
   uint32_t version;
@@ -62,6 +73,8 @@ struct CustomOp {
 };
 
 constexpr Entry<0, Status*(int, const char*)> create_status;
+constexpr Entry<2, const char*(const Status*)> error_message;
+constexpr Entry<3, Status*(int, const char*, Environment**)> shared_environment;
 constexpr Entry<26, Status*(const char*, Domain**)> create_domain;
 constexpr Entry<27, Status*(Domain*, const CustomOp*)> add_to_domain;
 constexpr Entry<28, Status*(SessionOptions*, Domain*)> add_domain;
@@ -70,7 +83,7 @@ constexpr Entry<60, Status*(const TypeAndShape*, int*)> element_type;
 constexpr Entry<61, Status*(const TypeAndShape*, size_t*)> rank;
 constexpr Entry<62, Status*(const TypeAndShape*, int64_t*, size_t)> dimensions;
 constexpr Entry<65, Status*(const Value*, TypeAndShape**)> type_and_shape;
-constexpr Entry<85, Status*(const KernelInfo*, const char*, float*)> float_attribute;
+constexpr Entry<69, Status*(int, int, MemoryInfo**)> cpu_memory_info;
 constexpr Entry<86, Status*(const KernelInfo*, const char*, int64_t*)> integer_attribute;
 constexpr Entry<87, Status*(const KernelInfo*, const char*, char*, size_t*)> string_attribute;
 constexpr Entry<88, Status*(const Context*, size_t*)> input_count;
@@ -78,7 +91,7 @@ constexpr Entry<90, Status*(const Context*, size_t, const Value**)> input;
 constexpr Entry<91, Status*(Context*, size_t, const int64_t*, size_t, Value**)> output;
 constexpr Entry<93, void(Status*)> release_status;
 constexpr Entry<99, void(TypeAndShape*)> release_type_and_shape;
-constexpr Entry<163, Status*(const KernelInfo*, const char*, int64_t*, size_t*)> integers_attribute;
+constexpr Entry<176, Status*(Environment*, Allocator*)> register_allocator;
 constexpr Entry<274, Status*(const Context*, void (*)(void*, size_t), size_t, size_t, void*)>
     parallel_for;
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.core.symbols import Symbol
 from tilegrad_compiler.core.values import Inputs, Step, Thunks, Value, apply
 from tilegrad_compiler.errors import Error, UnsupportedError
 from tilegrad_compiler.operators.table import add_operator, gradient
@@ -24,12 +25,20 @@ class HostFunction:
 
     def __call__(self, *arrays: NDArray) -> tuple[NDArray, ...]:
         results = tuple(self.run(*arrays))
-        if (found := [(y.shape, y.dtype) for y in results]) != [
-            (y.shape, y.dtype) for y in self.types
-        ]:
-            given = [Value(*pair) for pair in found]
-            raise Error(f"{self.name} was declared to give {list(self.types)}, but gave {given}.")
+        if len(results) != len(self.types) or not all(map(_fits, results, self.types)):
+            raise self.misfit(results)
         return results
+
+    def misfit(self, results: Sequence[NDArray]) -> Error:
+        given = [Value(y.shape, y.dtype) for y in results]
+        return Error(f"{self.name} was declared to give {list(self.types)}, but gave {given}.")
+
+
+def _fits(y: NDArray, like: Value) -> bool:
+    """A back end knows what the symbols stand for, and checks those."""
+    pairs = zip(like.shape, y.shape, strict=False)
+    is_alike = (y.ndim, y.dtype) == (like.ndim, like.dtype)
+    return is_alike and all(isinstance(dim, Symbol) or dim == size for dim, size in pairs)
 
 
 def call_host(function: HostFunction, *inputs: Value) -> Sequence[Value]:

@@ -8,9 +8,13 @@ import onnx_ir as ir
 
 from tilegrad_compiler.core.dtypes import FLOAT32, INT64
 from tilegrad_compiler.core.shapes import Dim
+from tilegrad_compiler.core.symbols import bounds
 from tilegrad_compiler.core.values import Array, Origin, Value, constant, interpreting, op
 from tilegrad_compiler.graph.builder import GraphBuilder
 from tilegrad_compiler.graph.nodes import GraphValue, step_of, value_of
+
+SAFEGUARD = ("safeguard", True)
+"""The hint of a `Where(is_bad, 0, indices)`."""
 
 _INDEXING = ("Gather", "GatherElements", "ScatterElements")
 _REARRANGING = ("Reshape", "Expand", "Transpose")
@@ -33,9 +37,12 @@ def flag_faults(graph: ir.Graph, faults: list[Origin]) -> None:
             step, reader, position = step_of(node), node, 1
             table, indices, *_ = filter(None, step.inputs)
             size, (low, high) = table.shape[step.attributes["axis"]], _bounds(indices)
-            if not indices.size or (isinstance(size, int) and -size <= low and high < size):
+            least = bounds(size)[0]
+            if indices.size == 0 or (-least <= low and high < least):
                 continue
             while (source := _maker(indices)) and source.op_type in _REARRANGING:
+                if source.op_type == "Expand" and bounds(indices.size)[0] < 1:
+                    break  # a bad index is harmless if it is repeated no times
                 indices, reader, position = _operands(source)[0], source, 0  # fewer, and shared
             if (indices, size) not in sound:
                 complaint = step.origin.complaint or "an index or a label is out of range"
@@ -44,7 +51,8 @@ def flag_faults(graph: ir.Graph, faults: list[Origin]) -> None:
                 is_bad = (indices < -limit) | (indices >= limit)
                 count = is_bad.cast(INT64).sum(range(is_bad.ndim), keepdims=False)
                 numbers.append(op.Min(count, 1) * len(faults))
-                safe = op.Where(is_bad, 0, indices)
+                with builder.attributing(step.origin._replace(hints=(SAFEGUARD,))):
+                    safe = op.Where(is_bad, 0, indices)
                 sound[indices, size] = sound[safe, size] = safe
             reader.replace_input_with(position, builder.lift(sound[indices, size]))
         builder.output("fault", _first_of(numbers) if numbers else constant(0, INT64))
@@ -77,5 +85,5 @@ def _bounds(x: Value) -> tuple[float, float]:
         return low + least, high + most
     if node and node.op_type in ("ArgMax", "ArgMin", "TopK") and x is value_of(node.outputs[-1]):
         size = _operands(node)[0].shape[step_of(node).attributes["axis"]]
-        return 0, size - 1 if isinstance(size, int) else math.inf
+        return 0, bounds(size)[1] - 1
     return -math.inf, math.inf

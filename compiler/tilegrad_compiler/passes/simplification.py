@@ -88,18 +88,21 @@ def _joined_pads(a: Value, b: Value) -> Value | None:
     pads = [producer(x, "Pad") for x in (a, b)]
     if a.shape != b.shape or not all(pad and _is_all(pad.inputs[1] or a, 0) for pad in pads):
         return None
-    first, second = sorted(filter(None, pads), key=lambda pad: pad.attributes["pads"][: a.ndim])
-    axes = {
-        i % a.ndim for pad in (first, second) for i, n in enumerate(pad.attributes["pads"]) if n
-    }
-    if len(axes) != 1:
+    first, second = filter(None, pads)
+    widths = enumerate((*first.attributes["pads"], *second.attributes["pads"]))
+    if len(axes := {i % a.ndim for i, n in widths if n != 0}) != 1:
         return None
-    axis, widths = axes.pop(), list(first.attributes["pads"])
-    if widths[axis] + _operand(first).shape[axis] != second.attributes["pads"][axis]:
+    axis = axes.pop()
+    return _side_by_side(first, second, axis) or _side_by_side(second, first, axis)
+
+
+def _side_by_side(first: Step, second: Step, axis: int) -> Value | None:
+    widths, x = list(first.attributes["pads"]), _operand(first)
+    if widths[axis] + x.shape[axis] != second.attributes["pads"][axis]:
         return None
-    widths[a.ndim + axis] = second.attributes["pads"][a.ndim + axis]
-    both = op.Concat(_operand(first), _operand(second), axis=axis)
-    return op.Pad(both, 0, pads=tuple(widths)) if any(widths) else both
+    widths[x.ndim + axis] = second.attributes["pads"][x.ndim + axis]
+    both = op.Concat(x, _operand(second), axis=axis)
+    return both if all(n == 0 for n in widths) else op.Pad(both, 0, pads=tuple(widths))
 
 
 def _add(step: Step, a: Value, b: Value) -> Value | None:

@@ -25,10 +25,10 @@ struct Settings {
   Index stream;
 };
 
-// Hands out the thread's scratch memory piece by piece.
+// Hands out scratch memory piece by piece.
 class Workspace {
  public:
-  explicit Workspace(Index size) : next_(scratch<Workspace>(size)) {}
+  explicit Workspace(Index size) : memory_(size), next_(memory_.data()) {}
 
   float* take(Index size) { return std::exchange(next_, next_ + size); }
   Packed pack(Strided from, Index rows, Index columns) {
@@ -36,6 +36,7 @@ class Workspace {
   }
 
  private:
+  Scratch memory_;
   float* next_;
 };
 
@@ -50,7 +51,6 @@ struct Attention : Settings {
     heads = product(query.shape, 0, rank - 2), queries = query.shape[rank - 2],
     width = query.shape.back();
     keys = key.shape[rank - 2], value_width = value.shape.back();
-    require(keys > 0 && width > 0, "an operand is empty");
     q = query.as<float>(heads * queries * width), k = key.as<float>(heads * keys * width);
     v = value.as<float>(heads * keys * value_width);
     step = round_up(keys, kPanel) + kPanel, narrow = round_up(std::max(width, value_width), kPanel);
@@ -115,6 +115,7 @@ void attend(Call& call, const Settings& settings) {
   Shape shape = call.input(0).shape;
   shape.back() = a.value_width;
   float* y = call.output<float>(0, shape);
+  if (!a.keys) return clear(y, product(shape));
   call.in_ranges(a.heads, a.queries * a.keys, [&](Index begin, Index end) {
     [[maybe_unused]] const FlushDenormals flush;
     for (Index head = begin; head < end; ++head) {
@@ -163,6 +164,7 @@ void attention_gradients(Call& call, const Settings& settings) {
   const float* g = call.input(0).as<float>(a.heads * a.queries * a.value_width);
   float* results[3];
   for (size_t i = 0; i < 3; ++i) results[i] = call.output<float>(i, call.input(i + 1).shape);
+  if (!a.keys) return clear(results[0], call.input(1).size());
   call.in_ranges(a.heads, a.queries * a.keys, [&](Index begin, Index end) {
     [[maybe_unused]] const FlushDenormals flush;
     for (Index head = begin; head < end; ++head) {
@@ -204,8 +206,8 @@ Kernel make(const Attributes& attributes) {
 }
 
 const Operator kOperators[] = {
-    {"ScaledAttention", {Type::kFloat}, make<attend>},
-    {"ScaledAttentionGrad", {Type::kFloat, Type::kFloat, Type::kFloat}, make<attention_gradients>},
+    {"ScaledAttention", make<attend>},
+    {"ScaledAttentionGrad", make<attention_gradients>},
 };
 
 }  // namespace

@@ -1,42 +1,91 @@
 // Runs a list of our own nodes as one, with the values between them in one planned block.
+// Whenever the unknown sizes change, it makes the plan and the kernels that depend on them again.
 
-#include "kernel.h"
+#include <cstring>
+#include <utility>
+
+#include "formulas.h"
+#include "spans.h"
 
 namespace tilegrad {
 namespace {
 
-class Prefixed final : public Attributes {
- public:
-  Prefixed(const Attributes& all, std::string prefix) : all_(all), prefix_(std::move(prefix)) {}
+struct Setting {
+  std::string name;
+  Formulas formulas;
+};
 
-  Index integer(const char* name) const override { return all_.integer(full(name).c_str()); }
-  Shape integers(const char* name) const override { return all_.integers(full(name).c_str()); }
-  float real(const char* name) const override { return all_.real(full(name).c_str()); }
-  std::string text(const char* name) const override { return all_.text(full(name).c_str()); }
+class Evaluated final : public Attributes {
+ public:
+  Evaluated(const std::vector<Setting>& settings, const Shape& unknowns)
+      : settings_(settings), unknowns_(unknowns) {}
+
+  Shape integers(const char* name) const override {
+    const auto is_it = [=](const Setting& setting) { return setting.name == name; };
+    const auto found = std::find_if(settings_.begin(), settings_.end(), is_it);
+    require(found != settings_.end(), "an attribute is missing");
+    Shape values;
+    evaluate(found->formulas, unknowns_, values);
+    return values;
+  }
+
+  Index integer(const char* name) const override { return integers(name).at(0); }
+
+  float real(const char* name) const override {
+    const int32_t bits = integer(name);
+    float value;
+    std::memcpy(&value, &bits, sizeof value);
+    return value;
+  }
 
  private:
-  std::string full(const char* name) const { return prefix_ + name; }
+  const std::vector<Setting>& settings_;
+  const Shape& unknowns_;
+};
 
-  const Attributes& all_;
-  std::string prefix_;
+// The fields up to the blank line are read from the text, in their order. So are a Member's.
+struct Value {
+  explicit Value(Words& words)
+      : tensor{nullptr, static_cast<Type>(words.number()), {}},
+        width(words.number()),
+        output(words.number()),
+        dims(words.formulas()) {}
+
+  Tensor tensor;
+  Index width;   // of an element
+  Index output;  // or -1, if it lies in the block
+  Formulas dims;
+
+  Index size = 0;
+  uintptr_t offset = 0, bytes = 0;  // in the block
 };
 
 struct Member {
-  std::string name;
-  Kernel kernel;
-  Shape reads, writes;  // numbers of values
-};
+  explicit Member(Words& words)
+      : op(&Operator::named(words.word())),
+        name(words.word()),
+        reads(words.numbers()),
+        writes(words.numbers()),
+        frees(words.numbers()),
+        settings(words.list([&] { return Setting{std::string(words.word()), words.formulas()}; })) {
+    for (const Setting& setting : settings) {
+      for (const Formula& formula : setting.formulas) is_fixed &= formula.is_fixed();
+    }
+  }
 
-struct Value {
-  Tensor tensor;
-  Index size;
-  Index output;  // or 0, the block
-  Index offset;  // in the block
+  const Operator* op;
+  std::string name;
+  Shape reads;          // numbered from the bundle's operands on, and then its values
+  Shape writes, frees;  // numbered among the values
+  std::vector<Setting> settings;
+
+  bool is_fixed = true, is_idle = false;
+  Kernel kernel;
 };
 
 class MemberCall final : public Call {
  public:
-  MemberCall(Call& whole, const Member& member, std::vector<Value>& values, float* block)
+  MemberCall(Call& whole, const Member& member, std::vector<Value>& values, char* block)
       : whole_(whole), member_(member), values_(values), block_(block) {}
 
   size_t input_count() const override { return member_.reads.size(); }
@@ -51,59 +100,117 @@ class MemberCall final : public Call {
     whole_.parallel(count, task);
   }
 
+  void* place(Value& value) {
+    return value.tensor.data = value.output < 0
+                                   ? block_ + value.offset
+                                   : whole_.output<void>(value.output, value.tensor.shape);
+  }
+
  private:
   void* allocate(size_t position, const Shape& shape) override {
-    Value& value = values_.at(member_.writes.at(position) - whole_.input_count());
+    Value& value = values_.at(member_.writes.at(position));
     require(product(shape) == value.size, "a result has another size than was planned");
-    value.tensor.shape = shape;
-    return value.tensor.data =
-               value.output ? whole_.output<void>(value.output, shape) : block_ + value.offset;
+    return place(value);
   }
 
   Call& whole_;
   const Member& member_;
   std::vector<Value>& values_;
-  float* block_;
+  char* block_;
 };
 
-Member member_of(const Attributes& attributes) {
-  const std::string kind = attributes.text("operator");
-  const auto& all = Operator::all();
-  const auto found = std::find_if(all.begin(), all.end(), [&](auto* x) { return kind == x->name; });
-  require(found != all.end(), "an operator is unknown");
-  return {attributes.text("node"), (*found)->make(attributes), attributes.integers("reads"),
-          attributes.integers("writes")};
-}
+// The text lists the operands that are unknown sizes, the members' results, and the members.
+class Bundle {
+ public:
+  explicit Bundle(Words words)
+      : sizes_(words.numbers()),
+        values_(words.list([&] { return Value(words); })),
+        members_(words.list([&] { return Member(words); })),
+        unknowns_(sizes_.size()) {}
 
-// Values are numbered: the operands, then the members' results. Member i's attributes start "i.".
-Kernel bundle(const Attributes& attributes) {
-  std::vector<Member> members;
-  for (Index i = 0; i < attributes.integer("members"); ++i) {
-    members.push_back(member_of(Prefixed(attributes, std::to_string(i) + ".")));
-  }
-  const Shape types = attributes.integers("types"), sizes = attributes.integers("sizes");
-  const Shape outputs = attributes.integers("outputs"), offsets = attributes.integers("offsets");
-  const Shape block_shape{attributes.integer("block")};
-  std::vector<Value> values(types.size());
-  for (size_t i = 0; i < types.size(); ++i) {
-    Value& value = values[i];
-    value.tensor.type = static_cast<Type>(types[i]);
-    value.size = sizes.at(i), value.output = outputs.at(i), value.offset = offsets.at(i);
-  }
-  return [members, values, block_shape](Call& whole) mutable {
-    float* block = whole.output<float>(0, block_shape);
-    for (const Member& member : members) {
-      MemberCall call(whole, member, values, block);
+  void operator()(Call& whole) {
+    for (size_t i = 0; i < sizes_.size(); ++i) {
+      const Index size = *whole.input(sizes_[i]).as<Index>(1);
+      is_ready_ &= std::exchange(unknowns_[i], size) == size;
+    }
+    if (!is_ready_) measure(), plan(), make_kernels(), is_ready_ = true;
+    const Scratch block(bytes_ / sizeof(float));
+    for (const Member& member : members_) {
+      MemberCall call(whole, member, values_, reinterpret_cast<char*>(block.data()));
       try {
-        member.kernel(call);
+        if (!member.is_idle) {
+          member.kernel(call);
+        } else {
+          for (const Index y : member.writes) call.place(values_[y]);
+        }
       } catch (const std::exception& error) {  // in the form that onnxruntime gives a subgraph's
         throw std::runtime_error(member.name + " Status Message: " + error.what());
       }
     }
-  };
-}
+  }
 
-const Operator kOperator{"Bundle", {}, bundle};
+ private:
+  static constexpr uintptr_t kLarge = 1 << 18, kMostBytes = uintptr_t{1} << 60;
+
+  void measure() {
+    for (Value& value : values_) {
+      evaluate(value.dims, unknowns_, value.tensor.shape);
+      value.size = 1;
+      for (const Index dim : value.tensor.shape) {
+        require(dim >= 0, "a size is negative");
+        value.size = Formula::times(value.size, dim);
+      }
+      const uintptr_t bytes = Formula::times(value.size, value.width);
+      if (bytes > kMostBytes) throw std::bad_alloc();
+      value.bytes = value.output < 0 ? round_up(bytes, kLine) : 0;
+    }
+  }
+
+  // Small values lie before the large ones, not to split their gaps.
+  void plan() {
+    bytes_ = 0;
+    for (const bool is_large : {false, true}) {
+      const auto is_meant = [=](const Value& x) {
+        return x.bytes && is_large == (x.bytes > kLarge);
+      };
+      FreeSpans spans{{{bytes_, kMostBytes}}};
+      for (const Member& member : members_) {
+        for (const Index number : member.writes) {
+          if (Value& y = values_.at(number); is_meant(y)) {
+            const auto start = spans.take(y.bytes);
+            if (!start) throw std::bad_alloc();
+            y.offset = *start, bytes_ = std::max(bytes_, *start + y.bytes);
+          }
+        }
+        for (const Index number : member.frees) {
+          if (const Value& x = values_.at(number); is_meant(x)) {
+            spans.add({x.offset, x.offset + x.bytes});
+          }
+        }
+      }
+    }
+  }
+
+  // A kernel is not asked for results that are all empty.
+  void make_kernels() {
+    for (Member& member : members_) {
+      const auto is_empty = [&](Index y) { return values_[y].size == 0; };
+      member.is_idle = std::all_of(member.writes.begin(), member.writes.end(), is_empty);
+      if (member.is_idle || (member.is_fixed && member.kernel)) continue;
+      member.kernel = member.op->make(Evaluated(member.settings, unknowns_));
+    }
+  }
+
+  Shape sizes_;
+  std::vector<Value> values_;
+  std::vector<Member> members_;
+  Shape unknowns_;
+  uintptr_t bytes_ = 0;
+  bool is_ready_ = false;
+};
+
+const NodeOperator kOperator{"Bundle",
+                             [](const std::string& text) -> Kernel { return Bundle(Words(text)); }};
 
 }  // namespace
 }  // namespace tilegrad

@@ -38,12 +38,10 @@ void accumulate(const float* x, const Index* taps, const Index* places, Index co
 }
 
 struct Problem {
-  Problem(Call& call, const Windows& windows, Index group_count)
-      : plane(windows, call.input(0).shape), groups(group_count) {
+  Problem(Call& call, const Windows& windows, Index group_count, float* weights)
+      : plane(windows, call.input(0).shape), groups(group_count), result(weights) {
     const Tensor input = call.input(0), gradient = call.input(1);
-    require(gradient.shape.size() == input.shape.size(), "the gradient has the wrong rank");
-    require(groups > 0 && input.shape[1] % groups == 0 && gradient.shape[1] % groups == 0,
-            "uneven groups");
+    require(input.shape[1] % groups == 0 && gradient.shape[1] % groups == 0, "uneven groups");
     const Shape counts(gradient.shape.begin() + 2, gradient.shape.end());
     for (size_t axis = 0; axis < counts.size(); ++axis) {
       require(counts[axis] <= plane.counts[axis], "the gradient is larger than the output");
@@ -59,16 +57,9 @@ struct Problem {
     }
     tap_count = taps.size();
     taps.resize(round_up(tap_count, kTaps), 0);
-    Shape shape = windows.kernel;
-    shape.insert(shape.begin(), {groups * filters, depth});
-    result = call.output<float>(0, shape);
   }
 
-  float* blank_image() const {
-    float* image = scratch<Problem>(depth * padded + kLanes);
-    std::fill_n(image, depth * padded + kLanes, 0.0f);
-    return image;
-  }
+  Index image_size() const { return depth * padded + kLanes; }
 
   void embed(Index n, Index group, float* image) const {
     for (Index c = 0; c < depth; ++c)
@@ -95,15 +86,17 @@ void by_outer_products(Call& call, const Problem& p) {
   const Index width = vectors * kLanes, panels = ceil_div(p.filters, width), taps = p.taps.size();
   // A small weight is shared out by images, and a large one by filters.
   const Index shares = panels * width * taps < kSmallWeight ? 1 : std::min(panels, kLeastTasks);
-  const Index parts =
-      std::clamp<Index>(ceil_div(kLeastTasks, p.groups * shares), 1, std::max<Index>(p.batch, 1));
+  const Index parts = std::clamp<Index>(ceil_div(kLeastTasks, p.groups * shares), 1, p.batch);
   const Index per_part = p.groups * panels * taps * width;
-  float* all_sums = scratch<Plane>(parts * per_part);
+  const Scratch of_parts(parts * per_part);
+  float* all_sums = of_parts.data();
   call.parallel(parts * p.groups * shares, [&](Index task) {
     const Index part = task / shares / p.groups, group = task / shares % p.groups,
                 share = task % shares;
     const Index begin = share * panels / shares, end = (share + 1) * panels / shares;
-    float *image = p.blank_image(), *block = scratch<Tensor>(kPlacesPerBlock * width);
+    const Scratch of_image(p.image_size()), of_block(kPlacesPerBlock * width);
+    float *image = of_image.data(), *block = of_block.data();
+    clear(image, p.image_size());
     float* sums = all_sums + part * per_part + group * panels * taps * width;
     std::fill(sums + begin * taps * width, sums + end * taps * width, 0.0f);
     for (Index n = part * p.batch / parts; n < (part + 1) * p.batch / parts; ++n) {
@@ -137,7 +130,7 @@ void by_outer_products(Call& call, const Problem& p) {
 
 // The gradient is spread out like the padded input. Lanes between its elements are masked off.
 void by_dot_products(Call& call, const Problem& p) {
-  const Index span = round_up(p.outputs ? p.places.back() + 1 : 0, kLanes);
+  const Index span = round_up(p.places.back() + 1, kLanes);
   std::vector<float> is_place(span);
   for (const Index place : p.places) is_place[place] = 1;
   Shape starts;
@@ -145,13 +138,13 @@ void by_dot_products(Call& call, const Problem& p) {
     if (total(load(&is_place[i]))) starts.push_back(i);
   }
   const Index width = p.plane.counts.back();
-  const bool has_rows = p.outputs && p.outputs % width == 0 && p.places[width - 1] == width - 1 &&
+  const bool has_rows = p.outputs % width == 0 && p.places[width - 1] == width - 1 &&
                         p.outputs == product(p.plane.counts);
   call.parallel(p.groups, [&](Index group) {
-    float *image = p.blank_image(), *spread = scratch<Tensor>(span);
-    float* sums = scratch<Windows>(p.filters * p.taps.size() * kLanes);
-    std::fill_n(spread, span, 0.0f);
-    std::fill_n(sums, p.filters * p.taps.size() * kLanes, 0.0f);
+    const Index sum_count = p.filters * p.taps.size() * kLanes;
+    const Scratch of_image(p.image_size()), of_spread(span), of_sums(sum_count);
+    float *image = of_image.data(), *spread = of_spread.data(), *sums = of_sums.data();
+    clear(image, p.image_size()), clear(spread, span), clear(sums, sum_count);
     for (Index n = 0; n < p.batch; ++n) {
       p.embed(n, group, image);
       for (Index f = 0; f < p.filters; ++f) {
@@ -184,10 +177,16 @@ void by_dot_products(Call& call, const Problem& p) {
 }
 
 const Operator kOperator{
-    "ConvGradWeight", {Type::kFloat}, [](const Attributes& attributes) -> Kernel {
+    "ConvGradWeight", [](const Attributes& attributes) -> Kernel {
       return [windows = Windows(attributes), groups = attributes.integer("group")](Call& call) {
-        const Problem problem(call, windows, groups);
-        if (problem.filters * problem.tap_count == 0) return;
+        const Tensor &input = call.input(0), &gradient = call.input(1);
+        require(groups > 0 && input.shape.size() > 2 && gradient.shape.size() == input.shape.size(),
+                "an operand has the wrong rank");
+        Shape shape = windows.kernel;
+        shape.insert(shape.begin(), {gradient.shape[1], input.shape[1] / groups});
+        float* result = call.output<float>(0, shape);
+        if (!input.size() || !gradient.size()) return clear(result, product(shape));
+        const Problem problem(call, windows, groups, result);
         (problem.filters <= 2 && groups > 1 ? by_dot_products : by_outer_products)(call, problem);
       };
     }};

@@ -261,7 +261,7 @@ struct Convolution {
     const size_t rank = windows.kernel.size() + 2;
     require(input.shape.size() == rank && weight.shape.size() == rank && sizes.size() + 2 == rank,
             "an operand has the wrong rank");
-    require(groups > 0 && input.size() > 0 && product(sizes) > 0, "an operand is empty");
+    require(groups > 0 && product(sizes) > 0, "the result is empty");
     const Index batch = input.shape[0], depth = input.shape[1] / groups,
                 taps = product(windows.kernel);
     const Index filters = transposed ? weight.shape[1] : weight.shape[0] / groups;
@@ -270,16 +270,22 @@ struct Convolution {
     const float* w = weight.as<float>(groups * filters * depth * taps);
     const float* bias =
         call.input_count() > 2 ? call.input(2).as<float>(groups * filters) : nullptr;
-    if (!cached || cached->shape != input.shape)
-      cached = std::make_shared<Plan>(windows, input.shape, sizes, depth, transposed);
-    const Plan& plan = *cached;
     Shape shape = sizes;
     shape.insert(shape.begin(), {batch, groups * filters});
     float* y = call.output<float>(0, shape);
+    if (!input.size()) {
+      for (Index i = 0; i < batch * groups * filters; ++i)
+        std::fill_n(y + i * plane, plane, bias ? bias[i % (groups * filters)] : 0);
+      return;
+    }
+    if (!cached || cached->shape != input.shape)
+      cached = std::make_shared<Plan>(windows, input.shape, sizes, depth, transposed);
+    const Plan& plan = *cached;
 
     // A tile's weights are [part][channel][tap][filter].
     const Index tiles = ceil_div(filters, kFilters), per_filter = plan.weights_per_filter;
-    float* packed = scratch<Plan>(groups * filters * per_filter);
+    const Scratch weights(groups * filters * per_filter);
+    float* packed = weights.data();
     call.in_ranges(groups * tiles, kFilters * per_filter, [&](Index begin, Index end) {
       const Index by_filter = transposed ? taps : depth * taps,
                   by_channel = transposed ? filters * taps : taps;
@@ -305,7 +311,8 @@ struct Convolution {
                                             kLanes * kVectors)) *
         kVectors;
     call.in_ranges(batch * groups * shares, filters * plane / shares, [&](Index begin, Index end) {
-      float* image = scratch<Convolution>(depth * plan.staged + kLanes);
+      const Scratch staged(depth * plan.staged + kLanes);
+      float* image = staged.data();
       std::fill_n(image, depth * plan.staged + kLanes, 0.0f);
       for (Index task = begin; task < end; ++task) {
         const Index i = task / shares, share = task % shares, before = i % groups * filters;
@@ -340,9 +347,8 @@ struct Convolution {
   std::shared_ptr<Plan> cached;
 };
 
-const Operator kOperator{"DirectConv", {Type::kFloat}, [](const Attributes& attributes) -> Kernel {
-                           return Convolution(attributes);
-                         }};
+const Operator kOperator{
+    "DirectConv", [](const Attributes& attributes) -> Kernel { return Convolution(attributes); }};
 
 }  // namespace
 }  // namespace tilegrad

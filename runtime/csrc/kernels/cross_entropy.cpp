@@ -28,12 +28,12 @@ void cross_entropy(Call& call, Index ignored) {
   const Rows rows(call.input(0), call.input(1), ignored);
   float* losses = call.output<float>(0, {rows.count});
   call.in_ranges(rows.count, rows.classes, [&](Index begin, Index end) {
-    float* powers = scratch<Rows>(rows.classes);
+    const Scratch powers(rows.classes);
     for (Index i = begin; i < end; ++i) {
       losses[i] = 0;
       if (rows.labels[i] == ignored) continue;
       const float* x = rows.logits + i * rows.classes;
-      const Exponentials row = exponentiate(x, rows.classes, powers);
+      const Exponentials row = exponentiate(x, rows.classes, powers.data());
       losses[i] = std::log(row.sum) - (x[rows.labels[i]] - row.peak);
     }
   });
@@ -74,9 +74,9 @@ Kernel make(const Attributes& attributes) {
 }
 
 const Operator kOperators[] = {
-    {"EqualsInteger", {Type::kBool}, [](const Attributes&) { return Kernel(equals_integer); }},
-    {"CrossEntropy", {Type::kFloat}, make<cross_entropy>},
-    {"CrossEntropyGrad", {Type::kFloat}, make<cross_entropy_grad>},
+    {"EqualsInteger", [](const Attributes&) { return Kernel(equals_integer); }},
+    {"CrossEntropy", make<cross_entropy>},
+    {"CrossEntropyGrad", make<cross_entropy_grad>},
 };
 
 }  // namespace

@@ -156,12 +156,12 @@ struct Fused {
     find_slots(call);
     const Index size = product(shape), operands = inners.size(), values = slots.size();
     call.in_ranges(size, 1, [&](Index begin, Index end) {
-      float* blocks = scratch<Fused>(values * kBlock);
+      const Scratch blocks(values * kBlock);
       for (Index start = begin; start < end; start += kBlock) {
         const Index length = std::min(kBlock, end - start);
         const auto place = [&](Index i) {
           return slots[i].floats && slots[i].count == size ? slots[i].floats + start
-                                                           : blocks + i * kBlock;
+                                                           : blocks.data() + i * kBlock;
         };
         for (Index i = 0; i < operands; ++i) {
           const auto& [floats, booleans, count] = slots[i];
@@ -185,8 +185,8 @@ struct Fused {
   std::vector<Slot> slots;
 };
 
-const Operator kOperator{
-    "Fused", {}, [](const Attributes& attributes) -> Kernel { return Fused(attributes); }};
+const Operator kOperator{"Fused",
+                         [](const Attributes& attributes) -> Kernel { return Fused(attributes); }};
 
 }  // namespace
 }  // namespace tilegrad

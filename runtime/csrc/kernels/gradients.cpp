@@ -41,7 +41,7 @@ void sum(Call& call, Index outer, Index inner, const Shape& shape) {
 // Takes elements along the last axis, which onnxruntime does with a call of memcpy for each.
 void gather_columns(Call& call) {
   const Tensor &input = call.input(0), &index = call.input(1);
-  require(input.size() > 0 && !input.shape.empty(), "the input is empty");
+  require(!input.shape.empty(), "the input has no axis");
   const Index size = input.shape.back(), count = index.size();
   const float* x = input.as<float>(input.size());
   Shape columns(index.as<Index>(count), index.as<Index>(count) + count), shape = input.shape;
@@ -88,7 +88,6 @@ void gather_grad(Call& call, size_t axis, Index size) {
 
 const Operator kOperators[] = {
     {"Sum",
-     {Type::kFloat},
      [](const Attributes& attributes) -> Kernel {
        const Index outer = attributes.integer("outer"), inner = attributes.integer("inner");
        Shape shape = attributes.integers("shape");
@@ -96,9 +95,8 @@ const Operator kOperators[] = {
        shape.erase(shape.begin());  // a list cannot be empty, so it starts with a filler
        return [=](Call& call) { sum(call, outer, inner, shape); };
      }},
-    {"GatherColumns", {Type::kFloat}, [](const Attributes&) { return Kernel(gather_columns); }},
+    {"GatherColumns", [](const Attributes&) { return Kernel(gather_columns); }},
     {"GatherGrad",
-     {Type::kFloat},
      [](const Attributes& attributes) -> Kernel {
        const Index axis = attributes.integer("axis"), size = attributes.integer("size");
        return [=](Call& call) { gather_grad(call, axis, size); };

@@ -2,30 +2,36 @@
 
 #include <chrono>
 
-#include "kernel.h"
+#include "formulas.h"
 
-// Gets a function's number and the addresses of its inputs, then outputs. True means success.
-// Function 0 only lets Python handle its signals.
-using HostCallback = bool (*)(int64_t function, void** addresses);
+// Gets a function's number and a request. True means success. Function 0 only lets Python handle
+// its signals.
+using HostCallback = bool (*)(int64_t function, int64_t* request);
 
 namespace tilegrad {
 namespace {
 
 HostCallback callback = nullptr;
 
-// `shapes` lists each output's rank and then its sizes.
-Kernel host_call(const Attributes& attributes) {
-  std::vector<Shape> shapes;
-  const Shape list = attributes.integers("shapes");
-  for (auto rank = list.begin(); rank != list.end(); rank += *rank + 1) {
-    require(*rank >= 0 && *rank < list.end() - rank, "the shapes are malformed");
-    shapes.emplace_back(rank + 1, rank + 1 + *rank);
+// The host knows the results' shapes only once it has them. Null means that there is no memory.
+void* allocate_result(Call* call, size_t position, const Index* dims, size_t rank) noexcept {
+  try {
+    return call->output<void>(position, Shape(dims, dims + rank));
+  } catch (const std::exception&) {
+    return nullptr;
   }
-  return [shapes, function = attributes.integer("function")](Call& call) {
-    std::vector<void*> addresses;
-    for (size_t i = 0; i < call.input_count(); ++i) addresses.push_back(call.input(i).data);
-    for (size_t i = 0; i < shapes.size(); ++i) addresses.push_back(call.output<void>(i, shapes[i]));
-    require(callback && callback(function, addresses.data()), "a function on the host failed");
+}
+
+// A request holds `allocate_result` and its first argument, then each operand's address and shape.
+Kernel host_call(const std::string& text) {
+  return [function = Formula::number_in(text)](Call& call) {
+    Shape request{reinterpret_cast<Index>(allocate_result), reinterpret_cast<Index>(&call)};
+    for (size_t i = 0; i < call.input_count(); ++i) {
+      const Tensor& operand = call.input(i);
+      request.push_back(reinterpret_cast<Index>(operand.data));
+      request.insert(request.end(), operand.shape.begin(), operand.shape.end());
+    }
+    require(callback && callback(function, request.data()), "a function on the host failed");
   };
 }
 
@@ -40,10 +46,8 @@ Kernel handle_signals(const Attributes&) {
   };
 }
 
-const Operator kOperators[] = {
-    {"HostCall", {}, host_call},
-    {"HandleSignals", {Type::kFloat}, handle_signals},
-};
+const NodeOperator kHostCall{"HostCall", host_call};
+const Operator kHandleSignals{"HandleSignals", handle_signals};
 
 }  // namespace
 }  // namespace tilegrad

@@ -17,11 +17,11 @@ struct Moments {
 struct Layout {
   explicit Layout(const Attributes& attributes) : epsilon(attributes.real("epsilon")) {
     const Shape sizes = attributes.integers("sizes");
-    require(sizes.size() == 5 && *std::min_element(sizes.begin(), sizes.end()) > 0,
+    require(sizes.size() == 5 && *std::min_element(sizes.begin(), sizes.end()) >= 0,
             "the sizes are invalid");
     outer = sizes[0], sets = sizes[1], channels = sizes[2], inner = sizes[3], period = sizes[4];
     row = channels * inner, count = outer * row;
-    require(inner > 1 || (outer == 1 && period == 1), "the layout is not supported");
+    is_layer = inner == 1 && outer == 1 && period == 1;
   }
 
   // Calls `visit(offset, scale's position)` for each run of `inner` elements of a set.
@@ -55,6 +55,7 @@ struct Layout {
 
   float epsilon;
   Index outer, sets, channels, inner, period, row, count;
+  bool is_layer;  // each set is one row, which the scale runs along
 };
 
 // A fourth operand is added to the result, before that is rectified.
@@ -75,7 +76,8 @@ void normalize(Call& call, const Layout& l, const Shape& statistics, bool rectif
     for (Index set = begin; set < end; ++set) {
       const Moments m = l.moments_of(x, set);
       means[set] = m.mean, variances[set] = m.variance;
-      if (l.inner == 1) {
+      if (!l.count) continue;
+      if (l.is_layer) {
         fill_row(y + set * l.row, l.row, [=, from = x + set * l.row](Index i, Index left) {
           const Floats normalized = (load(from + i, left) - m.mean) * m.reciprocal;
           return finished(normalized * load(scale + i, left) + load(bias + i, left),
@@ -148,27 +150,29 @@ void normalization_gradients(Call& call, const Layout& l) {
   const Index size = l.sets * l.count, weights = l.period * l.channels;
   const Gradients all{gradient.as<float>(size), call.input(1).as<float>(size),
                       scale.as<float>(weights), call.output<float>(0, gradient.shape)};
+  float *of_scale = call.output<float>(1, scale.shape),
+        *of_bias = call.output<float>(2, scale.shape);
+  if (!size) return clear(of_scale, weights), clear(of_bias, weights);
   // Each task has sums of its own, so the result doesn't depend on the number of threads.
   const Index tasks = std::clamp<Index>(size / 16384, 1, std::min<Index>(l.sets, 16));
   const Index step = round_up(2 * weights, 16);
-  float* sums = scratch<Layout>(tasks * step);
+  const Scratch of_tasks(tasks * step);
+  float* sums = of_tasks.data();
   call.parallel(tasks, [&](Index task) {
     float* own = sums + task * step;
     std::fill_n(own, step, 0.0f);
     for (Index set = task * l.sets / tasks; set < (task + 1) * l.sets / tasks; ++set) {
-      (l.inner == 1 ? of_layer : of_channels)(l, all, set, own, own + weights);
+      (l.is_layer ? of_layer : of_channels)(l, all, set, own, own + weights);
     }
   });
   for (Index task = 1; task < tasks; ++task) {
     for (Index i = 0; i < step; ++i) sums[i] += sums[task * step + i];
   }
-  for (const int which : {0, 1})
-    std::copy_n(sums + which * weights, weights, call.output<float>(1 + which, scale.shape));
+  std::copy_n(sums, weights, of_scale), std::copy_n(sums + weights, weights, of_bias);
 }
 
 const Operator kOperators[] = {
     {"Normalization",
-     {Type::kFloat, Type::kFloat, Type::kFloat},
      [](const Attributes& attributes) -> Kernel {
        return [layout = Layout(attributes), shape = attributes.integers("statistics"),
                rectifies = attributes.integer("rectifies")](Call& call) {
@@ -176,7 +180,6 @@ const Operator kOperators[] = {
        };
      }},
     {"NormalizationBackward",
-     {Type::kFloat, Type::kFloat, Type::kFloat},
      [](const Attributes& attributes) -> Kernel {
        return [layout = Layout(attributes)](Call& call) { normalization_gradients(call, layout); };
      }},

@@ -88,12 +88,10 @@ void max_pooling_grad(Call& call, Shape shape) {
 
 const Operator kOperators[] = {
     {"MaxPooling",
-     {Type::kFloat, Type::kInt64},
      [](const Attributes& attributes) -> Kernel {
        return [windows = Windows(attributes)](Call& call) { max_pooling(call, windows); };
      }},
     {"MaxPoolingGrad",
-     {Type::kFloat},
      [](const Attributes& attributes) -> Kernel {
        return [sizes = attributes.integers("sizes")](Call& call) { max_pooling_grad(call, sizes); };
      }},

@@ -33,8 +33,8 @@ Kernel dropout(const Attributes& attributes) {
 }
 
 const Operator kOperators[] = {
-    {"SeededUniform", {Type::kFloat}, uniform},
-    {"SeededDropout", {Type::kFloat}, dropout},
+    {"SeededUniform", uniform},
+    {"SeededDropout", dropout},
 };
 
 }  // namespace

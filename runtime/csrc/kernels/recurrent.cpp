@@ -58,8 +58,8 @@ void recur(Call& call, Sequence s) {
   const Index width = input.shape[2] / s.gates, all = s.gates * width,
               step = round_up(all, kPanel) + kLanes;
   const float* driven = input.as<float>(s.time * s.batch * all);
-  const Packed weight(scratch<Packed>(Packed::size(width, all)),
-                      {call.input(1).as<float>(all * width), 1, width}, width, all);
+  const Scratch packed(Packed::size(width, all));
+  const Packed weight(packed.data(), {call.input(1).as<float>(all * width), 1, width}, width, all);
   const float* bias = call.input(2).as<float>(all);
   float *outputs = call.output<float>(0, {s.time, s.batch, width}), *states[2] = {};
   for (int i = 0; i <= s.is_lstm(); ++i) {
@@ -68,7 +68,8 @@ void recur(Call& call, Sequence s) {
   }
   float* saved = call.output<float>(2 + s.is_lstm(), {s.time, s.batch, kSaved * width});
   s.in_parts(call, [&](Index first, Index count) {
-    float* fed = scratch<Sequence>(count * step);
+    const Scratch rows(count * step);
+    float* fed = rows.data();
     for (Index turn = 0; turn < s.time; ++turn) {
       multiply({states[0] + first * width, width, 1}, weight, count, all, width, fed, step);
       for (Index n = first; n < first + count; ++n) {
@@ -136,8 +137,8 @@ void recur_backwards(Call& call, Sequence s) {
   s.measure(gradient);
   const Index width = gradient.shape[2], all = s.gates * width, step = round_up(width, kPanel);
   const float* saved = call.input(0).as<float>(s.time * s.batch * kSaved * width);
-  const Packed weight(scratch<Packed>(Packed::size(all, width)),
-                      {call.input(1).as<float>(all * width), width, 1}, all, width);
+  const Scratch packed(Packed::size(all, width));
+  const Packed weight(packed.data(), {call.input(1).as<float>(all * width), width, 1}, all, width);
   const float *g = gradient.as<float>(s.time * s.batch * width),
               *of_last = call.input(3).as<float>(s.batch * width);
   float* of_driven = call.output<float>(0, {s.time, s.batch, all});
@@ -146,7 +147,8 @@ void recur_backwards(Call& call, Sequence s) {
   float* of_cell = s.is_lstm() ? call.output<float>(2, {s.batch, width}) : nullptr;
   if (of_cell) std::copy_n(call.input(4).as<float>(s.batch * width), s.batch * width, of_cell);
   s.in_parts(call, [&](Index first, Index count) {
-    float* of_hidden = scratch<Sequence>(count * step);
+    const Scratch rows(count * step);
+    float* of_hidden = rows.data();
     std::fill_n(of_hidden, count * step, 0.0f);
     for (Index i = 0; i < count; ++i)
       std::copy_n(of_last + (first + i) * width, width, of_hidden + i * step);
@@ -176,8 +178,8 @@ Kernel make(const Attributes& attributes) {
 }
 
 const Operator kOperators[] = {
-    {"Recurrence", {}, make<recur>},
-    {"RecurrenceGrad", {}, make<recur_backwards>},
+    {"Recurrence", make<recur>},
+    {"RecurrenceGrad", make<recur_backwards>},
 };
 
 }  // namespace

@@ -7,6 +7,7 @@ namespace tilegrad {
 namespace {
 
 constexpr Index kColumnsPerTask = 48, kWorthThreads = 1 << 18;  // the second in multiplications
+constexpr Index kMostRows = 256, kLongestRow = 4096;
 
 struct Product {
   Strided a, b;
@@ -16,23 +17,47 @@ struct Product {
 };
 
 void directly(const Product& p) {
-  const Packed b(scratch<Packed>(Packed::size(p.depth, p.columns)), p.b, p.depth, p.columns);
+  const Scratch memory(Packed::size(p.depth, p.columns));
+  const Packed b(memory.data(), p.b, p.depth, p.columns);
   multiply(p.a, b, p.rows, p.columns, p.depth, p.result, p.columns, {p.bias, 0, 1});
 }
 
-// The transposed product, in which the large operand is read from where it lies.
-void turned_over(Call& call, const Product& p) {
-  const Packed a(scratch<Packed>(Packed::size(p.depth, p.rows)), p.a.transposed(), p.depth, p.rows);
+// The transposed product, in which the large operand is read from where it lies. The result grows
+// by it, unless it `is_first`.
+void turned_over(Call& call, const Product& p, bool is_first) {
+  const Scratch memory(Packed::size(p.depth, p.rows));
+  const Packed a(memory.data(), p.a.transposed(), p.depth, p.rows);
   call.parallel(ceil_div(p.columns, kColumnsPerTask), [&](Index task) {
     const Index first = task * kColumnsPerTask, step = round_up(p.rows, kLanes);
     const Index count = std::min(kColumnsPerTask, p.columns - first);
-    float *sums = scratch<Product>(count * step), *result = p.result + first;
-    multiply(p.b.transposed().from(first, 0), a, count, p.rows, p.depth, sums, step);
+    const Scratch of_sums(count * step);
+    float *sums = of_sums.data(), *result = p.result + first;
+    if (!is_first) transpose(result, p.columns, p.rows, count, sums, step, step);
+    multiply(p.b.transposed().from(first, 0), a, count, p.rows, p.depth, sums, step,
+             {is_first ? nullptr : sums, step, 1});
     transpose(sums, step, count, p.rows, result, p.columns, count);
-    for (Index i = 0; p.bias && i < p.rows; ++i) {
+    for (Index i = 0; is_first && p.bias && i < p.rows; ++i) {
       for (Index j = 0; j < count; ++j) result[i * p.columns + j] += p.bias[first + j];
     }
   });
+}
+
+// A size may turn out far larger than was expected. Blocks then stay in the cache, and keep the
+// rounding of a deep product small.
+void in_blocks(Call& call, const Product& p) {
+  const Index depths = p.a.column_step == 1 ? kLongestRow : kMostRows;
+  for (Index row = 0; row < p.rows; row += kMostRows) {
+    for (Index k = 0; k < p.depth; k += depths) {
+      const Product block{p.a.from(row, k),
+                          p.b.from(k, 0),
+                          std::min(kMostRows, p.rows - row),
+                          p.columns,
+                          std::min(depths, p.depth - k),
+                          p.bias,
+                          p.result + row * p.columns};
+      turned_over(call, block, k == 0);
+    }
+  }
 }
 
 void small_gemm(Call& call, bool flips_a, bool flips_b) {
@@ -49,7 +74,7 @@ void small_gemm(Call& call, bool flips_a, bool flips_b) {
                         depth,
                         call.input_count() > 2 ? call.input(2).as<float>(columns) : nullptr,
                         call.output<float>(0, {rows, columns})};
-  rows * columns * depth > kWorthThreads ? turned_over(call, product) : directly(product);
+  rows * columns * depth > kWorthThreads ? in_blocks(call, product) : directly(product);
 }
 
 Kernel make(const Attributes& attributes) {
@@ -57,7 +82,7 @@ Kernel make(const Attributes& attributes) {
   return [=](Call& call) { small_gemm(call, flips_a, flips_b); };
 }
 
-const Operator kOperator{"SmallGemm", {Type::kFloat}, make};
+const Operator kOperator{"SmallGemm", make};
 
 }  // namespace
 }  // namespace tilegrad

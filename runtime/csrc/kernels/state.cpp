@@ -137,11 +137,11 @@ Kernel assign(const Attributes& attributes) {
 }
 
 const Operator kOperators[] = {
-    {"Barrier", {Type::kFloat}, [](const Attributes&) { return Kernel(give_token); }},
-    {"Assign", {Type::kFloat}, assign},
-    {"SgdUpdateInPlace", {Type::kFloat}, sgd},
-    {"AdamUpdateInPlace", {Type::kFloat}, adam},
-    {"RmsPropUpdateInPlace", {Type::kFloat}, rms_prop},
+    {"Barrier", [](const Attributes&) { return Kernel(give_token); }},
+    {"Assign", assign},
+    {"SgdUpdateInPlace", sgd},
+    {"AdamUpdateInPlace", adam},
+    {"RmsPropUpdateInPlace", rms_prop},
 };
 
 }  // namespace

@@ -14,11 +14,11 @@ inline PyObject* dispatcher = nullptr;
 // do this itself: Ctrl-C may strike before its first line.
 inline thread_local PyObject* failure = nullptr;
 
-inline bool call_host(int64_t function, void** addresses) {
+inline bool call_host(int64_t function, int64_t* request) {
   const pybind11::gil_scoped_acquire lock;
   try {
     if (PyErr_CheckSignals()) throw pybind11::error_already_set();
-    if (function) pybind11::handle{dispatcher}(function, reinterpret_cast<uintptr_t>(addresses));
+    if (function) pybind11::handle{dispatcher}(function, reinterpret_cast<uintptr_t>(request));
     return true;
   } catch (const pybind11::error_already_set& error) {
     if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());

@@ -8,13 +8,23 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from tilegrad.backends.interface import FAILED, UpdateError
-from tilegrad_compiler.core.dtypes import INT32, INT64, NDArray
+from tilegrad_compiler.core.dtypes import FLOAT32, INT32, INT64, NDArray
+from tilegrad_compiler.core.shapes import has_symbols
+from tilegrad_compiler.core.values import Step
 from tilegrad_compiler.errors import UnsupportedError
 from tilegrad_compiler.graph.builder import RANDOM_STATE
 from tilegrad_compiler.graph.nodes import origin_of
 from tilegrad_compiler.passes.cleanup import remove_dead_code
 
 NARROW = frozenset({"OpenVINOExecutionProvider"})
+
+
+def lacks_guard(step: Step) -> bool:
+    """Whether its guard would add in float64."""
+    name, x = step.operator.name, step.inputs[0]
+    if name == "ReduceSum" and x and x.dtype == FLOAT32:
+        return has_symbols([x.shape[axis] for axis in step.attributes["axes"]])
+    return name == "CumSum"
 
 
 def refuse_float64(graph: ir.Graph, provider: str) -> None:

@@ -8,20 +8,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import onnxruntime
 
 from tilegrad.backends import narrow_providers
 from tilegrad.backends.cpu.backend import image_of
+from tilegrad.backends.cpu.bundling import all_nodes
 from tilegrad.backends.cpu.executable import CpuExecutable
 from tilegrad.backends.cpu.in_place import DONE
+from tilegrad.backends.cpu.library import open_with_library
 from tilegrad.backends.guards import guarding
 from tilegrad.backends.image import Image
 from tilegrad.backends.interface import FAILED, Backend, Executable, UpdateError
 from tilegrad.backends.kernels import has_standard_kernel
+from tilegrad.backends.ports import Port, copy_of, sizes_shown
 from tilegrad.backends.sessions import CPU, Session, open_session, session_options
 from tilegrad.backends.standard import lower_to_standard
 from tilegrad.backends.timeline import Profile
@@ -29,9 +34,10 @@ from tilegrad_compiler.core.dtypes import FLOAT32, HALVES, NDArray
 from tilegrad_compiler.core.values import Origin, Step, Value, interpreting
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.graph.builder import RANDOM_STATE, GraphBuilder
-from tilegrad_compiler.graph.nodes import value_of
+from tilegrad_compiler.graph.nodes import origin_of, value_of
 from tilegrad_compiler.interrupts import holding_ctrl_c
 from tilegrad_compiler.operators.host import HostFunction, call_host
+from tilegrad_compiler.passes.faults import SAFEGUARD
 from tilegrad_compiler.passes.pipeline import Observer
 from tilegrad_compiler.training.program import NEXT, Program
 
@@ -56,7 +62,7 @@ class Provider(Backend):
         inputs = {str(x.name): builder.input(str(x.name), value_of(x)) for x in graph.inputs}
         types = {str(y.name): value_of(y) for y in graph.outputs if y.name in program.outputs}
         is_narrow = not narrow_providers.NARROW.isdisjoint(name for name, _ in self._choices)
-        guard = guarding(lambda step: is_narrow and step.operator.name == "CumSum")  # no float64
+        guard = guarding(lambda step: is_narrow and narrow_providers.lacks_guard(step))
         lower_to_standard(graph, self.has_kernel, [guard], faults := list[Origin]())
         update = _Update(graph, faults, self._choices, self._threads(), list(inputs), list(types))
         types = {k: Value(y.shape, y.dtype) for k, y in types.items()} | {DONE: Value((), FLOAT32)}
@@ -92,8 +98,11 @@ class _Update:
             narrow_providers.refuse_float64(graph, name)
             if draws := narrow_providers.split_off_random_numbers(graph, name):
                 self._draws = open_session(Image.of(draws).model, session_options(threads))
-        self._image = Image.of(graph)
-        self._session = _session(self._image.model, choices, threads)
+        self._image = image = Image.of(graph, [str(x.name) for x in graph.inputs])
+        self._safeguards = {x.name for x in graph.all_nodes() if SAFEGUARD in origin_of(x).hints}
+        self._ports = [Port.of(*x) for x in image.arguments]
+        self._outputs = [Port.of(name, *like) for name, like in image.outputs.items()]
+        self._session = _session(image, choices, threads)
 
     @holding_ctrl_c()
     def __call__(self, *arrays: NDArray) -> list[NDArray]:
@@ -103,7 +112,12 @@ class _Update:
         if self._draws:
             drawn = self._draws.run(None, {RANDOM_STATE: given[RANDOM_STATE]})
             given |= {y.name: x for y, x in zip(self._draws.get_outputs(), drawn, strict=True)}
-        found = given | self._run(given)
+        try:
+            found = given | self._run(self._session, given)
+        except UpdateError:
+            if self._safeguards:  # a fault that the run went on after may be to blame
+                self._run(self._stopping_session, given)
+            raise
         if number := int(found[self._flag]):
             fault = self._faults[number - 1]
             raise UpdateError(f"{FAILED}: {fault.complaint}", str(fault))
@@ -112,25 +126,48 @@ class _Update:
                 given[name][...] = found[name + NEXT]
         return [*(found[name] for name in self._results), np.zeros((), FLOAT32)]
 
-    def _run(self, given: Mapping[str, NDArray]) -> dict[str, NDArray]:
+    @cached_property
+    def _stopping_session(self) -> Session:
+        """On the CPU and without safeguards, a run ends at its first fault."""
+        model = onnx.ModelProto.FromString(self._image.model)
+        for node in all_nodes(model.graph):
+            if node.name in self._safeguards:
+                node.input[1] = node.input[2]
+        options = session_options()
+        options.enable_mem_pattern = False
+        return open_with_library(model.SerializeToString(), options)
+
+    def _run(self, session: Session, given: Mapping[str, NDArray]) -> dict[str, NDArray]:
         """Binds by address, since onnxruntime knows no numpy type for bfloat16."""
-        binding, found = self._session.io_binding(), {}
+        binding, found = session.io_binding(), {}
         for name, number in self._image.inputs.items():
             for provider in self._narrow:
                 narrow_providers.refuse_wide_integers(name, given[name], provider)
             binding.bind_input(name, "cpu", 0, number, given[name].shape, given[name].ctypes.data)
-        for name, (number, shape) in self._image.outputs.items():
-            found[name] = np.empty(shape, ir.DataType(number).numpy())
-            binding.bind_output(name, "cpu", 0, number, shape, found[name].ctypes.data)
+        sizes = self._sizes_in(given) if self._image.is_symbolic else {}
+        for y in self._outputs:
+            if sized := y.sized(sizes):
+                found[y.name] = array = np.empty(sized.shape, y.dtype)
+                binding.bind_output(y.name, "cpu", 0, y.number, sized.shape, array.ctypes.data)
+            else:
+                binding.bind_output(y.name, "cpu")
         try:
-            if found:
-                self._session.run_with_iobinding(binding)
+            session.run_with_iobinding(binding)
         except Exception as error:  # onnxruntime's errors share no base
-            raise UpdateError(f"{FAILED}: {error}") from None
-        return found
+            location, cause = self._image.explained(error)
+            raise UpdateError(f"{FAILED}: {cause}", location) from None
+        results = enumerate(self._outputs)
+        allocated = binding._iobinding.get_outputs()
+        return found | {
+            y.name: copy_of(allocated[i], y.dtype) for i, y in results if y.name not in found
+        }
+
+    def _sizes_in(self, given: Mapping[str, NDArray]) -> dict[str, int]:
+        shapes = (given[x.name].shape for x in self._ports)
+        return sizes_shown((x.shape for x in self._ports), shapes) or {}
 
 
-def _session(model: bytes, providers: Sequence[Choice], threads: int) -> Session:
+def _session(image: Image, providers: Sequence[Choice], threads: int) -> Session:
     names, available = [name for name, _ in providers], onnxruntime.get_available_providers()
     if missing := [name for name in names if name not in available]:
         raise Error(
@@ -138,10 +175,11 @@ def _session(model: bytes, providers: Sequence[Choice], threads: int) -> Session
             "build of onnxruntime that has it, in the place of this one."
         )
     options = session_options(threads)
+    options.enable_mem_pattern = not image.is_symbolic  # it would keep one for each shape
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     settings = [(name, _FULL_PRECISION.get(name, {}) | dict(given)) for name, given in providers]
     try:
-        session = open_session(model, options, settings)
+        session = open_with_library(image.model, options, settings)
     except Exception as error:
         raise Error(f"{names[0]} cannot load this step: {error}") from None
     if lost := [name for name in names if name not in session.get_providers()]:

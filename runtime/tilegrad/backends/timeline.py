@@ -34,18 +34,19 @@ class Profile:
         return "\n".join([*lines, f"All kernels: {total * 1e3:.3f} ms"])
 
 
-def read_profile(path: Path, layer_of: Mapping[str, str], runs: int) -> Profile:
+def read_profile(
+    path: Path, layer_of: Mapping[str, str], kernel_of: Mapping[str, str], runs: int
+) -> Profile:
     """Each node counts with its median, times how often a run executes it."""
-    times, kinds = defaultdict(list), {}
+    times = defaultdict(list)
     for event in json.loads(path.read_text()):
         node = event["name"].removesuffix("_kernel_time")
-        if node in layer_of and event["args"]["op_name"] not in ("Scan", "If"):
+        if node in layer_of and kernel_of[node] not in ("Scan", "If"):
             times[node].append(event["dur"] / 1e6)
-            kinds[node] = event["args"]["op_name"]
     layers: Counter[str] = Counter()
     kernels: Counter[str] = Counter()
     for node, seconds in times.items():
         each_run = median(seconds) * len(seconds) / runs
         layers.update({layer_of[node]: each_run})
-        kernels.update({kinds[node]: each_run})
+        kernels.update({kernel_of[node]: each_run})
     return Profile(dict(layers.most_common()), dict(kernels.most_common()))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from tilegrad.backends.cpu import host_calls
+from tilegrad.backends.cpu.bundling import supply_sizes
 from tilegrad.backends.cpu.executable import CpuExecutable
 from tilegrad.backends.cpu.forgetting import forget_cheap_values
 from tilegrad.backends.cpu.fusion import fuse_elementwise, is_fusable
@@ -60,8 +61,8 @@ def lower_for_cpu(graph: ir.Graph, native: bool, observe: Observer) -> None:
     ours = [forget_cheap_values, use_native_kernels, fuse_elementwise]
     guard_kernels = guarding(lambda step: native and has_native_form(step))
     passes = [*passes_for(Cpu(native=native).has_kernel, guard_kernels), *ours * native]
-    for_bodies = [*passes, lower_loops]
-    run_passes(graph, [*passes, write_state_in_place, lower_loops], observe)
+    for_bodies = [*passes, lower_loops, supply_sizes]
+    run_passes(graph, [*passes, write_state_in_place, lower_loops, supply_sizes], observe)
 
 
 def _has_native_kernel(step: Step) -> bool:

@@ -4,34 +4,36 @@ from __future__ import annotations
 
 import copy
 import math
-import os
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import onnx_ir as ir
+import onnx
 from onnxruntime.capi import onnxruntime_pybind11_state as ort
 
-from tilegrad.backends.cpu import host_calls
-from tilegrad.backends.cpu.bundling import bundled
+from tilegrad.backends.cpu.bundling import all_nodes, bundled
 from tilegrad.backends.cpu.in_place import DONE
-from tilegrad.backends.image import Image
+from tilegrad.backends.cpu.layout import Layout
+from tilegrad.backends.cpu.library import open_with_library, release_memory
+from tilegrad.backends.image import NO_MEMORY, Image
 from tilegrad.backends.interface import FAILED, UpdateError
-from tilegrad.backends.sessions import Session, open_session, session_options
+from tilegrad.backends.ports import HOST, Port, copy_of
+from tilegrad.backends.sessions import Session, session_options
 from tilegrad.backends.timeline import Profile, read_profile
 from tilegrad.native import _native
-from tilegrad_compiler.core.dtypes import DType, NDArray
+from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.core.shapes import has_symbols
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.training.collectives import REHEARSING
 
-_CPU = ort.OrtDevice(ort.OrtDevice.cpu(), ort.OrtDevice.default_memory(), 0)
 _TINY_ELEMENTS, _PLANNED_ELEMENTS = 2**16, 2**22
-_SMALL = 16384  # bytes
+_KEPT_LAYOUTS = 128
 _REFUSALS = (
     RuntimeError,
+    MemoryError,
     ort.RuntimeException,
     ort.Fail,
     ort.InvalidArgument,
@@ -40,113 +42,113 @@ _REFUSALS = (
 )
 
 
-class _Port(NamedTuple):
-    name: str
-    number: int
-    """ONNX's, for the type."""
-    shape: tuple[int, ...]
-    dtype: DType
-
-
-def _port(name: str, number: int, shape: Sequence[int]) -> _Port:
-    return _Port(name, number, tuple(shape), ir.DataType(number).numpy())
-
-
-def _is_large(port: _Port) -> bool:
-    return math.prod(port.shape) * port.dtype.itemsize > _SMALL
-
-
-def _zeros(port: _Port) -> NDArray:
-    return np.zeros(port.shape, port.dtype)
-
-
-def library_path(instruction_set: str) -> Path:
-    folder = os.environ.get("TILEGRAD_KERNELS") or Path(_native.__file__).parent  # for test builds
-    return Path(folder, f"kernels_{instruction_set}.so")
-
-
 class CpuExecutable:
     """Inputs stay bound from run to run, and state is written in place."""
 
     def __init__(self, image: Image, threads: int, instruction_set: str | None = None) -> None:
-        self._library = library_path(instruction_set or _native.instruction_sets()[0])
-        host_calls.connect(self._library)
-        self.image, self._threads = image, threads
-        self._arguments = [_port(*argument) for argument in image.arguments]
-        self._outputs = [_port(name, *like) for name, like in image.outputs.items()]
-        self._large_outputs = list(filter(_is_large, self._outputs))
+        self.image, self._threads, self._instruction_set = image, threads, instruction_set
         self._bound: dict[str, NDArray] = {}  # onnxruntime holds bare pointers
-        self._copied = {x.name: _zeros(x) for x in self._arguments if not _is_large(x)}
-        """Small arguments are quicker to copy than to bind."""
-        is_all_copied = len(self._copied) == len(self._arguments)
-        self._buffers = _native.Buffers([*self._copied.values()]) if is_all_copied else None
+        arguments, zeros = (
+            [Port.of(*x) for x in ports] for ports in (image.arguments, image.zeros)
+        )
+        self._outputs = [Port.of(name, *like) for name, like in image.outputs.items()]
+        self._layout_for = lru_cache(_KEPT_LAYOUTS)(
+            partial(Layout, arguments, zeros, self._outputs)
+        )
+        self._follows_shapes = any(has_symbols(x.shape) for x in arguments)
+        self._layout = Layout((), (), (), ())
+        self._shapes: Sequence[Sequence[int]] | None = None
         if self._outputs:  # onnxruntime cannot load a graph that does nothing
             self._open()
-            self.bind(self._copied | {x[0]: _zeros(_port(*x)) for x in image.zeros})
+            if not self._follows_shapes:
+                self._lay_out(tuple(x.shape for x in arguments))
 
     def _open(self, record_in: str = "") -> Session:
-        is_tiny = self.image.elements < _TINY_ELEMENTS  # a pool and an arena would cost it more
+        elements = math.inf if self.image.is_symbolic else self.image.elements
+        is_tiny = elements < _TINY_ELEMENTS  # a pool and an arena would cost it more
         options = session_options(1 if is_tiny else self._threads)
-        # A planned block saves allocations, but comes on top of the memory of the first run.
-        options.enable_mem_pattern = self.image.elements < _PLANNED_ELEMENTS
+        # A planned block saves allocations, but is kept for each shape, and has gaps.
+        options.enable_mem_pattern = elements < _PLANNED_ELEMENTS
         options.enable_cpu_mem_arena = not is_tiny
         options.enable_profiling, options.profile_file_prefix = bool(record_in), f"{record_in}/step"
-        options.register_custom_ops_library(str(self._library))
         try:
-            session = open_session(
-                self.image.model if record_in else bundled(self.image.model), options
-            )
+            model = bundled(self.image.model, one_by_one=bool(record_in))
+            session = open_with_library(model, options, instruction_set=self._instruction_set)
         except _REFUSALS as error:
             raise self._explained("onnxruntime cannot load this step", error) from None
         self._session, self._binding = session, session.io_binding()
         self.bind(dict(self._bound))
-        small = self._bind_results(y for y in self._outputs if not _is_large(y))
-        self._done = small.pop(DONE, None)  # unread, but its memory must stay
-        self._small_results = list(small.items())
+        for y in self._outputs:  # which settles their order
+            self._binding._iobinding.bind_output(y.name, HOST)
+        self._bind_small_results()
         return session
+
+    def _lay_out(self, shapes: tuple[Sequence[int], ...]) -> None:
+        self._shapes = None
+        self._layout = layout = self._layout_for(shapes)
+        self.bind(layout.copied | {x.name: np.zeros(x.shape, x.dtype) for x in layout.zeros})
+        self._bind_small_results()
+        self._shapes = shapes
+
+    def _bind_small_results(self) -> None:
+        for y, array in self._layout.small:
+            self._bind_result(y, array)
+        self._small_results = [(y.name, array) for y, array in self._layout.small if y.name != DONE]
+
+    def _bind_result(self, y: Port, array: NDArray) -> NDArray:
+        self._binding._iobinding.bind_output(y.name, HOST, y.number, y.shape, array.ctypes.data)
+        return array
 
     def profile(self, runs: int = 10) -> Profile:
         if not self._outputs:
             return Profile({}, {})
         twin = copy.copy(self)
         twin._bound = {name: array.copy() for name, array in self._bound.items()}
+        nodes = all_nodes(onnx.ModelProto.FromString(self.image.model).graph)
+        kernels = {node.name: node.op_type for node in nodes}
         with TemporaryDirectory() as folder, REHEARSING.using(True):
             session = twin._open(record_in=folder)
             for _ in range(runs):
                 twin._run()
-            return read_profile(Path(session.end_profiling()), self.image.layers, runs)
+            return read_profile(Path(session.end_profiling()), self.image.layers, kernels, runs)
 
     def bind(self, arrays: Mapping[str, NDArray]) -> None:
         for name, array in arrays.items():
             if (number := self.image.inputs.get(name)) is not None:
                 bind_input = self._binding._iobinding.bind_input
-                bind_input(name, _CPU, number, array.shape, array.ctypes.data)
+                bind_input(name, HOST, number, array.shape, array.ctypes.data)
                 self._bound[name] = array
 
     def run(self, arguments: list[Any], to_numpy: Callable[[Any], NDArray]) -> dict[str, NDArray]:
         if not self._outputs:
             return {}
-        if not (self._buffers and self._buffers.fill(arguments)):
-            for (name, _, shape, dtype), x in zip(self._arguments, arguments, strict=True):
-                if name in self._copied:
-                    self._copied[name][...] = to_numpy(x).reshape(shape)
+        if self._follows_shapes and (shapes := tuple([x.shape for x in arguments])) != self._shapes:
+            self._lay_out(shapes)
+        layout = self._layout
+        if not (layout.buffers and layout.buffers.fill(arguments)):
+            for (name, _, shape, dtype), x in zip(layout.arguments, arguments, strict=True):
+                if name in layout.copied:
+                    layout.copied[name][...] = to_numpy(x).reshape(shape)
                 else:
                     self.bind({name: np.asarray(to_numpy(x), dtype, order="C").reshape(shape)})
         return self._run()
 
-    def _bind_results(self, outputs: Iterable[_Port]) -> dict[str, NDArray]:
-        results, bind_output = {}, self._binding._iobinding.bind_output
-        for name, element_type, shape, dtype in outputs:
-            results[name] = array = np.empty(shape, dtype)
-            bind_output(name, _CPU, element_type, shape, array.ctypes.data)
-        return results
-
     def _run(self) -> dict[str, NDArray]:
-        session = self._session if self._session.is_usable else self._open()
-        results = self._bind_results(self._large_outputs) if self._large_outputs else {}
+        session, layout = self._session if self._session.is_usable else self._open(), self._layout
+        results = {}
         try:
+            for y in layout.large:
+                results[y.name] = self._bind_result(y, np.empty(y.shape, y.dtype))
+            if layout.unsized:
+                self._forget_unsized_results()
             # The Python wrapper's checks would show in the time of a tiny step.
             session._sess.run_with_iobinding(self._binding._iobinding, None)
+            if layout.unsized:
+                allocated = self._binding._iobinding.get_outputs()
+                results |= {
+                    y.name: copy_of(allocated[i], y.dtype) for i, y in layout.unsized.items()
+                }
+                self._forget_unsized_results()
         except _REFUSALS as error:
             if (failure := _native.take_host_failure()) is None:
                 raise self._explained(FAILED, error) from None
@@ -160,16 +162,13 @@ class CpuExecutable:
             results[name] = array.copy()
         return results
 
+    def _forget_unsized_results(self) -> None:
+        """Or they would stay in the arena, and the next run would have to fit them."""
+        for y in self._layout.unsized.values():
+            self._binding._iobinding.bind_output(y.name, HOST)
+
     def _explained(self, what: str, error: Exception, cause: str = "") -> Error:
-        text = str(error)
-        nodes = re.findall(
-            r"(?:node_\w+_\d+/?(?:then/|otherwise/)?)+", text
-        )  # the innermost is last
-        location, complaint = self.image.failures.get(nodes[-1] if nodes else "", ("", ""))
-        cause = cause or complaint or text.rpartition("Status Message: ")[2]
-        if not complaint and re.search(r"(?i)out of (data bounds|range|bounds)", cause):
-            is_ours = cause.endswith(" is out of range")
-            cause = cause if is_ours else f"an index or a label is out of range ({cause.strip()})"
-        if re.search("Failed to allocate|bad_alloc", cause):
-            cause = "there is not enough memory. Try a smaller batch, with gradientAccumulation"
+        location, cause = self.image.explained(error, cause)
+        if cause == NO_MEMORY:
+            release_memory()
         return Error(f"{what}: {cause}", location)

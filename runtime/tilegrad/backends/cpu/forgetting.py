@@ -5,13 +5,14 @@ That halves what a convolutional network keeps: each norm's input stays, and its
 
 from __future__ import annotations
 
+import math
 from itertools import pairwise
 
 import onnx_ir as ir
 
 from tilegrad.backends.cpu.native import SMALL
 from tilegrad_compiler.core.dataflow import makers_in_order
-from tilegrad_compiler.core.shapes import fixed
+from tilegrad_compiler.core.symbols import typical
 from tilegrad_compiler.graph.builder import GraphBuilder
 from tilegrad_compiler.graph.nodes import origin_of, step_of, value_of
 
@@ -41,7 +42,7 @@ def forget_cheap_values(graph: ir.Graph) -> None:
 
 
 def _size(x: ir.Value) -> int:
-    return fixed(value_of(x).size)
+    return math.prod(map(typical, value_of(x).shape))
 
 
 def _makers(graph: ir.Graph, needed: set[ir.Value]) -> dict[ir.Value, ir.Node]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from itertools import cycle, islice
 from typing import Any, NamedTuple
@@ -11,7 +10,8 @@ import onnx_ir as ir
 
 from tilegrad.backends.cpu.native import NATIVE, SMALL, kernel
 from tilegrad_compiler.core.dtypes import BOOL, FLOAT32
-from tilegrad_compiler.core.shapes import Shape, fixed_shape
+from tilegrad_compiler.core.shapes import Dim, Shape, numel
+from tilegrad_compiler.core.symbols import typical
 from tilegrad_compiler.core.values import Step, Value
 from tilegrad_compiler.graph.builder import GraphBuilder
 from tilegrad_compiler.graph.nodes import hand_over, step_of, value_of
@@ -51,28 +51,30 @@ def _fused_types(*_: Value, shape: Shape, program: Sequence[int], **__: Any) -> 
 _FUSED = kernel("Fused", _fused_types)
 
 
-def _inner(operand: Shape, result: Shape) -> int | None:
+def _inner(operand: Shape, result: Shape) -> Dim | None:
     """For an operand that is broadcast before and after its own axes: the size of those after."""
     sizes = (1,) * (len(result) - len(operand)) + operand
     own = [axis for axis, size in enumerate(sizes) if size != 1]
-    if not own or math.prod(fixed_shape(operand)) == math.prod(fixed_shape(result)):
+    if not own or operand == result or numel(operand) == numel(result):
         return 1
-    inner = math.prod(fixed_shape(result[own[-1] + 1 :]))
+    inner = numel(result[own[-1] + 1 :])
     is_contiguous = sizes[own[0] : own[-1] + 1] == result[own[0] : own[-1] + 1]
-    run = inner if inner > 1 else math.prod(fixed_shape(sizes))
-    return inner if is_contiguous and run >= _SHORTEST_RUN else None
+    run = numel(sizes) if inner == 1 else inner
+    return inner if is_contiguous and typical(run) >= _SHORTEST_RUN else None
 
 
 def is_fusable(step: Step) -> bool:
     y = step.outputs[0]
     name = step.operator.name
-    if not isinstance(y.size, int) or not y.size:
+    if 0 in y.shape:
         return False
-    if name not in INSTRUCTIONS + _COPIES or (name == "Reshape" and y.size > SMALL):
+    if name not in INSTRUCTIONS + _COPIES or (name == "Reshape" and typical(y.size) > SMALL):
         return False  # onnxruntime reshapes without a copy
     types = [BOOL] * _BOOLEAN_OPERANDS.get(name, 0) + [FLOAT32] * 3
     pairs = zip(step.inputs, types, strict=False)
-    fits = all(x and x.dtype == dtype and _inner(x.shape, y.shape) for x, dtype in pairs)
+    fits = all(
+        x and x.dtype == dtype and _inner(x.shape, y.shape) is not None for x, dtype in pairs
+    )
     return fits and (name != "Cast" or y.dtype == FLOAT32)
 
 

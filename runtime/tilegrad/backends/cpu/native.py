@@ -1,18 +1,19 @@
 """The table of our kernel library: which steps each kernel takes, and with what operands.
 
 Each kernel is an operator with a shape rule, so builders, passes and checks treat it as any other.
+A kernel is right at every size, so typical sizes may decide where it is the faster one.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
 from tilegrad_compiler.core.dtypes import BOOL, FLOAT32, INT64
-from tilegrad_compiler.core.shapes import Shape, fixed, fixed_shape
+from tilegrad_compiler.core.shapes import Dim, Shape, numel
+from tilegrad_compiler.core.symbols import typical
 from tilegrad_compiler.core.values import (
     OPERATORS,
     TYPES_ONLY,
@@ -92,7 +93,7 @@ def _form(step: Step) -> Form | None:
     rest = list(filter(None, (*step.inputs, *others)))
     if first.dtype not in (FLOAT32, BOOL) or any(x.dtype not in (FLOAT32, INT64) for x in rest):
         return None
-    if not all(isinstance(x.size, int) and x.size for x in (first, *rest)):
+    if any(0 in x.shape for x in (first, *rest)):
         return None
     return NATIVE[step.operator.name].choose(step, *step.inputs, **step.attributes)
 
@@ -114,10 +115,10 @@ def _convolution(
     """onnxruntime keeps what is a plain matrix product, and planes too small to fill a vector."""
     if attributes["kernel_shape"] is None:  # it is symbolic
         return None
-    sizes, transposed = fixed_shape(step.outputs[0].shape[2:]), output_padding is not None
+    sizes, transposed = step.outputs[0].shape[2:], output_padding is not None
     is_pointwise = {*attributes["kernel_shape"], *attributes["strides"], attributes["group"]} == {1}
     vectorised = inputs[0].shape[2:] if transposed else sizes
-    is_small = math.prod(fixed_shape(vectorised)) < 25 and attributes["group"] == 1
+    is_small = typical(numel(vectorised)) < 25 and attributes["group"] == 1
     if (is_pointwise and not transposed) or is_small:
         return None
     return inputs, {**attributes, "sizes": sizes, "transposed": transposed}
@@ -125,11 +126,11 @@ def _convolution(
 
 @_row("SmallGemm", OPERATORS["Gemm"].infer, "Gemm")
 def _gemm(step: Step, a: Value, b: Value, bias: Value | None = None, **flips: bool) -> Form | None:
-    rows, columns = fixed_shape(step.outputs[0].shape)
-    depth = fixed(a.size) // rows
+    rows, columns = map(typical, shape := step.outputs[0].shape)
+    depth = typical(a.shape[not flips.get("transA")])
     is_small = (rows + -rows % 16) * (columns + -columns % 16) * depth <= _SMALL_PRODUCT
     is_thin = flips.get("transB") and 12 <= rows <= 256 <= columns and depth <= 4096
-    if not (is_small or is_thin) or (bias and bias.shape not in ((columns,), (1, columns))):
+    if not (is_small or is_thin) or (bias and bias.shape not in (shape[1:], (1, shape[1]))):
         return None
     return [a, b, bias], flips
 
@@ -137,7 +138,7 @@ def _gemm(step: Step, a: Value, b: Value, bias: Value | None = None, **flips: bo
 @_row("EqualsInteger", OPERATORS["Equal"].infer, "Equal")
 def _equal(step: Step, x: Value, y: Value) -> Form | None:
     """Labels against the ignored one, so that a small classifier is one bundle."""
-    is_small = fixed(x.size) <= SMALL and y.dtype == INT64 and not y.ndim
+    is_small = typical(x.size) <= SMALL and y.dtype == INT64 and not y.ndim
     return ([x, y], {}) if is_small else None
 
 
@@ -148,29 +149,29 @@ def _gather(step: Step, x: Value, indices: Value, *, axis: int) -> Form | None:
 
 @_row("Sum", lambda x, shape, **_: _floats(shape[1:]), "ReduceSum")
 def _sum(step: Step, x: Value, *, axes: Sequence[int], keepdims: bool) -> Form | None:
-    shape = fixed_shape(x.shape)
-    kept = [axis for axis, size in enumerate(shape) if axis not in axes and size > 1]
+    shape = x.shape
+    kept = [axis for axis, size in enumerate(shape) if axis not in axes and size != 1]
     first, end = (kept[0], kept[-1] + 1) if kept else (0, 0)
-    if any(shape[axis] > 1 for axis in axes if first < axis < end):
+    if any(shape[axis] != 1 for axis in axes if first < axis < end):
         return None
-    outer, inner = math.prod(shape[:first]), math.prod(shape[end:])
-    if fixed(x.size) > SMALL and 1 < inner < 16:
+    outer, inner = numel(shape[:first]), numel(shape[end:])
+    if typical(x.size) > SMALL and 1 < typical(inner) < 16:
         return None
     return [x], {"outer": outer, "inner": inner, "shape": (0, *step.outputs[0].shape)}
 
 
-def _norm_layout(x: Value, scale: Value, axes: Sequence[int]) -> tuple[int, ...] | None:
+def _norm_layout(x: Value, scale: Value, axes: Sequence[int]) -> tuple[Dim, ...] | None:
     """outer, sets, channels, inner and period, as normalization.cpp has them."""
-    shape, weights = fixed_shape(x.shape), (1,) * (x.ndim - scale.ndim) + fixed_shape(scale.shape)
+    shape, weights = x.shape, (1,) * (x.ndim - scale.ndim) + scale.shape
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     first, end = (kept[0], kept[-1] + 1) if kept else (0, 0)
-    varying = [axis for axis in range(x.ndim) if weights[axis] > 1] or [end]
+    varying = [axis for axis in range(x.ndim) if weights[axis] != 1] or [end]
     start, stop = min(varying[0], end), max(varying[-1] + (scale.size != 1), end)
     if kept != list(range(first, end)) or start < first or weights[start:stop] != shape[start:stop]:
         return None
     parts = shape[:first], shape[first:end], shape[end:stop], shape[stop:], shape[start:end]
-    outer, _, _, inner, period = sizes = tuple(map(math.prod, parts))
-    return sizes if inner > 1 or outer == period == 1 else None
+    outer, _, _, inner, period = sizes = tuple(map(numel, parts))
+    return sizes if inner != 1 or outer == period == 1 else None
 
 
 @_row("Normalization", lambda x, *_, statistics, **__: _floats(x.shape, statistics, statistics))
