@@ -450,10 +450,10 @@ def test_running_statistics_by_hand():
 @pytest.mark.parametrize(
     "read", [lambda x: x.item(), lambda x: 2 if x > 0 else 3, lambda x: x.tolist(), float]
 )
-def test_reading_a_value_names_the_line(read):
+def test_on_an_ipu_reading_a_value_names_the_line(read):
     model = Model(lambda m, x: m.w * read(x), w=torch.ones(()))
     with pytest.raises(tilegrad.Error, match="only supported in eager mode") as caught:
-        tilegrad.trainingModel(model)(torch.tensor(2.0))
+        tilegrad.trainingModel(model, tilegrad.Options().useIpuModel(True))(torch.tensor(2.0))
     assert "test_capture.py" in caught.value.location and "torch.where" in caught.value.message
 
 
@@ -471,7 +471,6 @@ def test_all_unsupported_operators_are_listed_with_their_lines():
 @pytest.mark.parametrize(
     ("forward", "phrase"),
     [
-        (lambda m, x: (m.w * x)[x > 0].sum(), "size depends on the data"),
         (lambda m, x: m.w.sum().backward(), "cannot be called explicitly"),
         (lambda m, x: (m.outside * x).sum(), "computed from weights outside"),
     ],

@@ -97,9 +97,16 @@ def branching(x: torch.Tensor):
 
 
 def test_an_error_keeps_its_words_and_its_line():
-    script = torch.jit.script(branching)
+    script, options = torch.jit.script(branching), tilegrad.Options().useIpuModel(True)
     with pytest.raises(tilegrad.Error, match=r"(?s)reads a tensor's value.*test_torchscript"):
-        tilegrad.inferenceModel(Model(lambda m, x: script(x)))(torch.ones(2))
+        tilegrad.inferenceModel(Model(lambda m, x: script(x)), options)(torch.ones(2))
+
+
+def test_a_script_may_branch_on_values_and_take_any_size():
+    script = torch.jit.script(branching)
+    step = tilegrad.inferenceModel(Model(lambda m, x: script(x)))
+    for x in (torch.ones(2), -torch.ones(2), torch.ones(3), -torch.ones(4), torch.ones(1)):
+        assert step(x).equal(branching(x))
 
 
 class Counting(nn.Module):

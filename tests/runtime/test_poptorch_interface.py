@@ -216,7 +216,7 @@ def test_other_types_are_refused(options):
 def test_a_failed_trace_says_why_and_leaves_the_module_whole(forward, phrase):
     model = Model(forward, {"total": torch.zeros(1)}, w=torch.ones(1))
     with pytest.raises(tilegrad.Error, match=phrase) as caught:
-        tilegrad.inferenceModel(model)(X)
+        tilegrad.inferenceModel(model, tilegrad.Options().useIpuModel(True))(X)
     assert all(type(getattr(caught.value, k)) is str for k in ("message", "type", "location"))
     assert type(model.total) is torch.Tensor and (model.w + model.total).item() == 1
 

@@ -5,13 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from tilegrad_compiler.core.shapes import fixed
-from tilegrad_compiler.core.values import Value, constant, current_interpreter, op
+from tilegrad_compiler.autodiff.walk import Tape
+from tilegrad_compiler.core.dataflow import live_steps
+from tilegrad_compiler.core.shapes import fixed, fixed_shape, replaced
+from tilegrad_compiler.core.values import (
+    Step,
+    Value,
+    constant,
+    current_interpreter,
+    interpreting,
+    op,
+)
 from tilegrad_compiler.errors import Error
+from tilegrad_compiler.operators.gradient_flow import PASSING
+from tilegrad_compiler.operators.positions import positions
 
 View = Callable[[Value], Value]
 
@@ -102,12 +114,46 @@ def lasting(alias: Alias) -> Alias:
 
 
 def written_through(views: list[View], whole: Value, part: Value) -> Value:
-    """`whole`, with `part` where `views` look. Viewing the positions finds those for any view."""
+    """`whole`, with `part` where `views` look."""
+    with interpreting(tape := Tape()):
+        seen = _through(views, whole)
+    steps = [s for s in live_steps(tape.steps, [seen]) if s.operator.name not in PASSING]
+    if not all(map(_has_no_repeats, steps)):
+        return _by_positions(views, whole, part)
+    for step in reversed(steps):
+        before, settings = step.inputs[0], step.attributes
+        assert before
+        if step.operator.name == "Reshape":
+            part = part.reshape(*before.shape)
+        elif step.operator.name == "Transpose":
+            part = part.permute(*map(settings["perm"].index, range(part.ndim)))
+        elif step.operator.name == "Gather":
+            part = part.reshape(*replaced(before.shape, axis := settings["axis"], 1))
+            places = op.Expand(step.inputs[1], shape=part.shape)
+            part = op.ScatterElements(before, places, part, axis=axis, reduction="none")
+        else:
+            (start,), (axis,), (stride,) = settings["starts"], settings["axes"], settings["steps"]
+            column = replaced((1,) * part.ndim, axis, count := part.shape[axis])
+            places = (positions(count) * stride + start).reshape(*column).expand(*part.shape)
+            part = op.ScatterElements(before, places, part, axis=axis, reduction="none")
+    return part
+
+
+def _has_no_repeats(step: Step) -> bool:
+    if step.operator.name == "Gather":
+        return step.outputs[0].ndim < len(step.inputs[0].shape if step.inputs[0] else ())
+    return step.operator.name in ("Reshape", "Transpose", "Slice")
+
+
+def _through(views: list[View], x: Value) -> Value:
+    return reduce(lambda seen, view: view(seen), views, x)
+
+
+def _by_positions(views: list[View], whole: Value, part: Value) -> Value:
+    """Viewing the positions finds them for any view, at a cost that grows with the whole."""
     everywhere = np.arange(fixed(whole.size))
-    positions = constant(everywhere).reshape(*whole.shape)
-    for view in views:
-        positions = view(positions)
-    if (known := current_interpreter().known(positions)) is not None:
+    places = _through(views, constant(everywhere).reshape(*fixed_shape(whole.shape)))
+    if (known := current_interpreter().known(places)) is not None:
         if np.array_equal(known.ravel(), everywhere):
             return part.reshape(*whole.shape)
         if np.bincount(known.ravel()).max(initial=0) > 1:
@@ -115,9 +161,7 @@ def written_through(views: list[View], whole: Value, part: Value) -> Value:
                 "This writes to a view whose elements share memory, as those of `expand` and "
                 "`unfold` can, so that one place is written twice. Write to a clone() of the view."
             )
-        positions = constant(known.ravel())
+        places = constant(known.ravel())
     flat, updates = whole.reshape(whole.size), part.reshape(part.size)
-    result = op.ScatterElements(
-        flat, positions.reshape(part.size), updates, axis=0, reduction="none"
-    )
+    result = op.ScatterElements(flat, places.reshape(part.size), updates, axis=0, reduction="none")
     return result.reshape(*whole.shape)

@@ -54,6 +54,7 @@ class Outside:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._reach = recorder, recorder.watcher.reach
+        self._leaves = recorder.tensor_type, *recorder.number_types
         self._given: dict[str, Any] = {}
         self._parts: list[Any] = []
         self._copies: dict[int, object] = {}
@@ -92,7 +93,7 @@ class Outside:
         def is_kept(x: Any) -> bool:
             return keeps_objects and self.is_old(x) and not isinstance(x, (kind, tuple))
 
-        return self._without_copies(flatten(value, kind, tensors, is_leaf=is_kept))
+        return self._without_copies(flatten(value, self._leaves, tensors, is_leaf=is_kept))
 
     def finish(self) -> Effects:
         """Must come while the stand-ins still work, and before `undo`."""
@@ -154,7 +155,10 @@ class Outside:
     def _alike(self, old: Tensor, new: Tensor) -> bool:
         with self._recorder.paused():
             is_weight = old.requires_grad and old.is_leaf
-            return (old.shape, old.dtype) == (new.shape, new.dtype) and not is_weight
+            return (
+                repr(self._recorder.type_of(old)) == repr(self._recorder.type_of(new))
+                and not is_weight
+            )
 
     def _carry(self, source: Source, new: Tensor) -> str:
         self._recorder.note_sharing(source.alias, new)
@@ -167,7 +171,7 @@ class Outside:
         def is_kept(x: Any) -> bool:
             return self.is_old(x) and id(x) not in taken and not isinstance(x, tuple)
 
-        tree = flatten(change.contents, self._recorder.tensor_type, tensors, is_leaf=is_kept)
+        tree = flatten(change.contents, self._leaves, tensors, is_leaf=is_kept)
         contents, what = self._without_copies(tree), f"A closure, a set or a key in {holder.path}"
         self._make_real(constants_in(contents), what, change.location)
         stored = [self._stored(x, change.manner == "append", taken.get(id(x), "")) for x in tensors]
@@ -177,7 +181,10 @@ class Outside:
     def _stored(self, x: Tensor, is_appended: bool, carried: str) -> Stored:
         recorder = self._recorder
         name = self._outputs.setdefault((id(x), is_appended), f"<stored {len(self._outputs)}>")
-        self.stored[name], root = recorder.read(x), recorder.alias_of(x).root
+        self.stored[name] = recorder.read(x)
+        if isinstance(x, recorder.number_types):
+            return Stored(name, is_number=True)
+        root = recorder.alias_of(x).root
         sources = [*enumerate(recorder.arguments), *((s.host, s) for s in recorder.state.values())]
         for base, source in sources:
             if x is source.stand_in or x is source.host:
@@ -190,7 +197,8 @@ class Outside:
         """A stand-in that no write can reach has to become a real tensor where it is."""
         recorder = self._recorder
         for x in filter(recorder.is_stand_in, writes.hidden_in(roots, self.is_old)):
-            if (data := recorder.builder.known(recorder.read(x))) is None:
+            is_number = isinstance(x, recorder.number_types)
+            if is_number or (data := recorder.builder.known(recorder.read(x))) is None:
                 raise Error(
                     f"{what} keeps a tensor that depends on the step, where the real one cannot be "
                     "put. Keep it in an attribute, a list or a dict.",

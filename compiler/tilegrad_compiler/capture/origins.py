@@ -9,7 +9,7 @@ from types import FrameType
 
 from tilegrad_compiler.core.values import Origin
 
-_LIBRARIES = frozenset({"torch", "tilegrad", "tilegrad_compiler", "contextlib"})
+LIBRARIES = frozenset({"torch", "tilegrad", "tilegrad_compiler", "contextlib"})
 
 
 def current_origin(module_paths: Mapping[int, str], excluded_paths: Sequence[str] = ()) -> Origin:
@@ -19,7 +19,7 @@ def current_origin(module_paths: Mapping[int, str], excluded_paths: Sequence[str
     while frame and (module is None or not source):
         code = frame.f_code
         is_users = (
-            not source and frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+            not source and frame.f_globals.get("__name__", "").partition(".")[0] not in LIBRARIES
         )
         if is_users and not any(part in code.co_filename for part in excluded_paths):
             text = linecache.getline(code.co_filename, frame.f_lineno).strip()

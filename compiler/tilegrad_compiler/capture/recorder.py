@@ -10,8 +10,10 @@ from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 from tilegrad_compiler.capture.aliases import Alias, lasting
+from tilegrad_compiler.capture.freedom import Layout, free_layout
 from tilegrad_compiler.capture.origins import current_origin
 from tilegrad_compiler.capture.python.watching import Watcher
+from tilegrad_compiler.capture.reading import Reader
 from tilegrad_compiler.capture.validation import harmless_answer
 from tilegrad_compiler.core.dtypes import BOOL, NDArray
 from tilegrad_compiler.core.values import Origin, Value, current_interpreter, op
@@ -23,12 +25,6 @@ from tilegrad_compiler.operators.assertions import confirmed
 Tensor = Any
 """A tensor of the front end: a real one on the host, or a stand-in for one while recording."""
 
-VALUE_UNKNOWN = (
-    "aten::item is only supported in eager mode: this reads a tensor's value, which is not known "
-    "while the model is traced. Keep it a tensor (torch.where instead of `if`), or return it and "
-    "read it outside the model."
-)
-
 
 @dataclass(eq=False)
 class Source:
@@ -39,6 +35,8 @@ class Source:
     stand_in: Tensor
     initial: Value
     alias: Alias
+    layout: Layout | None = None
+    """If any size is free."""
 
 
 class Probe(NamedTuple):
@@ -61,6 +59,9 @@ def _unmarked(x: Value) -> Value:
 
 class Recorder(ABC):
     tensor_type: ClassVar[type]
+    number_types: ClassVar[tuple[type, ...]] = ()
+    """What stands for a Python number that is not known. `read` takes these too."""
+    reader: Reader
 
     def __init__(self) -> None:
         self.builder = GraphBuilder()
@@ -86,7 +87,12 @@ class Recorder(ABC):
     def type_of(self, tensor: Tensor) -> Value: ...
 
     @abstractmethod
-    def stand_in(self, value: Value, like: Tensor | None = None) -> Tensor:
+    def array_of(self, host: Tensor) -> NDArray: ...
+
+    @abstractmethod
+    def stand_in(
+        self, value: Value, like: Tensor | None = None, layout: Layout | None = None
+    ) -> Tensor:
         """A tensor that holds `value`, and needs a gradient if `like` does."""
 
     @abstractmethod
@@ -127,6 +133,9 @@ class Recorder(ABC):
     def check_gradient_paths(self, root: Value) -> None:  # noqa: B027
         """Refuses what would change the gradients and was not recorded."""
 
+    def finish(self) -> None:  # noqa: B027
+        """Sees to what can only be judged when the function has returned."""
+
     def raise_unsupported(self) -> None:
         if self.unsupported:
             raise unsupported_operators(self.unsupported) from None
@@ -145,12 +154,16 @@ class Recorder(ABC):
         else:  # a hook or custom backward stays with its forward step
             self.builder.origin = before._replace(module=origin.module, source=origin.source)
 
-    def source(self, host: Tensor, name: str) -> Source:
-        value = self.builder.input(input_name(name), self.type_of(host))
-        stand_in = self.stand_in(value, like=host)
-        return Source(
-            str(value.source.name), host, stand_in, value, lasting(self.alias_of(stand_in))
-        )
+    def source(self, host: Tensor, name: str, free: Mapping[int, str] = {}) -> Source:
+        like, layout = self.type_of(host), None
+        if free:
+            with self.paused():
+                layout = free_layout(host.shape, host.stride(), free, self.builder.assumptions)
+            like = Value(layout.shape, like.dtype)
+        value = self.builder.input(input_name(name), like)
+        stand_in = self.stand_in(value, host, layout)
+        alias = lasting(self.alias_of(stand_in))
+        return Source(str(value.source.name), host, stand_in, value, alias, layout)
 
     def state_of(self, host: Tensor, name: str = "") -> Source:
         if id(host) not in self.state:
@@ -161,25 +174,37 @@ class Recorder(ABC):
                 self.watcher.add_root(tuple(hooks.values()), f"the hooks of {name}")
         return self.state[id(host)]
 
+    def given(self, value: Value) -> NDArray | None:
+        """The host's elements for an input."""
+        sources = (*self.arguments, *self.state.values())
+        return next((self.array_of(x.host) for x in sources if x.initial is value), None)
+
     def read(self, tensor: Tensor) -> Value:
         return self.alias_of(tensor).read()
 
     def elements(self, tensor: Tensor) -> NDArray:
-        """For Python code that reads a tensor, which it may if that is the same in every step."""
-        if (data := current_interpreter().known(self.read(tensor))) is None:
-            self.locate()
-            raise Error(VALUE_UNKNOWN)
-        return data
+        """For Python code that reads a tensor."""
+        return self.reader.elements(self.read(tensor))
 
-    def scalar(self, tensor: Tensor) -> Any:
+    def truth(self, tensor: Tensor) -> bool:
         """A read that only guards a `raise` gets the other answer, which each step then checks."""
-        if (
-            current_interpreter().known(self.read(tensor)) is None
-            and (answer := harmless_answer()) is not None
-        ):
+        value = self.read(tensor)
+        if current_interpreter().known(value) is None and (answer := harmless_answer()) is not None:
             self.expect(tensor, answer)
             return answer
+        return self.reader.truth(value)
+
+    def scalar(self, tensor: Tensor) -> Any:
+        value = self.read(tensor)
+        if value.dtype == BOOL:
+            return self.truth(tensor)
+        if self.number_types and self.reader.may_stay_symbol(value):
+            return self.number(value.reshape())
         return self.elements(tensor).item()
+
+    def number(self, value: Value) -> Any:
+        """One of `number_types`, which holds a scalar."""
+        raise NotImplementedError
 
     def expect(
         self, tensor: Tensor, truth: bool, complaint: str = "the model's own check failed."

@@ -13,8 +13,11 @@ from typing import Any, NamedTuple
 
 from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.capture.effects import Effects, Outside
+from tilegrad_compiler.capture.freedom import Freedom, Layout
+from tilegrad_compiler.capture.reading import Read, Reader
 from tilegrad_compiler.capture.recorder import Recorder, Tensor
 from tilegrad_compiler.capture.trees import Tree, with_tensors
+from tilegrad_compiler.core.assumptions import Assumptions
 from tilegrad_compiler.core.values import Step, Value, interpreting, op
 from tilegrad_compiler.errors import Error, as_our_error
 from tilegrad_compiler.graph.nodes import steps_of
@@ -56,6 +59,13 @@ class Traced:
     """State that they put another tensor in the place of, and that tensor."""
     reads_offsets: bool
     """Whether it is right only for tensors that lie in storage as new ones do."""
+    layouts: dict[int, Layout]
+    """Of the arguments that have free sizes, by position."""
+    assumptions: Assumptions
+    reads: list[Read]
+    numbers: set[int]
+    """The results that are Python numbers."""
+    is_for_one_call: bool
 
 
 def capture(
@@ -65,6 +75,7 @@ def capture(
     named: Mapping[str, Tensor],
     roots: Mapping[str, Any],
     keeps_objects: bool,
+    freedom: Freedom,
 ) -> Traced:
     """Leaves the objects around the call as they were.
 
@@ -73,13 +84,16 @@ def capture(
     and is older than the call stays itself, tensors and all.
     """
     builder, outside, results = recorder.builder, Outside(recorder), list[Tensor]()
+    recorder.reader = reader = Reader(recorder, freedom)
     token = active_recorder.set(recorder)
     with tracing_lock:
         try:
             with interpreting(builder), recorder.intercepting():
                 for name, tensor in named.items():
                     recorder.state_of(tensor, name)
-                passed = with_tensors(call, recorder.tensor_type, partial(_stand_in, recorder, {}))
+                passed = with_tensors(
+                    call, recorder.tensor_type, partial(_stand_in, recorder, freedom, {})
+                )
                 for (name, original), (_, argument) in zip(
                     *map(_named, (call, passed)), strict=True
                 ):
@@ -93,7 +107,10 @@ def capture(
                     outside.note_changes()
                 tree = outside.template(returned, results, keeps_objects)
                 values = list(map(recorder.read, results))
-                passing = reduce(op.And, recorder.checks) if recorder.checks else None
+                recorder.finish()
+                named_sizes = (op.Equal(size, size) for size in builder.named_sizes)
+                checks = [*recorder.checks, *reader.checks, *named_sizes]
+                passing = reduce(op.And, checks) if checks else None
                 effects = outside.finish()
         except Error as error:
             recorder.raise_unsupported()  # the likelier cause
@@ -104,6 +121,9 @@ def capture(
         finally:
             active_recorder.reset(token)
             outside.undo()
+            freedom.has_used_data |= bool(builder.named_sizes)
+            freedom.take_back = recorder.watcher.taking_back()
+            builder.assumptions.close()
     recorder.raise_unsupported()
     sources = (*recorder.state.values(), *recorder.arguments)
     return Traced(
@@ -120,12 +140,20 @@ def capture(
         outside.stored,
         outside.carried,
         recorder.reads_offsets,
+        {i: source.layout for i, source in enumerate(recorder.arguments) if source.layout},
+        builder.assumptions,
+        reader.reads,
+        {i for i, y in enumerate(results) if isinstance(y, recorder.number_types)},
+        reader.is_for_one_call,
     )
 
 
-def _stand_in(recorder: Recorder, earlier: dict[int, Tensor], tensor: Tensor, name: str) -> Tensor:
+def _stand_in(
+    recorder: Recorder, freedom: Freedom, earlier: dict[int, Tensor], tensor: Tensor, name: str
+) -> Tensor:
     """A tensor that is given twice is one tensor."""
-    recorder.arguments.append(source := recorder.source(tensor, name))
+    free = freedom.sizes.get(len(recorder.arguments), {})
+    recorder.arguments.append(source := recorder.source(tensor, name, free))
     for key in vars(tensor).keys() - vars(source.stand_in).keys():  # which the user has added
         setattr(source.stand_in, key, vars(tensor)[key])
         recorder.watcher.unguarded[key] = f"{name}.{key}"

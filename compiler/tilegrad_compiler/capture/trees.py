@@ -44,6 +44,10 @@ def attributes_of(owner: Any) -> dict[str, Any]:
     return attributes
 
 
+class Opaque:
+    """An object of the recorder's, which holds no tensor."""
+
+
 class Constant:
     """A leaf that is no tensor. Equal constants compile to the same program.
 
@@ -100,7 +104,7 @@ Tree = Branch | Constant | Parsed | None
 
 def flatten(
     node: Any,
-    tensor_type: type,
+    tensor_type: type | tuple[type, ...],
     found: list[Any],
     mutable: list[Any] | None = None,
     is_leaf: Callable[[Any], bool] | None = None,
@@ -110,7 +114,7 @@ def flatten(
 
 
 class _Flattening(NamedTuple):
-    tensor_type: type
+    tensor_type: type | tuple[type, ...]
     found: list[Any]
     mutable: list[Any]
     is_leaf: Callable[[Any], bool] | None
@@ -129,7 +133,7 @@ class _Flattening(NamedTuple):
 
     def _opened(self, node: Any, above: tuple[int, ...]) -> Tree:
         items: Iterable[tuple[Any, Any]] = ()
-        if id(node) in above or isinstance(node, (Enum, ModuleType)):
+        if id(node) in above or isinstance(node, (Enum, ModuleType, Opaque)):
             return Constant(node)
         if isinstance(node, dict):
             items = node.items()

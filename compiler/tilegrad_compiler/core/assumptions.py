@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 from tilegrad_compiler.core.symbols import (
     Dim,
+    Quotient,
     Relation,
     Symbol,
     Unknown,
     bounds,
     evaluated,
     holds,
+    known,
     settled,
     text_of,
 )
@@ -58,9 +60,10 @@ class Assumptions:
         self._examples: dict[Unknown, int | Callable[[], int]] = {}
         self._facts: dict[tuple[str, Relation], Dim] = {}
 
-    def size(self, example: int, name: str = "") -> Symbol:
-        """One of an argument's, which is at least 1."""
-        return self._add(Unknown(name or f"s{len(self.unknowns)}", self, low=1), example)
+    def size(self, example: int, name: str) -> Symbol:
+        """One of an argument's, which is at least 1. A name stands for one size throughout."""
+        older = next((x for x in self.unknowns if x.text == name), None)
+        return Symbol({(older,): 1}) if older else self._add(Unknown(name, self, low=1), example)
 
     def data(self, example: Callable[[], int], low: float) -> Symbol:
         """`example` is called only if a question needs it."""
@@ -77,6 +80,11 @@ class Assumptions:
         if callable(found := self._examples[unknown]):
             self._examples[unknown] = found = found()
         return found
+
+    @property
+    def examples(self) -> dict[str, int]:
+        """Those of the arguments' sizes, by name."""
+        return {x.text: self.example_of(x) for x in self.unknowns if not x.is_data}
 
     def typical(self, unknown: Unknown) -> int:
         """Not the example of data, or two traces of one form could differ in their programs."""
@@ -95,7 +103,11 @@ class Assumptions:
             if (text, "==") in self._facts or (text, "!=") in self._facts:
                 return ((text, "==") in self._facts) == (relation == "==")
         for (_, kind), fact in self._facts.items():
-            if kind == ">=" and isinstance(fact, Symbol) and fact.unknowns == difference.unknowns:
+            if (
+                kind == ">="
+                and isinstance(fact, Symbol)
+                and {*fact.unknowns} == {*difference.unknowns}
+            ):
                 if bounds(difference - fact)[0] >= (relation != ">="):
                     return relation != "=="
                 if bounds(difference + fact)[1] < 0:
@@ -115,27 +127,38 @@ class Assumptions:
             self._learn(fact, relation)
         return answer
 
-    def _learn(self, fact: Symbol, relation: Relation) -> None:
+    def _learn(self, fact: Dim, relation: Relation) -> None:
+        if not isinstance(fact, Symbol):
+            return None
         self._facts[fact.text, relation] = fact
         if relation != "==":
             _narrow(fact, relation)
-        elif self._solve(fact):
+        if relation == ">=" and known(-fact, ">="):
+            return self._learn(_reduced(fact), "==")
+        if relation == "==" and self._solve(fact):
             facts = [(settled(x), kind) for (_, kind), x in self._facts.items()]
             facts = [(x if kind == ">=" else _reduced(x), kind) for x, kind in facts]
             self._facts = {(x.text, kind): x for x, kind in facts if isinstance(x, Symbol)}
         self.has_equations = any(kind == "==" for _, kind in self._facts)
+        return None
 
     def _solve(self, zero: Symbol) -> bool:
         """For the newest unknown that stands alone, so that nothing is said in later terms."""
         for unknown in sorted(zero.unknowns, key=self.unknowns.index, reverse=True):
             if abs(sign := zero.terms.get((unknown,), 0)) == 1:
                 rest = Symbol({(unknown,): 1}) - zero * sign
-                if not (isinstance(rest, Symbol) and unknown in rest.unknowns):
+                if not (isinstance(rest, Symbol) and (unknown in rest.unknowns or _is_ugly(rest))):
                     unknown.replacement = rest
                     return True
             if unknown.is_data:
                 break
         return False
+
+
+def _is_ugly(size: Symbol) -> bool:
+    """Nothing would cancel in sums and products of it."""
+    atoms = (atom for monomial in size.terms for atom in monomial)
+    return any(isinstance(x, Quotient) and isinstance(x.denominator, Symbol) for x in atoms)
 
 
 def _reduced(difference: Dim) -> Dim:
@@ -158,3 +181,10 @@ def _narrow(fact: Symbol, relation: Relation) -> None:
             x.low = max(x.low, -(offset // factor))
         case [((Unknown() as x,), factor)]:
             x.high = min(x.high, offset // -factor)
+        case [((Quotient(numerator=Symbol() as whole, denominator=int(step)),), factor)]:
+            if (
+                relation == ">="
+                and factor > 0
+                and isinstance(rest := whole + offset // factor * step, Symbol)
+            ):
+                _narrow(rest, ">=")

@@ -13,17 +13,28 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, reduce
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
 from tilegrad_compiler.errors import Error
 
-if TYPE_CHECKING:
-    from tilegrad_compiler.core.assumptions import Assumptions
-
 Relation: TypeAlias = Literal["==", "!=", ">="]
 """Of a difference to zero."""
+
+
+class Scope(Protocol):
+    """Where unknowns have their examples, and answers are kept: `Assumptions`."""
+
+    has_equations: bool
+
+    def example_of(self, unknown: Unknown) -> int: ...
+
+    def typical(self, unknown: Unknown) -> int: ...
+
+    def knows(self, difference: Dim, relation: Relation) -> bool | None: ...
+
+    def assume(self, difference: Symbol, relation: Relation, answer: bool) -> bool: ...
 
 
 class _Atom:
@@ -39,7 +50,7 @@ class _Atom:
 class Unknown(_Atom):
     """A size of an argument or, if it `is_data`, an integer that a step computes."""
 
-    def __init__(self, name: str, assumptions: Assumptions | None = None, low: float = 0) -> None:
+    def __init__(self, name: str, assumptions: Scope | None = None, low: float = 0) -> None:
         self.text, self.assumptions = name, assumptions
         self.low, self.high = low, math.inf
         self.is_data = False
@@ -81,7 +92,7 @@ class Symbol:
         return tuple(dict.fromkeys(x for m in self.terms for atom in m for x in _inside(atom)))
 
     @cached_property
-    def assumptions(self) -> Assumptions | None:
+    def assumptions(self) -> Scope | None:
         return next((x.assumptions for x in self.unknowns if x.assumptions), None)
 
     @cached_property

@@ -65,6 +65,8 @@ class GraphBuilder(Interpreter):
         """The values of the unknowns that `symbol_for` has made."""
         self.example_of: Callable[[Value], NDArray] = _without_example
         """A value's elements in the call that is being traced."""
+        self.size_as_number: Callable[[Value], int] | None = None
+        """Takes the place of `symbol_for` where data is to make no symbols."""
         self._evaluate = Evaluator(producer)
         self._names = {value.name for value in (*graph.inputs, *graph.outputs)}
         self._constants = {_content(value_of(c)): c for c in graph.initializers.values()}
@@ -132,6 +134,8 @@ class GraphBuilder(Interpreter):
     def symbol_for(self, number: Value, low: float = 0) -> Dim:
         if (data := self.known(number)) is not None:
             return int(data)
+        if self.size_as_number:
+            return self.size_as_number(number)
         symbol = self.assumptions.data(lambda: int(self.example_of(number)), low)
         origin = self.origin._replace(hints=((SIZE, str(symbol)),), is_deliberate=True)
         with interpreting(self), self.attributing(origin):

@@ -81,6 +81,11 @@ class Sizes:
 
         return self._once(unknown.text, computed)
 
+    def measure_in(self, x: Value, axis: int, name: str, multiple: int = 1) -> None:
+        """Says where to find an unknown that no shape shows any more."""
+        size = op.Shape(x, start=axis, end=axis + 1)
+        self._found[name] = size if multiple == 1 else size / multiple
+
     def _once(self, key: str, compute: Callable[[], Value]) -> Value:
         old = self._found.get(key)
         if old is None or (isinstance(old, GraphValue) and old.source.graph is not self._graph):
@@ -88,7 +93,7 @@ class Sizes:
         return self._found[key]
 
     def _from_inputs(self, unknown: Unknown) -> Value:
-        for x in map(value_of, self._graph.inputs):
+        for x in map(value_of, sorted(self._graph.inputs, key=lambda x: not x.uses())):
             for axis, dim in enumerate(x.shape):
                 if isinstance(dim, Symbol) and list(dim.terms) == [(unknown,)]:
                     size, factor = op.Shape(x, start=axis, end=axis + 1), dim.terms[unknown,]

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from tilegrad_compiler.autodiff.walk import downstream, upstream
 from tilegrad_compiler.capture.active import active_recorder
+from tilegrad_compiler.capture.freedom import Freedom
 from tilegrad_compiler.capture.recorder import Recorder, Source
 from tilegrad_compiler.capture.tracing import Traced, capture
 from tilegrad_compiler.capture.trees import flatten, tensor_names
@@ -101,7 +102,7 @@ class StepFunction:
         """What the backward pass adds to the step."""
 
     def trace(
-        self, call: inspect.BoundArguments, has_gradients: bool, is_whole: bool
+        self, call: inspect.BoundArguments, has_gradients: bool, is_whole: bool, freedom: Freedom
     ) -> TracedStep:
         """`is_whole` says that the call is no more than this one micro-batch."""
         recorder, model = self._recorder, self._model
@@ -109,7 +110,9 @@ class StepFunction:
         name = type(model).__name__
         recorder.watcher.reach.paths |= {k: x or name for k, x in recorder.caller_names.items()}
         function = partial(self._run, has_gradients or bool(self._training))
-        traced = capture(function, call, recorder, named := members(model), {name: model}, is_whole)
+        traced = capture(
+            function, call, recorder, named := members(model), {name: model}, is_whole, freedom
+        )
         # Within a call, and in a state file, the new tensor must take the old one's place.
         traced.carried = {k: x for k, x in traced.carried.items() if k in named or not is_whole}
         traced.changed |= traced.carried
@@ -241,6 +244,7 @@ class StepFunction:
             names[value] = names.get(value) or output(name, value)
             step.result_names.append(names[value])
             step.keeping.pop(names[value], None)
+        step.keeping |= {step.result_names[i]: FINAL for i in step.numbers}
         for i, name in enumerate(step.arguments):
             if name in step.changed:
                 step.written_arguments[i] = output(f"{name}.new", step.changed.pop(name), ALL)

@@ -45,6 +45,8 @@ class Backend(ABC):
     argument_types: Mapping[DType, DType] = {}
     """For each type that it lacks, the one that it takes an argument in."""
     result_types: Mapping[DType, DType] = {}
+    takes_symbols = True
+    """Whether one program can serve several sizes, and check the values that Python has read."""
 
     @abstractmethod
     def has_kernel(self, step: Step) -> bool: ...

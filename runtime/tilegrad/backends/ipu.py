@@ -24,6 +24,8 @@ from tilegrad_sim.simulator import simulate
 class Ipu(Backend):
     """Without `formats` it only estimates, and the numbers are those of `host`."""
 
+    takes_symbols = False
+
     def __init__(
         self, host: Backend, pod: Settings, formats: Formats | None, report_folder: str | None
     ) -> None:

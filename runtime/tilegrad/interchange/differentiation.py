@@ -61,7 +61,7 @@ def _for_sizes_like(example: int, file: OnnxFile, of: str, wrt: Sequence[str]) -
     def free(name: str) -> Symbol:
         """The file's own names may be any text, such as `n + 1`."""
         if name not in sizes:
-            sizes[name] = builder.assumptions.size(example)
+            sizes[name] = builder.assumptions.size(example, f"s{len(sizes)}")
         return sizes[name]
 
     wrt = list(dict.fromkeys(wrt))

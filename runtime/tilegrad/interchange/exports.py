@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from tilegrad.backends.interface import unobserved
 from tilegrad.interchange import serving, standard
-from tilegrad.interchange.batch_sizes import Recording, for_any_batch
 from tilegrad.interchange.faults import lower_for_training
+from tilegrad.interchange.free_sizes import DynamicAxes, FreeSizes, Generalized
+from tilegrad.interchange.size_checks import add_checks, name_sizes
 from tilegrad.jit.binding import Binding
 from tilegrad.jit.function import Jitted
 from tilegrad.logs import logger
 from tilegrad.storage.onnx_models import write_model
 from tilegrad.training import checkpoints
-from tilegrad_compiler.core.dtypes import FLOATS
+from tilegrad.training.state import State
+from tilegrad_compiler.capture.freedom import Freedom
+from tilegrad_compiler.core.dtypes import FLOATS, NDArray
 from tilegrad_compiler.core.values import Array, Value
 from tilegrad_compiler.errors import Error, UsageError
 from tilegrad_compiler.files import StrPath, replacing
@@ -29,45 +32,85 @@ from tilegrad_compiler.graph.builder import RANDOM_STATE, GraphBuilder
 from tilegrad_compiler.graph.nodes import value_of
 from tilegrad_compiler.interrupts import holding_ctrl_c
 from tilegrad_compiler.passes.cleanup import remove_dead_code
+from tilegrad_compiler.training.assembly import assemble
 from tilegrad_compiler.training.names import members
-from tilegrad_compiler.training.program import NEXT, HostTensor
+from tilegrad_compiler.training.program import NEXT, HostTensor, Program
+from tilegrad_compiler.training.step import TracedStep
 
 
-def write_prediction(
-    forward: Jitted, call: inspect.BoundArguments, path: StrPath, has_loss: bool
-) -> None:
+class Request(NamedTuple):
+    call: inspect.BoundArguments
+    path: StrPath
+    dynamic_axes: DynamicAxes | None
+
+
+def write_prediction(forward: Jitted, request: Request, has_loss: bool) -> None:
     state = forward.function.state
     with holding_ctrl_c(), _in_eval_mode(state.model):
-        traced, obstacle = for_any_batch(
-            partial(_prediction, forward, has_loss), call, state.frontend
-        )
-    serving.lower_for_serving(graph := traced.graph)
+        found = _generalized(forward, request)
+
+    def prediction() -> ir.Graph:
+        add_checks(graph := _prediction(found.step, has_loss), found, 1)
+        serving.lower_for_serving(graph)
+        return graph
+
+    graph = _lowered(prediction, found)
     for unused in [x for x in graph.inputs if not x.uses()]:
         graph.inputs.remove(unused)
     standard.draw_random_state(model := standard.as_model(graph), RANDOM_STATE)
-    write_model(*standard.with_stored_inputs(model, traced.state), path)
-    if obstacle:
-        warnings.warn(f"{path} has a fixed batch size. {obstacle}", stacklevel=4)
+    weights = {name: state.frontend.to_numpy(x.host) for name, x in found.step.state.items()}
+    write_model(*standard.with_stored_inputs(model, weights), request.path)
+    if found.obstacle:
+        warnings.warn(f"{request.path} has a fixed batch size. {found.obstacle}", stacklevel=4)
 
 
-def write_update(update: Jitted, call: inspect.BoundArguments, path: StrPath) -> None:
+def write_update(update: Jitted, request: Request) -> None:
+    path, owner = request.path, update.function.state
     if (beside := Path(path).with_suffix(".safetensors")) == Path(path):
         raise UsageError(f"The state goes to {beside}, so the graph needs another name.")
-    owner = update.function.state
-    traced, obstacle = for_any_batch(partial(_update, update), call, owner.frontend)
-    if obstacle:
-        logger.info("%s has a fixed batch size. %s", path, obstacle)
-    graph, state = traced.graph, checkpoints.state_of(owner)
-    state |= {name: x for name, x in traced.state.items() if _is_written(graph, name)}
-    builder, inputs = GraphBuilder(graph), {x.name: value_of(x) for x in graph.inputs}
-    for name, x in state.items():
-        if not _is_written(graph, name):
-            builder.output(name + NEXT, inputs.get(name) or builder.input(name, Array(x)))
-    lower_for_training(graph)
-    constants = {name: x for name, x in traced.state.items() if name not in state}
+    found = _generalized(update, request)
+    if found.obstacle:
+        logger.info("%s has a fixed batch size. %s", path, found.obstacle)
+    state, constants = checkpoints.state_of(owner), dict[str, NDArray]()
+
+    def training() -> ir.Graph:
+        graph = (program := assemble(found.step, update.batching)).graph
+        for name, x in _state_for(program, owner).items():
+            if _is_written(graph, name):
+                state[name] = x
+            elif name not in state:
+                constants[name] = x
+        add_checks(graph, found, update.batching.pieces)
+        builder, inputs = GraphBuilder(graph), {x.name: value_of(x) for x in graph.inputs}
+        for name, x in state.items():
+            if not _is_written(graph, name):
+                builder.output(name + NEXT, inputs.get(name) or builder.input(name, Array(x)))
+        lower_for_training(graph)
+        return graph
+
+    model = standard.as_model(_lowered(training, found))
     with replacing(beside) as draft:
         checkpoints.write(owner, state, draft)
-        write_model(*standard.with_stored_inputs(standard.as_model(graph), constants), path)
+        write_model(*standard.with_stored_inputs(model, constants), path)
+
+
+def _generalized(jitted: Jitted, request: Request) -> Generalized:
+    def trace(call: inspect.BoundArguments, freedom: Freedom) -> TracedStep:
+        freedom.random_state = state.claimed_random_state
+        return jitted.standing_alone(call, unobserved, freedom, repeats=True)
+
+    state = jitted.function.state
+    sizes = FreeSizes(trace, request.call, state.frontend, jitted.batching.pieces)
+    return sizes.all() if request.dynamic_axes is None else sizes.named(request.dynamic_axes)
+
+
+def _lowered(lower: Callable[[], ir.Graph], found: Generalized) -> ir.Graph:
+    """Again if lowering has assumed more, for which the graph has no check."""
+    conditions, count = found.step.assumptions.conditions, -1
+    while count < len(conditions):
+        count, graph = len(conditions), lower()
+    name_sizes(graph, found.names)
+    return graph
 
 
 def _is_written(graph: ir.Graph, name: str) -> bool:
@@ -86,11 +129,9 @@ def _in_eval_mode(model: Any) -> Iterator[None]:
             module.training = mode
 
 
-def _prediction(forward: Jitted, has_loss: bool, call: inspect.BoundArguments) -> Recording:
+def _prediction(step: TracedStep, has_loss: bool) -> ir.Graph:
     """The forward pass, up to the results that are no loss."""
-    program = forward.lower(call, repeats=True)
-    graph, step = program.graph, program.step
-    assert step
+    graph = assemble(step).graph
     tainted: set[Value | None] = {*step.losses}
     for s in step.steps:
         tainted.update(() if tainted.isdisjoint(s.inputs) else s.outputs)
@@ -111,12 +152,11 @@ def _prediction(forward: Jitted, has_loss: bool, call: inspect.BoundArguments) -
     graph.outputs.clear()
     graph.outputs.extend(kept)
     remove_dead_code(graph)
-    to_numpy = forward.function.state.frontend.to_numpy
-    return Recording(graph, {name: to_numpy(x.host) for name, x in step.state.items()})
+    return graph
 
 
-def _update(update: Jitted, call: inspect.BoundArguments) -> Recording:
-    program, state = update.lower(call, repeats=True), update.function.state
+def _state_for(program: Program, state: State) -> dict[str, NDArray]:
+    """The values of its inputs, apart from the arguments."""
     named = members(state.model)
     for name, slot in program.state.items():
         if isinstance(slot, HostTensor) and name not in named and _is_written(program.graph, name):
@@ -129,6 +169,4 @@ def _update(update: Jitted, call: inspect.BoundArguments) -> Recording:
         program.state, {k: x.host for k, x in program.step.state.items()}, state
     ).arrays
     settings = state.link.settings()
-    return Recording(
-        program.graph, arrays | {k: np.array(settings[k]) for k in arrays.keys() & settings}
-    )
+    return arrays | {k: np.array(settings[k]) for k in arrays.keys() & settings}

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from tilegrad.frontends.interface import Tensor
 from tilegrad.jit.guards import Fact, Facts, Guard, Test
 from tilegrad.native import _native
-from tilegrad_compiler.capture.trees import Branch, Constant, Parsed, Tree, flatten
+from tilegrad_compiler.capture.freedom import Layout
+from tilegrad_compiler.capture.trees import Branch, Constant, Parsed, Tree, flatten, tensor_names
+from tilegrad_compiler.core.assumptions import Condition
+from tilegrad_compiler.core.symbols import text_of
 from tilegrad_compiler.errors import Error, UsageError
 
 TRAITS = ("Data type", "Shape", "Strides", "requires_grad", "Hook", "Attribute")
@@ -50,6 +53,19 @@ def _repeats(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
     return [(first[id(x)], i) for i, x in enumerate(tensors) if first.setdefault(id(x), i) != i]
 
 
+def shapes_in(call: inspect.BoundArguments, tensor_type: type) -> list[tuple[str, Sequence[int]]]:
+    found: list[tuple[str, Sequence[int]]] = []
+    for name, argument in call.arguments.items():
+        tree = flatten(argument, tensor_type, tensors := list[Tensor]())
+        found += zip(tensor_names(tree, name), (tuple(x.shape) for x in tensors), strict=True)
+    return found
+
+
+class _Free(tuple[str, ...]):
+    def __repr__(self) -> str:
+        return f"[{', '.join(self)}]"
+
+
 class _NoTensor:
     """A default is no input, even if it is a tensor."""
 
@@ -57,8 +73,8 @@ class _NoTensor:
 class Arguments:
     """Those of the latest call."""
 
-    def __init__(self, signature: inspect.Signature, tensor_type: type) -> None:
-        self._signature, self._tensor_type = signature, tensor_type
+    def __init__(self, signature: inspect.Signature, tensor_type: type, pieces: int) -> None:
+        self._signature, self._tensor_type, self._pieces = signature, tensor_type, pieces
         self._args: tuple[Any, ...] = ()
         self._kwargs: dict[str, Any] = {}
         self._key: object = None
@@ -83,31 +99,51 @@ class Arguments:
     def bound(self) -> inspect.BoundArguments:
         return bind_call(self._signature, self._args, self._kwargs)
 
-    def guard(self, free: Sequence[str]) -> Guard:
+    def guard(
+        self, free: Sequence[str], layouts: Mapping[int, Layout], conditions: Sequence[Condition]
+    ) -> Guard:
         """The arguments that are `free` may have any value."""
 
         def watched() -> Test:
             first = self._key
             return lambda: self._key == first
 
-        return Guard(partial(self._facts, free), watched)
+        return Guard(partial(self._facts, free, layouts, conditions), watched)
 
-    def _facts(self, free: Sequence[str]) -> Facts:
+    def _facts(
+        self, free: Sequence[str], layouts: Mapping[int, Layout], conditions: Sequence[Condition]
+    ) -> Facts:
         call, found = self.bound(), dict[tuple[str, str], Any]()
         for name, parameter in self._signature.parameters.items():
             if parameter.kind is parameter.VAR_POSITIONAL:
                 found["Number of positional arguments", name] = len(call.args)
         given = set(call.arguments)
+        flatten((self._args, self._kwargs), self._tensor_type, everything := list[Tensor]())
+        rows, sizes = traits(everything), dict[str, int]()
+        for i, layout in layouts.items():
+            if i < len(rows) and layout.fits(*self._piece(everything[i]), sizes):
+                shape, strides = (_Free(map(text_of, dims)) for dims in layout[:2])
+                rows[i] = rows[i][0], shape, strides, *rows[i][3:]
+        rest = iter(rows)
         call.apply_defaults()
         for name, argument in call.arguments.items():
-            tensors: list[Tensor] = []
-            tree = flatten(argument, self._tensor_type if name in given else _NoTensor, tensors)
-            found.update(self._described(name, tree, iter(traits(tensors))))
+            tree = flatten(argument, self._tensor_type if name in given else _NoTensor, [])
+            found.update(self._described(name, tree, rest))
         for name in free:
             found.pop(("Value", name), None)
-        flatten((self._args, self._kwargs), self._tensor_type, tensors := [])
-        found["Identity", "the tensors that are given twice"] = _repeats(tensors)
-        return {Fact(*key, is_of_argument=True): value for key, value in found.items()}
+        found["Identity", "the tensors that are given twice"] = _repeats(everything)
+        facts = {Fact(*key, is_of_argument=True): value for key, value in found.items()}
+        for x in conditions:  # a tensor that misfits is a change already
+            is_moot = any(unknown.text not in sizes for unknown in x.difference.unknowns)
+            facts[Fact("Condition", str(x), x.location)] = is_moot or x.holds(sizes)
+        return facts
+
+    def _piece(self, x: Tensor) -> tuple[Sequence[int], Sequence[int]]:
+        """The shape and strides of one micro-batch of it, or none that could fit."""
+        if self._pieces == 1 or not x.ndim:
+            return x.shape, x.stride()
+        rows, rest = divmod(x.shape[0], self._pieces)
+        return ((), ()) if rest else ((rows, *x.shape[1:]), x.stride())
 
     def _described(self, name: str, tree: Tree, rest: Iterator[Any]) -> Iterator[Any]:
         if tree is None:

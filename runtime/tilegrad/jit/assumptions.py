@@ -24,7 +24,6 @@ from tilegrad_compiler.capture.recorder import Probe
 
 def guards_of(scheduled: Scheduled, state: State, arguments: Arguments) -> Iterator[Guard]:
     traced = scheduled.step
-    yield arguments.guard(scheduled.arguments)
     if traced.effects.cause:
         yield _on_chance(traced.effects, *traced.effects.cause)
     yield _OnPython(traced.effects, arguments, {id(x.host) for x in traced.state.values()})

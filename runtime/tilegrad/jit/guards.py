@@ -44,6 +44,10 @@ class Change(NamedTuple):
             return f"The keys of {name} have changed. {listed}"
         if what == "Number of positional arguments":
             return f"{what} mismatch: expected {old} arguments but got {new}."
+        if what == "Read":
+            return f"A tensor's value has changed. It is read at {location}"
+        if what == "Condition":
+            return f"The sizes do not meet {name}. That is assumed at {location}"
         if what == "Chance":
             return f"Each call is traced, because {name} at {location}"
         where = f" It is read at {location}" if location else ""

@@ -19,7 +19,6 @@ from tilegrad_compiler.capture.origins import current_origin
 from tilegrad_compiler.capture.python.writes import Stored
 from tilegrad_compiler.capture.trees import unflatten
 from tilegrad_compiler.core.dtypes import DType, NDArray
-from tilegrad_compiler.core.shapes import fixed_shape
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.interrupts import before_signals, holding_ctrl_c
 from tilegrad_compiler.operators.host import HostFunction, host_functions
@@ -66,6 +65,9 @@ class Variant:
             (name, frontend.loss_from_numpy if name == "loss" else frontend.from_numpy)
             for name in step.result_names
         ]
+        for i in step.numbers:
+            self._results[i] = step.result_names[i], _last_number
+        self.reads = step.reads
         self._takes_gradients = bool(step.training) and any(x.requires_grad for x in tensors)
         self._checks_arguments = any(
             (self._takes_gradients, step.reads_offsets, self._changed, step.written_arguments)
@@ -187,9 +189,11 @@ class Variant:
             if stored.carried in self._carried and turn < 0:
                 array = self._binding.arrays[stored.carried].copy()
             else:
-                shape = fixed_shape(self.loaded.outputs[stored.output].like.shape)
-                count = math.prod((y := outputs[stored.output]).shape[: y.ndim - len(shape)])
-                array = y.reshape(count, *shape)[max(turn, 0), ...]
+                array = self._by_micro_batch(outputs[stored.output], stored.output)[
+                    max(turn, 0), ...
+                ]
+            if stored.is_number:
+                return array.item()
             tensor = self._frontend.from_numpy(array)
             return self._frontend.library.nn.Parameter(tensor) if stored.is_parameter else tensor
 
@@ -228,7 +232,7 @@ class Variant:
 
     def _for_each_piece(self, array: NDArray, name: str) -> NDArray:
         """Of the replicas that share an input, the first."""
-        chunks, shape = self._batching.chunks, fixed_shape(self.loaded.outputs[name].like.shape)
+        chunks, shape = self._batching.chunks, self._by_micro_batch(array, name).shape[1:]
         rounds = array.reshape(
             self._batching.iterations * self._batching.accumulation, len(chunks), *shape
         )
@@ -236,11 +240,19 @@ class Variant:
 
     def _joined(self, array: NDArray, name: str) -> NDArray:
         """The micro-batches that are asked for, end to end."""
-        (_, period), like = self.loaded.outputs[name]
+        period = self.loaded.outputs[name].keeping.period
         array = np.ascontiguousarray(array[period - 1 :: period]) if period > 1 else array
-        shape = fixed_shape(like.shape)
-        count = math.prod(array.shape[: array.ndim - len(shape)])
+        count, *shape = self._by_micro_batch(array, name).shape
         return array.reshape(shape if count == 1 else (count * math.prod(shape[:1]), *shape[1:]))
+
+    def _by_micro_batch(self, array: NDArray, name: str) -> NDArray:
+        """With one axis in front of those of a micro-batch."""
+        front = array.ndim - self.loaded.outputs[name].like.ndim
+        return array.reshape(math.prod(array.shape[:front]), *array.shape[front:])
+
+
+def _last_number(array: NDArray) -> Any:
+    return array.flat[-1].item()
 
 
 def _lies_plainly(x: Tensor) -> bool:

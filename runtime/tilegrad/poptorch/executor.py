@@ -22,6 +22,7 @@ from tilegrad_compiler.files import StrPath
 
 if TYPE_CHECKING:  # these bring in onnx, which is slow to import
     from tilegrad.backends.timeline import Profile
+    from tilegrad.interchange.free_sizes import DynamicAxes
     from tilegrad.jit.function import Jitted, Trace
     from tilegrad.jit.variant import Variant
     from tilegrad_sim.report.report import Report
@@ -131,9 +132,9 @@ class PoplarExecutor(Locked, Timed):
                 variant, tensors = jitted.prepare(args, kwargs)
             else:
                 self._require_runnable()
-                variant, tensors = self._prepare(args, kwargs)
+                (variant, tensors), jitted = self._prepare(args, kwargs), self._open()
             self._is_attached, start = True, perf_counter()
-            results = variant.run(tensors)
+            results = jitted.run(tensors) if variant.reads else variant.run(tensors)
             self._latest = start, perf_counter(), self._rounds, len(tensors), variant.result_count
             return results
 
@@ -329,19 +330,37 @@ class PoplarExecutor(Locked, Timed):
             if rng_state:
                 self.rng_state = rng_state
 
-    def exportOnnx(self, path: StrPath, /, *inputs: Any, **keywords: Any) -> None:
-        """Writes the model for serving: in eval mode, without the loss. Inputs are examples."""
+    def exportOnnx(
+        self,
+        path: StrPath,
+        /,
+        *inputs: Any,
+        dynamic_axes: DynamicAxes | None = None,
+        **keywords: Any,
+    ) -> None:
+        """Writes the model for serving: in eval mode, without the loss. Inputs are examples.
+
+        All sizes are free that the model allows, or else those of `dynamic_axes`, which is like
+        `{"input_ids": {0: "batch", 1: "length"}}`.
+        """
         from tilegrad.poptorch.exporting import export_model
 
         with self._lock:
-            export_model(self._open(), self._options, path, (inputs, keywords))
+            export_model(self._open(), self._options, path, (inputs, keywords), dynamic_axes)
 
-    def exportTrainingGraph(self, path: StrPath, /, *inputs: Any, **keywords: Any) -> None:
+    def exportTrainingGraph(
+        self,
+        path: StrPath,
+        /,
+        *inputs: Any,
+        dynamic_axes: DynamicAxes | None = None,
+        **keywords: Any,
+    ) -> None:
         """Writes one update in standard ONNX, and the state beside it as `<stem>.safetensors`."""
         from tilegrad.poptorch.exporting import export_step
 
         with self._lock:
-            export_step(self._open(), self._options, path, (inputs, keywords))
+            export_step(self._open(), self._options, path, (inputs, keywords), dynamic_axes)
 
     def saveCheckpoint(self, path: StrPath, notes: Mapping[str, str] | None = None) -> None:
         """Writes weights, buffers, optimizer state, random state and notes, as safetensors."""

@@ -9,6 +9,8 @@ from typing import Any
 
 from tilegrad.backends.cpu.backend import Cpu
 from tilegrad.interchange import exports
+from tilegrad.interchange.exports import Request
+from tilegrad.interchange.free_sizes import DynamicAxes
 from tilegrad.jit.arguments import bind_call
 from tilegrad.jit.function import Jitted
 from tilegrad.poptorch.lowering import ModelStep
@@ -21,13 +23,19 @@ from tilegrad_compiler.training.batching import Batching, first_piece
 Given = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def export_model(jitted: Jitted, options: Options, path: StrPath, given: Given) -> None:
+def export_model(
+    jitted: Jitted, options: Options, path: StrPath, given: Given, axes: DynamicAxes | None
+) -> None:
     state, call = jitted.function.state, _example(jitted, given, jitted.batching.call_pieces)
     forward = ModelStep(replace(state, link=None), with_values(options, anchored_tensors={}))
-    exports.write_prediction(Jitted(forward, Cpu(), Batching()), call, path, bool(state.link))
+    exports.write_prediction(
+        Jitted(forward, Cpu(), Batching()), Request(call, path, axes), bool(state.link)
+    )
 
 
-def export_step(jitted: Jitted, options: Options, path: StrPath, given: Given) -> None:
+def export_step(
+    jitted: Jitted, options: Options, path: StrPath, given: Given, axes: DynamicAxes | None
+) -> None:
     if not (state := jitted.function.state).link:
         raise Error("An inferenceModel has no training graph. Use exportOnnx, or trainingModel.")
     update = Jitted(
@@ -35,7 +43,9 @@ def export_step(jitted: Jitted, options: Options, path: StrPath, given: Given) -
         Cpu(),
         jitted.batching._replace(iterations=1, peers=None, stores=False),
     )
-    exports.write_update(update, _example(jitted, given, jitted.batching.iterations), path)
+    exports.write_update(
+        update, Request(_example(jitted, given, jitted.batching.iterations), path, axes)
+    )
 
 
 def _example(jitted: Jitted, given: Given, pieces: int) -> inspect.BoundArguments:

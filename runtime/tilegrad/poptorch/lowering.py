@@ -27,6 +27,7 @@ from tilegrad.poptorch.progress import showing_progress
 from tilegrad.poptorch.settings.groups import process_in_group, require_still_alone
 from tilegrad.poptorch.simulator_settings import formats_of, settings_of
 from tilegrad.training.state import State
+from tilegrad_compiler.capture.freedom import Freedom
 from tilegrad_compiler.capture.tracing import tracing_lock
 from tilegrad_compiler.errors import UsageError
 from tilegrad_compiler.files import write_whole
@@ -45,7 +46,9 @@ class ModelStep:
         self.signature = inspect.signature(state.model.forward)
 
     @holding_signals()
-    def trace(self, call: inspect.BoundArguments, observe: Observer, is_whole: bool) -> TracedStep:
+    def trace(
+        self, call: inspect.BoundArguments, observe: Observer, is_whole: bool, freedom: Freedom
+    ) -> TracedStep:
         state, options = self.state, self._options
         for hook in list(PRE_COMPILE_HOOKS.values()):
             hook()
@@ -61,7 +64,9 @@ class ModelStep:
             )
             token = current_trace.set(context)
             try:
-                step = function.trace(call, state.frontend.library.is_grad_enabled(), is_whole)
+                step = function.trace(
+                    call, state.frontend.library.is_grad_enabled(), is_whole, freedom
+                )
             finally:
                 current_trace.reset(token)
         for hook in list(POST_COMPILE_HOOKS.values()):

@@ -44,6 +44,12 @@ class State:
             if self.seed is None:
                 self.frontend.library.rand(1)
 
+    def claimed_random_state(self) -> NDArray:
+        """For a trace that reads a draw."""
+        with self.frontend.outside_trace():
+            self.claim_seed()
+        return self.random_state
+
     def kept(self, name: str, initial: NDArray) -> NDArray:
         old = self.own.get(name)
         if old is None or (old.shape, old.dtype) != (initial.shape, initial.dtype):

@@ -129,9 +129,9 @@ class _Trial:
 
         compiled, losses = self._compiled, self._forward(self._eager, call)
         state = state_of(compiled.model, self._options, compiled.optimizer)
-        variant, tensors = JittedModel(state, self._options).prepare(*copy.deepcopy(call))
-        variant.run(tensors)
-        _backward(losses, place := variant.loss_place)
+        jitted = JittedModel(state, self._options)
+        jitted.run(jitted.prepare(*copy.deepcopy(call))[1])
+        _backward(losses, place := jitted.traces[0].variant.loss_place)
         expected = self._arrays(self._eager.probes.seen)
         floats = [x.dtype for x in expected.values() if x.dtype in FLOATS] or [FLOAT32]
         tolerance = max(float(float_limits(dtype).eps) for dtype in floats) ** (1 / 3)

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 from torch import nn
 
 import tilegrad
+from tests.models.architectures import SMALL, text
 from tests.runtime.interchange.onnx_models import (
     SquaredError,
     arrays,
@@ -86,26 +87,103 @@ class Function(nn.Module):
         lambda x, w: (x @ x.T).flatten() * w,
         lambda x, w: (x - x.mean(0)) / len(x) + x.numel(),
         lambda x, w: x.sum(1, keepdim=True).squeeze() + torch.arange(len(x)) * w,
+        lambda x, w: x.sum(1).squeeze() * w,
+        lambda x, w: x[1:] * len(x) ** 0.5,
+        lambda x, w: x[x > 0] * (x < 0).sum().item(),
     ],
 )
-def test_the_batch_dimension_is_free(body, tmp_path):
+def test_every_dimension_is_free(body, tmp_path):
     model = Function(body)
     tilegrad.inferenceModel(model).exportOnnx(tmp_path / "m.onnx", torch.randn(2, 2))
-    for size in (2, 7, 300):
-        served = run(tmp_path / "m.onnx", x=(x := normal(size, 2)))["output"]
+    for shape in ((2, 2), (7, 3), (1, 2), (300, 1)):
+        served = run(tmp_path / "m.onnx", x=(x := normal(*shape)))["output"]
         np.testing.assert_allclose(served, model(torch.tensor(x)).detach(), 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("body", "served", "refused"),
+    [
+        (lambda x, w: x * (2 if len(x) > 300 else 1), (1, 300), (301, 512)),
+        (lambda x, w: x * (2 if len(x) % 2 else 3), (2, 6), (1, 5)),
+        (lambda x, w: x * (2 if len(x) == 1 else 3), (2, 9), (1,)),
+        (lambda x, w: x.clamp(max=1e6) if len(x) == 1 else x * 1, (2, 9), (1,)),
+        (lambda x, w: x.squeeze().softmax(0), (2, 9), (1,)),
+        (lambda x, w: x.view(-1, 8) * w, (8,), (3,)),
+    ],
+)
+def test_a_guard_on_a_size_is_a_check_in_the_graph(body, served, refused, tmp_path):
+    model, path = Function(body), tmp_path / "m.onnx"
+    tilegrad.inferenceModel(model).exportOnnx(path, torch.zeros(4, 2))
+    check_standard(path)
+    for size in served:
+        expected = model(torch.tensor(x := normal(size, 2))).detach()
+        np.testing.assert_allclose(run(path, x=x)["output"], expected, 1e-5)
+    for size in refused:
+        with pytest.raises(Exception, match=r"this graph needs .*batch"):
+            run(path, x=normal(size, 2))
+
+
+def shapes(path):
+    session = session_of(path)
+    return {x.name: x.shape for x in (*session.get_inputs(), *session.get_outputs())}
+
+
+def test_the_caller_can_name_and_fix_dimensions(tmp_path):
+    step, path = tilegrad.inferenceModel(Language()), tmp_path / "m.onnx"
+    tokens = torch.randint(11, (1, 5))
+    for axes, wanted in [
+        (None, ["batch", "tokens_1"]),
+        ({"tokens": {0: "rows", -1: "sequence length"}}, ["rows", "sequence length"]),
+        ({"tokens": [1]}, [1, "tokens_1"]),
+        ({}, [1, 5]),
+    ]:
+        step.exportOnnx(path, tokens, dynamic_axes=axes)
+        assert shapes(path) == {"tokens": wanted, "output.logits": [wanted[0], 11]}
+
+
+@pytest.mark.parametrize(
+    ("axes", "complaint"),
+    [
+        ({"y": [0]}, "the inputs are x"),
+        ({"x": [2]}, "no axis 2"),
+        ({"x": {0: "n", 1: "n"}}, "different sizes for n"),
+        ({"x": {1: "width"}}, r"(?s)width cannot be free.*x @ torch.ones"),
+    ],
+)
+def test_dimensions_that_cannot_be_as_asked_are_an_error(axes, complaint, tmp_path):
+    step = tilegrad.inferenceModel(Function(lambda x, w: x @ torch.ones(3)))
+    with pytest.raises(tilegrad.Error, match=complaint):
+        step.exportOnnx(tmp_path / "m.onnx", torch.ones(2, 3), dynamic_axes=axes)
+
+
+def test_a_branch_on_a_value_cannot_be_exported(tmp_path):
+    step = tilegrad.inferenceModel(Function(lambda x, w: x * w if x.sum() > 0 else x))
+    with pytest.raises(tilegrad.Error, match=r"(?s)an export.*x.sum\(\) > 0"):
+        step.exportOnnx(tmp_path / "m.onnx", torch.ones(2, 3))
+
+
+@pytest.mark.parametrize("name", ["distilbert", "llama"])
+def test_a_fine_tuned_transformer_serves_any_batch_and_length(name, tmp_path):
+    model, make_batch = SMALL[name][0](), SMALL[name][1]
+    model.config.use_cache = False
+    step = tilegrad.trainingModel(model)
+    step(**make_batch())
+    step.exportOnnx(path := tmp_path / "m.onnx")
+    assert list(shapes(path)) == ["input_ids", "attention_mask", "output.logits"]
+    for rows, length in ((1, 1), (1, 30), (5, 1), (3, 11)):
+        given = text(50, rows=rows, length=length)
+        given = {"input_ids": given["input_ids"], "attention_mask": given["attention_mask"]}
+        given["attention_mask"][:, 0] = 1
+        (served,) = run(path, **{k: x.numpy() for k, x in given.items()}).values()
+        np.testing.assert_allclose(served, model.eval()(**given).logits.detach(), atol=1e-5)
 
 
 @pytest.mark.parametrize(
     "body",
     [
-        lambda x, w: x.view(8) * w,
-        lambda x, w: x[1:] * w,
-        lambda x, w: x * len(x) ** 0.5,
+        lambda x, w: x * torch.ones(4, 2),
         lambda x, w: torch.stack([row * w for row in x]),
-        lambda x, w: x * (2 if len(x) % 2 else 3),
-        lambda x, w: x * (2 if len(x) > 100 else 3),
-        lambda x, w: x * (2 if len(x) == 1 else 3),
+        lambda x, w: x * {4: 2}[len(x)],
         lambda x, w: x * (2 if len(x) == 4 else 3),
     ],
 )

@@ -142,8 +142,11 @@ def test_a_training_graph_fails_or_keeps_its_state(tmp_path):
 
 def test_only_indices_that_can_be_bad_are_checked(tmp_path):
     """Those of pooling and dropout cannot, and the labels are checked once for both passes."""
-    trainer()[0].exportTrainingGraph(tmp_path / "step.onnx", *batch(0))
-    assert onnx.load(tmp_path / "step.onnx").graph.doc_string == f"1: {INDEX}"
+    trainer()[0].exportTrainingGraph(
+        tmp_path / "step.onnx", *batch(0), dynamic_axes={"images": [0], "labels": [0]}
+    )
+    faults = onnx.load(tmp_path / "step.onnx").graph.doc_string.splitlines()
+    assert [x.partition(": ")[2] for x in faults if "this graph needs" not in x] == [INDEX]
 
 
 def test_a_training_graph_loads_without_warnings(tmp_path, capfd):

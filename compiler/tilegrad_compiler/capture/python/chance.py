@@ -33,6 +33,15 @@ def state_of(generator: Any) -> object:
     return json.dumps(state, default=np.ndarray.tolist)  # arrays do not compare
 
 
+def restore(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        random.Random.setstate(generator, state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = json.loads(state)
+    else:
+        generator.set_state(json.loads(state))
+
+
 def global_states() -> dict[Any, object]:
     return {generator: state_of(generator) for generator in (PYTHONS, NUMPYS)}
 

@@ -7,8 +7,9 @@ That may find more than is read, which at worst costs a trace.
 
 from __future__ import annotations
 
+import builtins
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType, FunctionType
 from typing import Any
@@ -20,6 +21,9 @@ from tilegrad_compiler.capture.python.holders import GLOBALS
 from tilegrad_compiler.capture.python.libraries import Scrutiny, scrutiny_of
 from tilegrad_compiler.capture.python.reach import Reach, line_of
 
+_BUILTINS = vars(builtins)
+_ORIGINALS = dict(_BUILTINS)
+
 
 class Watcher:
     """A profile function."""
@@ -30,6 +34,8 @@ class Watcher:
         """The first thing that the call did which the next may do otherwise."""
         self.unguarded: dict[str, str] = {}
         """The names of attributes that no guard sees, each with its path."""
+        self.builtins: Mapping[str, Any] = {}
+        """What takes the place of built-in functions while the hook is on."""
         self.is_watching = False
         self._muted_by: FrameType | None = None
         self._outer: Any = None
@@ -48,13 +54,13 @@ class Watcher:
     def watching(self) -> Iterator[None]:
         self._outer, self.is_watching = sys.getprofile(), True
         try:
-            sys.setprofile(self)
+            self._switch(self)
             yield
             if sys.getprofile() is not self:
                 self.note_chance("a profiler is switched")
         finally:
             self.is_watching = False
-            sys.setprofile(self._outer if callable(self._outer) else None)
+            self._switch(self._outer if callable(self._outer) else None)
             getattr(self._outer, "enable", bool)()  # cProfile's cannot be set from Python
         reach = self.reach
         for generator, (state, location) in reach.generators.items():
@@ -69,6 +75,20 @@ class Watcher:
             if code is None or code in reach.started:
                 self.note_chance(*cause)
 
+    def taking_back(self) -> Callable[[], bool]:
+        """What puts the generators back, unless the call has used an iterator, which cannot be."""
+        reach = self.reach
+        states = {generator: state for generator, (state, _) in reach.generators.items()}
+        is_possible = not any(code is None or code in reach.started for code in reach.iterators)
+
+        def take_back() -> bool:
+            for generator, state in states.items() if is_possible else ():
+                if chance.state_of(generator) != state:
+                    chance.restore(generator, state)
+            return is_possible
+
+        return take_back
+
     @contextmanager
     def running(self, is_on: bool) -> Iterator[None]:
         """The hook slows all Python, so it rests in the recorder's own long stretches."""
@@ -81,10 +101,15 @@ class Watcher:
             yield
             return
         try:
-            sys.setprofile(self if is_on else None)
+            self._switch(self if is_on else None)
             yield
         finally:
-            sys.setprofile(before)
+            self._switch(before)
+
+    def _switch(self, hook: Any) -> None:
+        for name, ours in self.builtins.items():
+            _BUILTINS[name] = ours if hook is self else _ORIGINALS[name]
+        sys.setprofile(hook)
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._muted_by:

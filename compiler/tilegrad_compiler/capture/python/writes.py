@@ -93,6 +93,7 @@ class Stored(NamedTuple):
     view: tuple[Any, Any, int] | None = None
     """Shape, strides and offset."""
     is_parameter: bool = False
+    is_number: bool = False
 
 
 class Write(NamedTuple):

@@ -26,9 +26,15 @@ from tilegrad_compiler.capture.pytorch.raw_data import (
     view_unsafely,
 )
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
-from tilegrad_compiler.capture.recorder import VALUE_UNKNOWN
-from tilegrad_compiler.core.values import op
+from tilegrad_compiler.capture.pytorch.twins import is_symbolic
+from tilegrad_compiler.capture.pytorch.with_symbols import WITH_SYMBOLS, selecting, with_numbers
+from tilegrad_compiler.capture.reading import VALUE_UNKNOWN
+from tilegrad_compiler.core.shapes import fixed
+from tilegrad_compiler.core.values import Value, op
 from tilegrad_compiler.errors import Error
+from tilegrad_compiler.functions.shaping import unbind
+
+_MOST_SYMBOLS = 256
 
 
 class CallMode(TorchFunctionMode):
@@ -47,6 +53,10 @@ class CallMode(TorchFunctionMode):
         recorder = self._lowering.recorder
         if _is_for_a_transform(recorder, func, args):  # which unwraps its tensors below this mode
             return func(*args, **kwargs)
+        if func in (Tensor.__getitem__, Tensor.__setitem__):
+            args = *selecting(args[0], with_numbers(recorder, args[1])), *args[2:]
+        elif func is private.pad and len(args) > 1:
+            args = args[0], with_numbers(recorder, tuple(args[1])), *args[2:]
         if func in KERNELS:
             with self:
                 return KERNELS[func](*args, **kwargs)
@@ -55,6 +65,8 @@ class CallMode(TorchFunctionMode):
             return _SPECIAL[func](recorder, *args, **kwargs)
         if func in COARSE and stays_whole(recorder, func):
             return record_whole(self._lowering, func, args, kwargs)
+        if recorder.has_symbols and func in WITH_SYMBOLS and is_symbolic((args, kwargs)):
+            return WITH_SYMBOLS[func](recorder, func, *args, **kwargs)
         prefix, _, name = getattr(func, "__name__", "").partition("_foreach_")
         if not prefix and hasattr(Tensor, name):
             return _for_each(name, args, kwargs)
@@ -161,10 +173,22 @@ def _for_each(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Te
     return results
 
 
-def _scalar(recorder: StandIns, x: Tensor) -> Any:
+def _only_element(x: Tensor) -> Tensor:
     if x.numel() != 1:
         raise Error(f"A tensor with {x.numel()} elements cannot be converted to a scalar.")
-    return recorder.scalar(x)
+    return x
+
+
+def _to_list(recorder: StandIns, x: Tensor) -> Any:
+    """A few numbers stay symbols, so that counts can go on to `split`."""
+    value = recorder.read(x)
+    if fixed(value.size) > _MOST_SYMBOLS or not recorder.reader.may_stay_symbol(value):
+        return recorder.elements(x).tolist()
+
+    def listed(part: Value) -> Any:
+        return list(map(listed, unbind(part))) if part.ndim else recorder.number(part)
+
+    return listed(value)
 
 
 def _refusing(message: str) -> Callable[..., None]:
@@ -210,9 +234,9 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     Tensor.detach_: _detach_in_place,
     torch.detach_: _detach_in_place,
     Tensor.__deepcopy__: _deep_copy,
-    Tensor.__bool__: lambda recorder, x: bool(_scalar(recorder, x)),
-    Tensor.item: _scalar,
-    Tensor.tolist: lambda recorder, x: recorder.elements(x).tolist(),
+    Tensor.__bool__: lambda recorder, x: recorder.truth(_only_element(x)),
+    Tensor.item: lambda recorder, x: recorder.scalar(_only_element(x)),
+    Tensor.tolist: _to_list,
     Tensor.numpy: _numpy,
     Tensor.__array__: lambda recorder, x, dtype=None: np.asarray(_numpy(recorder, x), dtype),
     Tensor.backward: _backward,

@@ -13,6 +13,7 @@ from torch.nn import functional
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.lowering import Call, LoweringMode
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
+from tilegrad_compiler.capture.pytorch.twins import Twins, is_symbolic
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.functions.registry import FUNCTIONS
 
@@ -99,12 +100,16 @@ def record_whole(
     args = [*args, *(kwargs.pop(p) for p in parameters.split()[len(args) :] if p in kwargs)]
     recorder.locate()
     with recorder.paused():
-        result = recorder.each_tensor(fake(func, *args, **kwargs), partial(_no_view, args))
+        twins = Twins() if recorder.has_symbols and is_symbolic((args, kwargs)) else None
+        given, named = twins.of((args, kwargs)) if twins else (args, kwargs)
+        result = recorder.each_tensor(fake(func, *given, **named), partial(_no_view, given))
     if torch.is_autocast_enabled("cpu"):  # the casts happen below the function mode
         cast = partial(_as_float, (result[0] if isinstance(result, tuple) else result).dtype)
         args, kwargs = recorder.each_tensor((args, kwargs), cast)
     with recorder.paused():
-        return lowering.record(FUNCTIONS[name], Call(name, args, kwargs, lambda: result))
+        return lowering.record(
+            FUNCTIONS[name], Call(name, args, kwargs, lambda: result, twins=twins, is_unseen=True)
+        )
 
 
 def _no_view(args: Sequence[Any], y: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ class CustomFunctions:
     @contextmanager
     def intercepting(self) -> Iterator[None]:
         def created(context: Any) -> None:
-            if active_recorder.get() is not self.recorder or private.in_function_transform():
+            if self._is_not_ours():
                 return
             if self._expected:
                 self._expected.pop().append(context)
@@ -47,10 +47,18 @@ class CustomFunctions:
         ):
             yield
 
+    def _is_not_ours(self) -> bool:
+        """A transform calls the function again when it has unwrapped the tensors."""
+        recorder = active_recorder.get()
+        return (
+            recorder is not self.recorder
+            or self.recorder.is_paused
+            or private.in_function_transform()
+        )
+
     def _apply(self, kind: type, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         recorder = self.recorder
-        # A transform calls the function again when it has unwrapped the tensors.
-        if active_recorder.get() is not recorder or private.in_function_transform():
+        if self._is_not_ours():
             return run(*args, **kwargs)
         args = recorder.faked(private.without_dead_wrappers(args))
         if kind is CheckpointFunction:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tilegrad_compiler.autodiff.walk import Tape
 from tilegrad_compiler.capture.aliases import Alias
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.decompositions import (
@@ -19,12 +21,22 @@ from tilegrad_compiler.capture.pytorch.decompositions import (
 )
 from tilegrad_compiler.capture.pytorch.host_operators import call_pytorch, runs_on_host
 from tilegrad_compiler.capture.pytorch.layouts import fake_results, laid_out_like
+from tilegrad_compiler.capture.pytorch.numbers import dim_of
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
+from tilegrad_compiler.capture.pytorch.twins import Twins, computed_from, is_symbolic, unrecorded
 from tilegrad_compiler.capture.pytorch.types import numpy_type, to_numpy
-from tilegrad_compiler.capture.pytorch.views import bits_of, view_of
+from tilegrad_compiler.capture.pytorch.views import bits_of, layouts_of_views, view_of, viewed
 from tilegrad_compiler.capture.trees import flatten, unflatten
 from tilegrad_compiler.core.dtypes import FLOATS
-from tilegrad_compiler.core.values import Value, constant, op, zeros_like
+from tilegrad_compiler.core.shapes import agree, fixed_shape
+from tilegrad_compiler.core.values import (
+    RunTimeFloat,
+    Value,
+    constant,
+    interpreting,
+    op,
+    zeros_like,
+)
 from tilegrad_compiler.errors import Error, UnsupportedError
 from tilegrad_compiler.functions.registry import Function, function_for
 
@@ -50,6 +62,10 @@ class Call:
     fake: Callable[[], Any]
     targets: Sequence[Tensor] = ()
     """The tensors that the results are written to, if any."""
+    twins: Twins | None = None
+    """If it has symbols: what `fake` works on."""
+    is_unseen: bool = False
+    """Whether autograd has yet to be told that the results come from the arguments."""
 
 
 class LoweringMode(private.TorchDispatchMode):
@@ -63,9 +79,11 @@ class LoweringMode(private.TorchDispatchMode):
     ) -> Any:
         recorder, kwargs = self.recorder, kwargs or {}
         if recorder.is_paused or func.namespace == "profiler":
+            if recorder.has_symbols and is_symbolic(args) and func.overloadpacket not in _METADATA:
+                return unrecorded(func, args, kwargs)
             return fake_results(func, args, kwargs)
         if func.overloadpacket in _METADATA:
-            return func(*recorder.faked(args), **kwargs)
+            return _metadata(func, recorder.faked(args), kwargs)
         with private.without_function_modes(), recorder.watcher.running(False):
             if not self._decomposing:
                 recorder.locate()
@@ -73,7 +91,7 @@ class LoweringMode(private.TorchDispatchMode):
                 return self._literal(args[0])
             args, kwargs = recorder.faked(args), recorder.faked(kwargs)
             if func is aten._local_scalar_dense.default:
-                return recorder.elements(args[0]).item()
+                return recorder.scalar(args[0])
             if func.overloadpacket is aten._assert_async:
                 return recorder.expect(args[0], True, *args[1:])
             if func is aten._linalg_check_errors.default:  # our solvers check for themselves
@@ -99,6 +117,9 @@ class LoweringMode(private.TorchDispatchMode):
     def _lower(self, func: private.OpOverload, args: Sequence[Any], kwargs: Keywords) -> Any:
         label, written = func.name(), private.written_arguments(func)
         call = Call(label, args, kwargs, partial(fake_results, func, args, kwargs))
+        if self.recorder.has_symbols and is_symbolic((args, kwargs)):
+            twins = call.twins = Twins()
+            call.fake = lambda: fake_results(func, twins.of(args), twins.of(kwargs))
         function = function_for(*private.names_of(func))
         if func.is_view or torch.Tag.inplace_view in func.tags:
             if private.is_composite(func):  # inside a decomposition, where autograd is not
@@ -126,7 +147,7 @@ class LoweringMode(private.TorchDispatchMode):
     def record(self, function: Function, call: Call) -> Any:
         """Appends a function's nodes."""
         try:
-            lowered = function.body(*self._converted(call.args), **self._keywords(call.kwargs))
+            lowered = self._applied(function, call)
         except UnsupportedError as error:
             return self._refuse(call, error.message)
         except Error:
@@ -139,6 +160,15 @@ class LoweringMode(private.TorchDispatchMode):
                 if new is not None:
                     self.recorder.alias_of(call.args[position]).write(new, with_gradient=False)
         return self._deliver(call, values)
+
+    def _applied(self, function: Function, call: Call) -> Any:
+        try:
+            return function.body(*self._converted(call.args), **self._keywords(call.kwargs))
+        except TypeError:  # it may need a float's value
+            if not any(isinstance(x, torch.SymFloat) for x in (*call.args, *call.kwargs.values())):
+                raise
+        args, kwargs = map(_plain, call.args), {k: _plain(x) for k, x in call.kwargs.items()}
+        return function.body(*self._converted(list(args)), **self._keywords(kwargs))
 
     def _decomposed(self, code: Callable[..., Any] | None, call: Call) -> Any:
         if code is None or call.label in self._decomposing:
@@ -165,6 +195,8 @@ class LoweringMode(private.TorchDispatchMode):
             args, kwargs = unflatten(tree, iter(inputs))
             return _listed(func(*args, **kwargs))
 
+        for x in tensors if call.twins else ():  # its fake implementation sees only the example
+            fixed_shape(self.recorder.type_of(x).shape)
         try:
             types = list(map(self.recorder.type_of, _listed(call.fake())))
         except (RuntimeError, AttributeError) as error:
@@ -176,10 +208,17 @@ class LoweringMode(private.TorchDispatchMode):
 
     def _fake_results(self, call: Call, values: Sequence[Value | None]) -> Any:
         try:
-            return call.fake()
+            result = call.fake()
         except private.SHAPE_UNKNOWN:
             fakes = [value and self.recorder.stand_in(value) for value in values]
             return fakes[0] if len(fakes) == 1 else tuple(fakes)
+        if not (call.twins and values):
+            return result
+        fakes = [call.twins.back(*pair) for pair in zip_longest(_listed(result), values)]
+        if call.is_unseen and not any(y is x for y in fakes for x in call.args):
+            self.recorder.each_tensor((call.args, call.kwargs), (inputs := list[Tensor]()).append)
+            fakes = list(computed_from(inputs, fakes))
+        return _in_form_of(result, fakes)
 
     def _deliver(self, call: Call, values: Sequence[Value | None]) -> Any:
         """Hands results to new fake tensors, or writes them to the call's targets."""
@@ -188,9 +227,11 @@ class LoweringMode(private.TorchDispatchMode):
             assert value is not None
             self._write(target, value.cast(numpy_type(target.dtype)))
         for fake, value in zip(_listed(result), values, strict=True) if not call.targets else ():
-            if fake is not None and not fake.numel():  # such as statistics that were not taken
+            if (
+                fake is not None and self.recorder.type_of(fake).size == 0
+            ):  # such as statistics that were not taken
                 value = (
-                    value if value and not value.size else zeros_like(self.recorder.type_of(fake))
+                    value if value and value.size == 0 else zeros_like(self.recorder.type_of(fake))
                 )
             if fake is not None and value is not None and not any(fake is x for x in call.args):
                 self.recorder.bind(fake, Alias(self._own(call.label, value, fake)))
@@ -199,6 +240,7 @@ class LoweringMode(private.TorchDispatchMode):
     def _view(self, func: private.OpOverload, function: Function | None, call: Call) -> Any:
         parent = self.recorder.alias_of(call.args[0])
         if func is aten.view.dtype:
+            fixed_shape(parent.value.shape)
             self.recorder.bind(bits := call.fake(), bits_of(parent, self.recorder.type_of(bits)))
             return bits
         try:
@@ -207,8 +249,14 @@ class LoweringMode(private.TorchDispatchMode):
         except UnsupportedError as error:
             return self._refuse(call, error.message)
         result = call.fake()
+        whole = parent.read()
+        with interpreting(tape := Tape()):
+            values = _listed(view(whole))
+        if call.twins:
+            layouts = layouts_of_views(func, call.args, whole, tape.steps, values)
+            result = _in_form_of(result, viewed(func, call.args[0], layouts))
         detached = func.overloadpacket in (aten.detach, aten.detach_) or not torch.is_grad_enabled()
-        pairs = zip(_listed(result), _listed(view(parent.read())), strict=True)
+        pairs = zip(_listed(result), values, strict=True)
         for i, (fake, value) in enumerate(pairs):
             value = self._own(call.label, op.StopGradient(value) if detached else value, fake)
             one_view = partial(lambda i, whole: _listed(view(whole))[i], i)
@@ -217,7 +265,7 @@ class LoweringMode(private.TorchDispatchMode):
 
     def _write(self, target: Tensor, value: Value) -> None:
         alias = self.recorder.alias_of(target)
-        if alias.value.shape != value.shape:  # an `out=` tensor was resized
+        if not agree(alias.value.shape, value.shape):  # an `out=` tensor was resized
             self.recorder.bind(target, Alias(self._own("out=", value, target)))
         else:
             alias.write(op.Identity(value), with_gradient=torch.is_grad_enabled())
@@ -225,7 +273,7 @@ class LoweringMode(private.TorchDispatchMode):
 
     def _own(self, label: str, value: Value, fake: Tensor) -> Value:
         """A value that no other tensor holds, so that a hook on it sees its uses alone."""
-        if value.shape != fake.shape:
+        if not agree(value.shape, tuple(map(dim_of, fake.shape))):
             raise Error(f"{label} should give {tuple(fake.shape)}, but tilegrad's gives {value}.")
         value = value.cast(numpy_type(fake.dtype))
         tracked = torch.is_grad_enabled() or value.dtype not in FLOATS
@@ -252,6 +300,12 @@ class LoweringMode(private.TorchDispatchMode):
             return [self._converted(item) for item in node]
         if isinstance(node, (complex, torch.Generator)):
             raise UnsupportedError(f"an argument of type {type(node).__name__}")
+        if isinstance(node, torch.SymInt):
+            return dim_of(node)
+        if isinstance(node, torch.SymBool):
+            return bool(node)
+        if isinstance(node, torch.SymFloat):
+            return RunTimeFloat(self.recorder.read(node))
         return self.recorder.read(node) if isinstance(node, Tensor) else node
 
     def _relevant(self, kwargs: Keywords) -> Keywords:
@@ -261,5 +315,21 @@ class LoweringMode(private.TorchDispatchMode):
         return {key: self._converted(value) for key, value in self._relevant(kwargs).items()}
 
 
+def _metadata(func: private.OpOverload, args: Sequence[Any], kwargs: Keywords) -> Any:
+    if func.overloadpacket is aten.is_same_size:
+        return args[0].shape == args[1].shape
+    if func.overloadpacket is torch.ops.prim.device or not is_symbolic(args):
+        return func(*args, **kwargs)
+    return func(*Twins().of(args), **kwargs)
+
+
 def _listed(result: Any) -> list[Any]:
     return list(result) if isinstance(result, (tuple, list)) else [result]
+
+
+def _in_form_of(result: Any, items: Sequence[Any]) -> Any:
+    return type(result)(items) if isinstance(result, (tuple, list)) else items[0]
+
+
+def _plain(x: Any) -> Any:
+    return float(x) if isinstance(x, torch.SymFloat) else x

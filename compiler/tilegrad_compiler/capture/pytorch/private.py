@@ -34,6 +34,7 @@ sample_dirichlet = torch._sample_dirichlet
 DirichletSample = torch.distributions.dirichlet._Dirichlet
 grouped_mm = torch._grouped_mm
 pad = torch._C._nn.pad
+UPSAMPLERS = [x for name, x in vars(torch._C._nn).items() if "upsample_" in name]
 layer_norm_backward = decomposition_table[torch.ops.aten.native_layer_norm_backward.default]
 batch_norm_backward = decomposition_table[torch.ops.aten.native_batch_norm_backward.default]
 optimizing_scripts = torch.jit._fuser.optimized_execution
@@ -60,6 +61,7 @@ AdaptiveSoftmaxOutput = torch.nn.modules.adaptive._ASMoutput
 CAUSAL_MASK_DETECTOR = "torch.nn.modules.transformer._detect_is_causal_mask"
 SWAP, CONVERT = (torch._C, "_swap_tensor_impl"), (torch.nn.Module, "_apply")
 _swap = getattr(*SWAP)
+_CPU = torch.device("cpu")
 READS_STORAGE = ("its data is not allocated yet", "Cannot access data pointer")
 SHAPE_UNKNOWN = (
     fake_tensor.DataDependentOutputException,
@@ -96,6 +98,28 @@ def become(fake: torch.Tensor, real: torch.Tensor, kind: type) -> None:
     _swap(fake, real)
     vars(fake).clear()
     fake.__class__ = kind
+
+
+def has_symbolic_sizes(tensor: torch.Tensor) -> bool:
+    return bool(tensor._has_symbolic_sizes_strides)
+
+
+def fake_tensor_over(
+    base: torch.Tensor | None, shape: list[Any], strides: list[Any], offset: Any, dtype: torch.dtype
+) -> torch.Tensor:
+    """Past the fake mode, whose own ways with symbols need PyTorch's `ShapeEnv`."""
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    with (
+        fake_tensor.in_kernel_invocation_manager(mode),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        storage = torch.empty(0, dtype=dtype, device="meta") if base is None else base
+        return FakeTensor(mode, storage.as_strided(shape, strides, offset), _CPU)
+
+
+def restride(fake: Any, shape: list[Any], strides: list[Any], offset: Any) -> None:
+    with fake_tensor.in_kernel_invocation_manager(fake.fake_mode):
+        fake.as_strided_(shape, strides, offset)
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -18,7 +18,7 @@ from tilegrad_compiler.capture.pytorch.coarse import COARSE
 from tilegrad_compiler.capture.pytorch.fast_path import KERNELS
 from tilegrad_compiler.capture.pytorch.patches import patched
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
-from tilegrad_compiler.capture.recorder import VALUE_UNKNOWN
+from tilegrad_compiler.capture.reading import VALUE_UNKNOWN
 from tilegrad_compiler.core.values import Value
 from tilegrad_compiler.errors import Error
 

@@ -11,13 +11,19 @@ from typing import Any, NamedTuple
 import torch
 
 from tilegrad_compiler.capture.aliases import Alias
+from tilegrad_compiler.capture.freedom import Layout, plain_layout
 from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch.built_ins import FOR_SYMBOLS
 from tilegrad_compiler.capture.pytorch.chance import Chance
+from tilegrad_compiler.capture.pytorch.numbers import SYMBOLIC, Real, dim_of, integer_of, sym_int
 from tilegrad_compiler.capture.pytorch.shared_arrays import SharedArray
-from tilegrad_compiler.capture.pytorch.types import TORCH_TYPES, from_numpy, numpy_type
+from tilegrad_compiler.capture.pytorch.twins import computed_from, is_symbolic, laid_out, layout_of
+from tilegrad_compiler.capture.pytorch.types import TORCH_TYPES, from_numpy, numpy_type, to_numpy
 from tilegrad_compiler.capture.recorder import Recorder
-from tilegrad_compiler.core.dtypes import NDArray
-from tilegrad_compiler.core.shapes import fixed_shape
+from tilegrad_compiler.capture.strides import Copies
+from tilegrad_compiler.core.dtypes import FLOAT64, FLOATS, NDArray
+from tilegrad_compiler.core.shapes import fixed, has_symbols, with_symbols
+from tilegrad_compiler.core.symbols import settled
 from tilegrad_compiler.core.values import Value, op
 from tilegrad_compiler.errors import Error
 
@@ -30,14 +36,15 @@ class DataUse(NamedTuple):
 
 
 class StandIns(Recorder):
-    tensor_type = torch.Tensor
+    tensor_type, number_types = torch.Tensor, SYMBOLIC
     calls: AbstractContextManager[Any]
     """The function mode."""
 
     def __init__(self) -> None:
         super().__init__()
         self.builder.default_float = numpy_type(torch.get_default_dtype())
-        self.is_paused = False
+        self.is_paused = self.has_symbols = False
+        self.copies, self.watcher.builtins = Copies(), FOR_SYMBOLS
         self.data_uses: list[DataUse] = []
         self.wants_zeros: dict[Any, bool] = {}
         """By a custom function's context: whether an unused output's gradient is zeros, or None."""
@@ -74,15 +81,25 @@ class StandIns(Recorder):
                 raise Error("A lazy layer that `forward` does not call has no weights. Remove it.")
             if tensor.layout != torch.strided or tensor.is_nested:
                 raise Error("Sparse and nested tensors are not supported. Use to_dense().")
-            return Value(tensor.shape, numpy_type(tensor.dtype))
+            return Value(tuple(map(dim_of, tensor.shape)), numpy_type(tensor.dtype))
 
-    def stand_in(self, value: Value, like: torch.Tensor | None = None) -> torch.Tensor:
+    def array_of(self, host: torch.Tensor) -> NDArray:
+        with private.without_function_modes(), private.without_dispatch_modes():
+            return to_numpy(host)
+
+    def stand_in(
+        self, value: Value, like: torch.Tensor | None = None, layout: Layout | None = None
+    ) -> torch.Tensor:
         with self.paused(), private.outside_transforms():
-            shape, dtype = fixed_shape(value.shape), TORCH_TYPES[value.dtype]
-            if like is None:
+            shape, dtype = with_symbols(settled, value.shape), TORCH_TYPES[value.dtype]
+            if layout or has_symbols(shape):
+                fake = laid_out(layout or plain_layout(shape), dtype)
+                self.has_symbols = True
+            elif like is None:
                 fake = torch.empty(shape, dtype=dtype, device="cpu")
             else:  # the strides decide where `contiguous` and `reshape` copy
                 fake = torch.empty_strided(shape, like.stride(), dtype=dtype, device="cpu")
+            if like is not None:
                 fake.requires_grad_(like.requires_grad)
                 if private.has_accumulation_hooks(like):
                     self.unsupported["register_post_accumulate_grad_hook"] = "a parameter"
@@ -91,8 +108,20 @@ class StandIns(Recorder):
         self.bind(fake, Alias(value))
         return fake
 
+    def number(self, value: Value) -> Any:
+        with self.paused():
+            self.has_symbols = True
+            if value.dtype not in FLOATS:
+                return sym_int(integer_of(value).dim)
+            wide = op.StopGradient(value).cast(FLOAT64)
+            return torch.SymFloat(Real(lambda: wide))
+
+    def read(self, tensor: Any) -> Value:
+        value: Value = tensor.node.value() if type(tensor) in SYMBOLIC else super().read(tensor)
+        return value
+
     def is_stand_in(self, candidate: Any) -> bool:
-        return issubclass(type(candidate), private.FakeTensor)
+        return issubclass(type(candidate), (private.FakeTensor, *SYMBOLIC))
 
     def is_parameter(self, tensor: torch.Tensor) -> bool:
         return isinstance(tensor, torch.nn.Parameter)
@@ -108,6 +137,9 @@ class StandIns(Recorder):
     def view_in(self, tensor: torch.Tensor, base: torch.Tensor) -> tuple[Any, Any, int] | None:
         with self.paused():
             is_view = private.share_storage(tensor, base) and tensor.dtype == base.dtype
+            if is_view and is_symbolic(tensor):
+                layout = Layout(*(with_symbols(fixed, part) for part in layout_of(tensor)))
+                return layout.shape, layout.strides, fixed(layout.offset)
             return (
                 (tensor.shape, tensor.stride(), int(tensor.storage_offset())) if is_view else None
             )
@@ -115,9 +147,18 @@ class StandIns(Recorder):
     def differentiable(self, value: Value) -> torch.Tensor:
         fake = self.stand_in(value)
         with self.paused():  # a clone is no leaf, so it can be written to
-            fake = fake.requires_grad_(fake.is_floating_point()).clone()
+            leaf = fake.requires_grad_(fake.is_floating_point())
+            fake = (
+                computed_from([leaf], [self.stand_in(value)])[0]
+                if is_symbolic(leaf)
+                else leaf.clone()
+            )
         self.bind(fake, Alias(op.Identity(value)))
         return fake
+
+    def finish(self) -> None:
+        for source in (*self.arguments, *self.state.values()) if self.has_symbols else ():
+            self.copies.note_use(source.alias.root)
 
     def bind(self, fake: torch.Tensor, alias: Alias) -> None:
         self._aliases[id(fake)] = fake, alias  # holding the tensor keeps its id unique
@@ -152,6 +193,7 @@ class StandIns(Recorder):
         if entry is None:
             raise Error("A tensor from an earlier trace was used. Don't keep tensors of `forward`.")
         self.follow_arrays(entry[1].root)
+        self.copies.note_use(entry[1].root)
         return entry[1]
 
     def faked(self, node: Any) -> Any:

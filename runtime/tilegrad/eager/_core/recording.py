@@ -21,6 +21,7 @@ from tilegrad.eager._core.types import Defaults
 from tilegrad.eager.autograd.function import FunctionCtx
 from tilegrad.eager.nn import Parameter
 from tilegrad_compiler.capture.aliases import Alias
+from tilegrad_compiler.capture.freedom import Layout
 from tilegrad_compiler.capture.recorder import Recorder
 from tilegrad_compiler.core.dtypes import FLOATS, NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
@@ -64,7 +65,12 @@ class EagerRecorder(Recorder):
     def type_of(self, tensor: Tensor) -> Value:
         return Value(tensor._array.shape, tensor._array.dtype)
 
-    def stand_in(self, value: Value, like: Tensor | None = None) -> Tensor:
+    def array_of(self, host: Tensor) -> NDArray:
+        return host._array
+
+    def stand_in(
+        self, value: Value, like: Tensor | None = None, layout: Layout | None = None
+    ) -> Tensor:
         if like is None:  # a gradient, which `create_graph` makes differentiable
             tensor = _holding(value)
             tensor._node = CompiledBackward(()) if grad_enabled.get() else None
@@ -208,7 +214,7 @@ class _Recording(Mode):
                 self._recorder.alias_of(y).value = value
 
     def truth(self, x: Tensor) -> bool:
-        return bool(self._recorder.scalar(x))
+        return self._recorder.truth(x)
 
     def expect(self, condition: Tensor, complaint: str) -> None:
         self._recorder.expect(condition.all(), True, complaint)
