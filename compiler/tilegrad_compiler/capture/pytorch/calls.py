@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils.hooks import RemovableHandle
 
-from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch import packed, private
 from tilegrad_compiler.capture.pytorch.coarse import COARSE, record_whole, stays_whole
 from tilegrad_compiler.capture.pytorch.custom_gradients import inner_gradients
 from tilegrad_compiler.capture.pytorch.fast_path import KERNELS
@@ -243,9 +243,6 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     torch.autograd.backward: _backward,
     functional.one_hot: _one_hot,
     torch.max_pool1d: _max_pool1d,
-    private.pack_padded_sequence: _refusing(
-        "Packed sequences have a size that depends on the data. Pass them padded, and pick or "
-        "mask the outputs by length."
-    ),
+    **packed.CALLS,
     torch.autograd.grad: inner_gradients,
 }

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch import packed, private
 from tilegrad_compiler.capture.pytorch.lowering import Call, LoweringMode
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.capture.pytorch.twins import Twins, is_symbolic
-from tilegrad_compiler.errors import Error
 from tilegrad_compiler.functions.registry import FUNCTIONS
 
 
@@ -24,8 +23,6 @@ def _plainly(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _for_one_time_step(func: Any, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     """PyTorch would loop over the whole sequence, even for fake tensors."""
-    if not isinstance(rest[3], int) or isinstance(rest[3], bool):
-        raise Error("Packed sequences have a size that depends on the data. Pass them padded.")
     time = int(rest[-1])
     outputs, *state = func(x.narrow(time, 0, 1), *rest)
     by_time = outputs.transpose(0, time).expand(x.shape[time], -1, -1)
@@ -97,6 +94,8 @@ def record_whole(
     lowering: LoweringMode, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     recorder, (name, parameters, fake), kwargs = lowering.recorder, COARSE[func], dict(kwargs)
+    if fake is _for_one_time_step and packed.is_packed(args):
+        name, fake = name.replace("input", "data"), packed.for_one_time_step
     args = [*args, *(kwargs.pop(p) for p in parameters.split()[len(args) :] if p in kwargs)]
     recorder.locate()
     with recorder.paused():

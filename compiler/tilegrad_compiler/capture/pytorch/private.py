@@ -30,6 +30,7 @@ no_torch_function = torch._C._disabled_torch_function_impl
 cross_entropy_loss = torch._C._nn.cross_entropy_loss
 multilabel_margin_loss = torch._C._nn.multilabel_margin_loss
 pack_padded_sequence = torch._pack_padded_sequence
+pad_packed_sequence = torch._pad_packed_sequence
 sample_dirichlet = torch._sample_dirichlet
 DirichletSample = torch.distributions.dirichlet._Dirichlet
 grouped_mm = torch._grouped_mm

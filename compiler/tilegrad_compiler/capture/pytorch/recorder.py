@@ -8,7 +8,14 @@ from typing import Any
 
 import torch
 
-from tilegrad_compiler.capture.pytorch import checkpoints, fast_path, private, quantizers, unseen
+from tilegrad_compiler.capture.pytorch import (
+    checkpoints,
+    fast_path,
+    packed,
+    private,
+    quantizers,
+    unseen,
+)
 from tilegrad_compiler.capture.pytorch.calls import CallMode
 from tilegrad_compiler.capture.pytorch.custom_gradients import CustomFunctions, refuse_unrecorded
 from tilegrad_compiler.capture.pytorch.layers import traceable_layers
@@ -20,7 +27,11 @@ from tilegrad_compiler.capture.pytorch.scripts import running_scripts
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.core.values import Value
 
-_PATCHES = [*unseen.PATCHES, *checkpoints.PATCHES, *fast_path.PATCHES, *quantizers.PATCHES]
+_PATCHES = [
+    patch
+    for module in (unseen, checkpoints, fast_path, quantizers, packed)
+    for patch in module.PATCHES
+]
 
 
 class TorchRecorder(StandIns):
