@@ -226,9 +226,6 @@ OUTSIDE = eager.ones(2, requires_grad=True) * 2
 @pytest.mark.parametrize(
     ("message", "body"),
     [
-        ("only supported in eager mode", lambda w: w if w.sum() > 0 else -w),
-        ("only supported in eager mode", lambda w: w.detach().numpy()),
-        ("mask", lambda w: w[w > 0]),
         ("cannot be called explicitly", lambda w: w.sum().backward()),
         ("outside `forward`", lambda w: w * OUTSIDE),
         ("cannot be compiled", lambda w: (w * 2).grad_fn.register_hook(print)),

@@ -18,7 +18,7 @@ MISTAKES = {
     "nn.Linear(4, 2)(None)": r"linear cannot take \(None, float32\[2, 4\]",
     "nn.BatchNorm1d(3)(x)": "for 3 channels",
     "nn.GroupNorm(1, 1)(x)": "for 1 channels",
-    "nn.MaxPool1d(9)(x)": "cannot take",
+    "nn.MaxPool1d(9)(x)": "kernel is larger",
     "nn.Embedding(5, 3)(i > 0)": "integer indices",
     "nn.ReLU(1, 2)": r"ReLU\(inplace\): too many",
     "nn.Sequential(nn.ReLU)": "not the class ReLU",

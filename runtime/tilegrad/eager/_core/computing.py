@@ -15,13 +15,14 @@ from tilegrad.eager._core.strides import as_view
 from tilegrad.eager._core.tape import Tape, array_of, node_type, watches_of, with_own_storage
 from tilegrad.eager._core.tensor import Tensor, Writes, over
 from tilegrad_compiler.core.dtypes import NDArray
-from tilegrad_compiler.core.values import Array, Inputs, Value, interpreting
+from tilegrad_compiler.core.values import Array, Inputs, interpreting
 from tilegrad_compiler.errors import Error
 
 if TYPE_CHECKING:
     from tilegrad.eager.autograd.function import FunctionCtx
 
-Body = Callable[[Sequence[Value]], Inputs]
+Body = Callable[..., Inputs]
+"""Takes the tensors' values and, while tracing, what to make of a free size."""
 
 
 class Mode:
@@ -38,6 +39,13 @@ class Mode:
 
     def elements(self, x: Tensor) -> NDArray:
         return self.local(x)._array
+
+    def item(self, x: Tensor) -> Any:
+        return self.elements(x).item()
+
+    def viewed_or_copied(self, x: Tensor, y: Tensor) -> Tensor:
+        """Gives `y`, which shares the storage of `x` only if the layout of that allows it."""
+        return y
 
     def compute(self, label: str, body: Body, tensors: Sequence[Tensor]) -> Gradients:
         inputs = [Array(self.local(x)._array) for x in tensors]

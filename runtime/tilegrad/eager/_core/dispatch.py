@@ -10,6 +10,7 @@ import numpy as np
 
 from tilegrad.eager._core.computing import Body, mode
 from tilegrad.eager._core.context import grad_enabled, timer
+from tilegrad.eager._core.numbers import FreeFloat, converted
 from tilegrad.eager._core.refusals import (
     check_factors,
     check_operands,
@@ -20,6 +21,7 @@ from tilegrad.eager._core.strides import is_expanded
 from tilegrad.eager._core.tensor import Tensor
 from tilegrad.eager._core.types import Defaults, as_dtype
 from tilegrad_compiler.core.dtypes import category
+from tilegrad_compiler.core.shapes import Dim
 from tilegrad_compiler.core.values import Inputs, Value
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.functions.registry import FUNCTIONS
@@ -77,7 +79,7 @@ def _noted(argument: Any, tensors: list[Tensor]) -> Any:
 
 def _holds_floats(argument: Any) -> bool:
     return type(argument) in (list, tuple) and any(
-        isinstance(item, float) or _holds_floats(item) for item in argument
+        isinstance(item, (float, FreeFloat)) or _holds_floats(item) for item in argument
     )
 
 
@@ -88,8 +90,12 @@ def _filled(argument: Any, values: Iterator[Value]) -> Any:
 
 
 def _body(function: Callable[..., Any], operands: list[Any], kwargs: dict[str, Any]) -> Body:
-    def body(values: Sequence[Value]) -> Inputs:
-        result = function(*_filled(operands, iter(values)), **kwargs)
+    def body(values: Sequence[Value], size: Callable[[Dim], Dim] | None = None) -> Inputs:
+        args, keywords = _filled(operands, iter(values)), kwargs
+        if size:
+            args = converted(args, size)
+            keywords = {name: converted(x, size) for name, x in kwargs.items()}
+        result = function(*args, **keywords)
         return (result,) if isinstance(result, Value) else result
 
     return body
@@ -130,7 +136,7 @@ def in_place(function: Callable[..., Tensor], x: Tensor, /, *args: Any, **kwargs
         old, args = kept(target), tuple(map(kept, args))
         kwargs = {name: kept(a) for name, a in kwargs.items()}
     new = function(old, *args, **kwargs)
-    if new._array.shape != target._array.shape:
+    if new.shape != target.shape:
         raise Error(
             f"output with shape {list(x.shape)} doesn't match the broadcast shape {list(new.shape)}"
         )

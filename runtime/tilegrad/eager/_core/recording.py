@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -15,16 +16,17 @@ from tilegrad.eager._core.computing import Body, Mode, edges_of, views_of
 from tilegrad.eager._core.context import Switch, grad_enabled, tracing
 from tilegrad.eager._core.generator import draws_are_fixed
 from tilegrad.eager._core.nodes import Gradients, Hooks, Node
+from tilegrad.eager._core.numbers import Free, FreeFloat, passes_for, shown
 from tilegrad.eager._core.tape import Tape
-from tilegrad.eager._core.tensor import Tensor, over
+from tilegrad.eager._core.tensor import Tensor, Writes, over
 from tilegrad.eager._core.types import Defaults
 from tilegrad.eager.autograd.function import FunctionCtx
 from tilegrad.eager.nn import Parameter
 from tilegrad_compiler.capture.aliases import Alias
 from tilegrad_compiler.capture.freedom import Layout
 from tilegrad_compiler.capture.recorder import Recorder
-from tilegrad_compiler.core.dtypes import FLOATS, NDArray
-from tilegrad_compiler.core.shapes import fixed_shape
+from tilegrad_compiler.core.dtypes import FLOAT64, FLOATS, INT64, NDArray
+from tilegrad_compiler.core.symbols import example, settled
 from tilegrad_compiler.core.values import Array, Inputs, Value, apply, constant, interpreting, op
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.graph.builder import GraphBuilder
@@ -34,13 +36,24 @@ class CompiledBackward(Node):
     """The `grad_fn` of a recorded result. The compiler derives the backward pass itself."""
 
 
+_LEN = len
+
+
+def _length(sized: Any, /) -> Any:
+    """The built-in `len` insists on a real integer, which would fix the size."""
+    return sized.shape[0] if issubclass(type(sized), Tensor) and sized.ndim else _LEN(sized)
+
+
+_FOR_FREE_NUMBERS = {"len": _length, "isinstance": passes_for}
+
+
 class _Builder(GraphBuilder):
     def random_stream(self) -> tuple[Value, int]:
         return Tape().random_stream() if draws_are_fixed.get() else super().random_stream()
 
 
 class EagerRecorder(Recorder):
-    tensor_type = Tensor
+    tensor_type, number_types = Tensor, (Free,)
 
     def __init__(self) -> None:
         super().__init__()
@@ -63,7 +76,7 @@ class EagerRecorder(Recorder):
         return Switch(grad_enabled, enabled)
 
     def type_of(self, tensor: Tensor) -> Value:
-        return Value(tensor._array.shape, tensor._array.dtype)
+        return tensor._type
 
     def array_of(self, host: Tensor) -> NDArray:
         return host._array
@@ -71,6 +84,8 @@ class EagerRecorder(Recorder):
     def stand_in(
         self, value: Value, like: Tensor | None = None, layout: Layout | None = None
     ) -> Tensor:
+        if layout:
+            self.watcher.builtins = _FOR_FREE_NUMBERS
         if like is None:  # a gradient, which `create_graph` makes differentiable
             tensor = _holding(value)
             tensor._node = CompiledBackward(()) if grad_enabled.get() else None
@@ -79,8 +94,18 @@ class EagerRecorder(Recorder):
             tensor._requires_grad = like.requires_grad
         return tensor
 
+    def number(self, value: Value) -> Any:
+        self.watcher.builtins = _FOR_FREE_NUMBERS
+        if value.dtype in FLOATS:
+            return FreeFloat(op.StopGradient(value).cast(FLOAT64))
+        return shown(self.builder.symbol_for(value.cast(INT64), -math.inf))
+
+    def read(self, tensor: Tensor | Free) -> Value:
+        return tensor.value() if isinstance(tensor, Free) else super().read(tensor)
+
     def is_stand_in(self, candidate: Any) -> bool:
-        return issubclass(type(candidate), Tensor) and candidate._alias is not None
+        kind = type(candidate)
+        return issubclass(kind, Free) or (issubclass(kind, Tensor) and candidate._alias is not None)
 
     def is_parameter(self, tensor: Tensor) -> bool:
         return isinstance(tensor, Parameter)
@@ -105,7 +130,7 @@ def _last_line_of_user(error: Error) -> str:
 
 def _holding(value: Value, kind: type[Tensor] = Tensor) -> Tensor:
     """Its array is never written, so it takes no memory. It tells views from copies."""
-    tensor = over(np.empty(fixed_shape(value.shape), value.dtype), kind)
+    tensor = over(np.empty(tuple(map(example, value.shape)), value.dtype), kind)
     tensor._alias = Alias(value)
     return tensor
 
@@ -119,6 +144,8 @@ def _own(value: Value) -> Value:
 class _Recording(Mode):
     def __init__(self, recorder: EagerRecorder) -> None:
         self._recorder, self._read = recorder, recorder.read
+        self._laid_out_by: dict[Writes, list[Tensor]] = {}
+        """By storage, the tensors whose layouts have decided what shares it."""
 
     def local(self, x: Tensor) -> Tensor:
         if x._alias is not None:
@@ -132,20 +159,33 @@ class _Recording(Mode):
     def elements(self, x: Tensor) -> NDArray:
         return self._recorder.elements(x).copy()
 
+    def item(self, x: Tensor) -> Any:
+        return self._recorder.scalar(x)
+
+    def viewed_or_copied(self, x: Tensor, y: Tensor) -> Tensor:
+        """Which it is depends on the sizes, but shows only if one of the two is written to."""
+        if x._viewed is not None:
+            for storage in (x._writes, y._writes):
+                self._laid_out_by.setdefault(storage, []).append(x)
+        return y
+
     def compute(self, label: str, body: Body, tensors: Sequence[Tensor]) -> Gradients:
         self._recorder.locate()
         tensors = [self.local(x) for x in tensors]
-        outputs = body([self._read(x) for x in tensors])
+        outputs = body([self._read(x) for x in tensors], settled)
+        if self._recorder.builder.named_sizes:
+            self._recorder.watcher.builtins = _FOR_FREE_NUMBERS
         return self._tracked([_holding(_own(y)) if y else None for y in outputs], tensors)
 
     def view(self, label: str, body: Body, x: Tensor) -> Sequence[Tensor]:
         def pick(i: int, whole: Value) -> Any:
-            return body([whole])[i]
+            return body([whole], settled)[i]
 
         self._recorder.locate()
+        values, in_this_call = body([self._read(x)], settled), partial(body, size=example)
         with interpreting(Tape()):
-            results = views_of(x, body, body([Array(x._array)]))
-        for i, (y, value) in enumerate(zip(results, body([self._read(x)]), strict=True)):
+            results = views_of(x, in_this_call, in_this_call([Array(x._array)]))
+        for i, (y, value) in enumerate(zip(results, values, strict=True)):
             assert value
             y._alias = Alias(_own(value), x._alias, partial(pick, i), not grad_enabled.get())
         self._tracked(results, [x])
@@ -174,6 +214,8 @@ class _Recording(Mode):
         return x
 
     def store(self, x: Tensor, new: Tensor) -> None:
+        for decisive in self._laid_out_by.pop(x._writes, ()):
+            decisive._fix_layout()
         value = op.Identity(self._read(new).cast(x._array.dtype))
         self._recorder.alias_of(x).write(value, with_gradient=grad_enabled.get())
 

@@ -16,9 +16,11 @@ from tilegrad.eager._core.nodes import (
     Node,
     RemovableHandle,
 )
+from tilegrad.eager._core.numbers import shown
 from tilegrad.eager._core.strides import address, positions_in
 from tilegrad_compiler.core.dtypes import FLOATS, NDArray
-from tilegrad_compiler.core.shapes import axis_of
+from tilegrad_compiler.core.shapes import axis_of, fixed_shape
+from tilegrad_compiler.core.values import Value
 from tilegrad_compiler.errors import Error, InvalidTypeError, OutOfRangeError
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ class Tensor:
     """An array with a place in the autograd graph. `Tensor(...)` takes data or a size."""
 
     _array: NDArray
-    """While a model is traced, this has the layout alone, and `_alias` has the elements."""
+    """While a model is traced, this has the layout in that call, and `_alias` the elements."""
     _alias: Alias | None = None
     _writes: Writes
     _node: Node | None = None
@@ -61,7 +63,14 @@ class Tensor:
     @property
     def shape(self) -> types.Size:
         """The size of each dimension."""
-        return types.Size(self._array.shape)
+        if self._alias is None:
+            return types.Size(self._array.shape)
+        return types.Size(map(shown, self._alias.value.shape))
+
+    @property
+    def _type(self) -> Value:
+        """Layers ask this. One that named `_array` would have its elements guarded."""
+        return Value((self._alias.value if self._alias else self._array).shape, self._array.dtype)
 
     @property
     def dtype(self) -> types.dtype:
@@ -79,16 +88,17 @@ class Tensor:
 
     def size(self, dim: int | None = None) -> Any:
         """The size of one dimension, or else the whole shape."""
-        return self.shape if dim is None else self._array.shape[self._axis(dim)]
+        return self.shape if dim is None else self.shape[self._axis(dim)]
 
     def stride(self, dim: int | None = None) -> Any:
         """How many elements apart neighbours lie in storage, along one dimension or each."""
+        self._fix_layout()
         strides = tuple(stride // self._array.itemsize for stride in self._array.strides)
         return strides if dim is None else strides[self._axis(dim)]
 
     def numel(self) -> int:
         """The number of elements."""
-        return self._array.size
+        return self.shape.numel() if self._alias else self._array.size
 
     def element_size(self) -> int:
         """The bytes of one element."""
@@ -104,7 +114,15 @@ class Tensor:
 
     def is_contiguous(self) -> bool:
         """Whether the elements lie in row-major order, without gaps."""
+        if self._viewed is not None:
+            self._fix_layout()
         return self._array.flags.c_contiguous
+
+    def _fix_layout(self) -> None:
+        """Before `_array` is asked, which knows it for the sizes of one call alone."""
+        for x in (self, self._base):
+            if x is not None and x._alias:
+                fixed_shape(x._alias.value.shape)
 
     def is_set_to(self, tensor: Tensor) -> bool:
         """Whether the two are the same elements of the same storage."""
@@ -116,7 +134,7 @@ class Tensor:
     def __len__(self) -> int:
         if not self.ndim:
             raise InvalidTypeError("len() of a 0-d tensor")
-        return len(self._array)
+        return int(self.shape[0]) if self._alias else len(self._array)
 
     def __iter__(self) -> Iterator[Tensor]:
         if not self.ndim:

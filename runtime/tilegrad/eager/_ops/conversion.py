@@ -7,12 +7,13 @@ from typing import Any
 from tilegrad.eager._core import types
 from tilegrad.eager._core.computing import mode
 from tilegrad.eager._core.dispatch import aten, in_place
+from tilegrad.eager._core.numbers import converted
 from tilegrad.eager._core.tape import Tape
 from tilegrad.eager._core.tensor import Tensor
 from tilegrad.eager._ops.creation import from_data_or_size
 from tilegrad.eager._ops.registry import Operand, function, method, operator
 from tilegrad_compiler.core.dtypes import BY_NAME
-from tilegrad_compiler.core.values import Value, interpreting
+from tilegrad_compiler.core.values import interpreting
 from tilegrad_compiler.functions import promotion
 from tilegrad_compiler.operators.table import require
 
@@ -26,7 +27,8 @@ def clone(input: Tensor) -> Tensor:
 @method()
 def contiguous(self: Tensor) -> Tensor:
     """This tensor if it lies in row-major order, and a copy that does if not."""
-    return self if mode().local(self).is_contiguous() else clone(self)
+    x = mode().local(self)
+    return mode().viewed_or_copied(x, self if x._array.flags.c_contiguous else clone(self))
 
 
 def requested_dtype(*args: Any, dtype: Any = None, device: Any = None) -> types.dtype | None:
@@ -138,9 +140,7 @@ def zero_(input: Tensor) -> Tensor:
 @function()
 def result_type(tensor: Operand, other: Operand) -> types.dtype:
     """The type that arithmetic on these two gives."""
-    operands = [
-        Value(x.shape, x._array.dtype) if isinstance(x, Tensor) else x for x in (tensor, other)
-    ]
+    operands = [x._type if isinstance(x, Tensor) else converted(x) for x in (tensor, other)]
     with interpreting(Tape()):
         return types.DTYPES[promotion.result_type(*operands)]
 

@@ -10,6 +10,7 @@ import numpy as np
 from tilegrad.eager._core import types
 from tilegrad.eager._core.computing import mode
 from tilegrad.eager._core.dispatch import aten
+from tilegrad.eager._core.numbers import Free, FreeInt
 from tilegrad.eager._core.tensor import Tensor
 from tilegrad.eager._core.types import Defaults, as_dtype, numpy_type
 from tilegrad.eager._ops.registry import Operand, function, integers, method
@@ -39,6 +40,8 @@ def like(x: Tensor, keywords: Keywords) -> Keywords:
 def _leaves(data: Any) -> Any:
     if isinstance(data, (list, tuple, range)):
         return [_leaves(item) for item in data]
+    if isinstance(data, Free):
+        return data.plain()
     return mode().elements(data) if isinstance(data, Tensor) else data
 
 
@@ -74,6 +77,8 @@ def tensor(
     types.device(device)
     if isinstance(data, Tensor):
         return data.detach().to(dtype=dtype, copy=True).requires_grad_(requires_grad)
+    if isinstance(data, Free):
+        return created("full", (), data, dtype=dtype, requires_grad=requires_grad)
     return mode().literal(_array(data, dtype)).requires_grad_(requires_grad)
 
 
@@ -155,7 +160,7 @@ def new(self: Tensor, *data_or_size: Any) -> Tensor:
 
 
 def from_data_or_size(given: Sequence[Any], dtype: Any) -> Tensor:
-    if len(given) == 1 and not isinstance(given[0], (int, np.integer, types.Size)):
+    if len(given) == 1 and not isinstance(given[0], (int, FreeInt, np.integer, types.Size)):
         return tensor(given[0], dtype=dtype)
     return empty(*given or [0], dtype=dtype)
 

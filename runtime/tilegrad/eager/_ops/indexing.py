@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator as builtin_operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from tilegrad.eager._core.computing import mode
 from tilegrad.eager._core.dispatch import aten, in_place, views
+from tilegrad.eager._core.numbers import FreeInt, whole
 from tilegrad.eager._core.tensor import Tensor
 from tilegrad.eager._ops.creation import tensor
 from tilegrad.eager._ops.registry import Number, Operand, method, operator
@@ -33,7 +33,7 @@ def _item(item: Any) -> Any:
     if not isinstance(item, Tensor):
         if not hasattr(item, "__index__"):
             raise OutOfRangeError(f"A {type(item).__name__} is not a valid index.")
-        return builtin_operator.index(item)
+        return whole(item)
     if item.is_floating_point():
         raise OutOfRangeError("tensors used as indices must be long, int, byte or bool tensors")
     return item
@@ -57,12 +57,13 @@ def _items(index: Any, rank: int) -> list[Any]:
 
 
 def _viewed(x: Tensor, steps: Sequence[tuple[Any, ...]]) -> Tensor:
-    def apply_steps(whole: Value) -> Value:
-        for name, *arguments in steps:
-            whole = FUNCTIONS[name].body(whole, *arguments)
-        return whole
+    return views(steps[-1][0] if steps else "alias", _through, x, *steps)[0]
 
-    return views(steps[-1][0] if steps else "alias", apply_steps, x)[0]
+
+def _through(x: Value, *steps: tuple[Any, ...]) -> Value:
+    for name, *arguments in steps:
+        x = FUNCTIONS[name].body(x, *arguments)
+    return x
 
 
 def _split(x: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None]]:
@@ -71,7 +72,7 @@ def _split(x: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None]]:
     indices: list[Tensor | None] = []
     dim = 0
     for item in _items(index, x.ndim):
-        if isinstance(item, int):
+        if isinstance(item, (int, FreeInt)):
             steps.append(("select", dim, item))
             continue
         if isinstance(item, Tensor) and not item.ndim and not _is_mask(item):
@@ -79,7 +80,7 @@ def _split(x: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None]]:
             continue
         if isinstance(item, slice):
             bounds = (item.start, item.stop, 1 if item.step is None else item.step)
-            start, stop, step = (b if b is None else builtin_operator.index(b) for b in bounds)
+            start, stop, step = (b if b is None else whole(b) for b in bounds)
             if step is not None and step <= 0:
                 raise InvalidValueError("step must be greater than zero")
             steps.append(("slice", dim, start, stop, step))
@@ -205,7 +206,7 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 
 @operator()
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
-    """A vector of the elements where `mask` holds. It cannot be compiled."""
+    """A vector of the elements where `mask` holds."""
     return aten("masked_select", input, mask)
 
 

@@ -26,7 +26,7 @@ def item(self: Tensor) -> Any:
     require(
         self.numel() == 1, f"a Tensor with {self.numel()} elements cannot be converted to Scalar"
     )
-    return mode().elements(self).item()
+    return mode().item(self)
 
 
 @method()

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from tilegrad.eager._core.computing import mode
 from tilegrad.eager._core.dispatch import aten
 from tilegrad.eager._core.tensor import Tensor
+from tilegrad.eager._ops.creation import full
 from tilegrad.eager._ops.registry import function, integers, method, operator
 from tilegrad.eager._ops.shaping import flatten
 from tilegrad_compiler.errors import InvalidTypeError
@@ -32,8 +30,9 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 @function()
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Joins tensors of one size along a new dimension."""
-    sizes = [list(size) for size in dict.fromkeys(x.shape for x in _listed(tensors))]
-    require(len(sizes) == 1, f"stack expects tensors of equal size, but got the sizes {sizes}.")
+    sizes = [list(x.shape) for x in _listed(tensors)]
+    is_even = sizes and all(size == sizes[0] for size in sizes)
+    require(is_even, f"stack expects tensors of equal size, but got the sizes {sizes}.")
     return aten("stack", list(tensors), dim)
 
 
@@ -67,13 +66,15 @@ def tile(input: Tensor, *dims: Any) -> Tensor:
 def repeat_interleave(input: Tensor, repeats: int | Tensor, dim: int | None = None) -> Tensor:
     """Repeats each slice along `dim` before the next, or else each element."""
     x = flatten(input) if dim is None else input
-    counts = mode().elements(repeats) if isinstance(repeats, Tensor) else repeats
-    size = x.size(dim or 0)
+    size, is_one = x.size(dim or 0), not isinstance(repeats, Tensor)
+    counts = repeats if isinstance(repeats, Tensor) else full((), repeats)
     require(
-        np.size(counts) in (1, size) and np.all(counts >= 0),
+        counts.numel() in (1, size) and not (is_one and repeats < 0),
         f"repeat_interleave needs one count or {size}, and none that is negative.",
     )
-    return aten("index_select", x, dim or 0, np.arange(size).repeat(counts))
+    total = size * repeats if is_one else None
+    places = aten("repeat_interleave.Tensor", counts.flatten().expand(size), total)
+    return aten("index_select", x, dim or 0, places)
 
 
 @operator()

@@ -33,7 +33,7 @@ def _text(array: NDArray) -> str:
 def __repr__(self: Tensor) -> str:
     array, notes = self._array, []
     if self._alias is not None:
-        text = f"..., size={array.shape}"
+        text = f"..., size={self._type.shape}"
     else:
         text = _text(array)
         notes += [f"size={array.shape}"] if not array.size and array.ndim > 1 else []

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import inspect
-import operator as builtin_operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from tilegrad.eager._core.context import grad_enabled
 from tilegrad.eager._core.dispatch import in_place
+from tilegrad.eager._core.numbers import whole
 from tilegrad.eager._core.tensor import Tensor
 from tilegrad_compiler.errors import Error, InvalidTypeError
 
@@ -33,7 +33,7 @@ def integers(given: Sequence[Any]) -> tuple[int, ...]:
     """Takes `f(2, 3)` and `f((2, 3))` alike."""
     items = given[0] if len(given) == 1 and isinstance(given[0], (tuple, list)) else given
     try:
-        return tuple(map(builtin_operator.index, items))
+        return tuple(map(whole, items))
     except TypeError:
         raise InvalidTypeError(f"Sizes and dimensions must be integers, not {items}.") from None
 

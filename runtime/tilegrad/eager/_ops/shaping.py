@@ -10,17 +10,19 @@ import numpy as np
 
 from tilegrad.eager._core import dispatch
 from tilegrad.eager._core.computing import mode
+from tilegrad.eager._core.numbers import converted, shown, whole
 from tilegrad.eager._core.strides import address
 from tilegrad.eager._core.tensor import Tensor
 from tilegrad.eager._ops.registry import Dims, function, integers, method, operator
-from tilegrad_compiler.core.shapes import axis_of, broadcast, fixed_shape
+from tilegrad_compiler.core.shapes import axis_of, broadcast
+from tilegrad_compiler.core.symbols import example
 from tilegrad_compiler.errors import Error, OutOfRangeError
 from tilegrad_compiler.functions.registry import FUNCTIONS
 from tilegrad_compiler.operators.table import require
 
 
 def _checked(x: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
-    require(min(shape, default=0) >= -1, f"The shape {list(shape)} has a negative size.")
+    require(all(size >= -1 for size in shape), f"The shape {list(shape)} has a negative size.")
     if shape.count(-1) == 1 and (known := -math.prod(shape)) and x.numel() % known:
         raise Error(f"shape {list(shape)} is invalid for input of size {x.numel()}.")
     return shape
@@ -29,7 +31,9 @@ def _checked(x: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
 def _can_view(x: Tensor, shape: tuple[int, ...]) -> bool:
     array = mode().local(x)._array
     try:
-        return array.flags.c_contiguous or np.may_share_memory(array.reshape(shape), array)
+        return array.flags.c_contiguous or np.may_share_memory(
+            array.reshape(converted(shape, example)), array
+        )
     except ValueError:  # the function says what is wrong with the shape
         return True
 
@@ -47,7 +51,8 @@ def view(self: Tensor, *size: Any) -> Tensor:
 def reshape(input: Tensor, *size: Any, shape: Sequence[int] | None = None) -> Tensor:
     """`view` where the strides allow it, and a copy where not."""
     shape = _checked(input, integers(size if shape is None else shape))
-    return dispatch.view("view.default", input if _can_view(input, shape) else input.clone(), shape)
+    y = dispatch.view("view.default", input if _can_view(input, shape) else input.clone(), shape)
+    return mode().viewed_or_copied(input, y)
 
 
 @method()
@@ -105,7 +110,7 @@ def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:
 @function()
 def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Views of them all with their common shape."""
-    shape = fixed_shape(broadcast(*(x.shape for x in tensors)))
+    shape = tuple(map(shown, broadcast(*(x._type.shape for x in tensors))))
     return tuple(expand(x, shape) for x in tensors)
 
 
@@ -179,13 +184,13 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
 @operator()
 def select(input: Tensor, dim: int, index: int) -> Tensor:
     """The view at one index of `dim`, without that dimension."""
-    return dispatch.view("select", input, dim, int(index))
+    return dispatch.view("select", input, dim, whole(index))
 
 
 @operator()
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     """The view of `length` indices of `dim`, from `start` on."""
-    size, start = input.size(dim), int(start)
+    size, start = input.size(dim), whole(start)
     if not -size <= start <= size:
         raise OutOfRangeError(f"start {start} is out of range for a dimension of size {size}")
     start += size if start < 0 else 0
@@ -209,6 +214,7 @@ def unfold(self: Tensor, dimension: int, size: int, step: int) -> Tensor:
 def storage_offset(self: Tensor) -> int:
     """How many elements this view starts after its base."""
     base = self._base
+    self._fix_layout()
     return (
         0 if base is None else (address(self._array) - address(base._array)) // self._array.itemsize
     )
@@ -239,7 +245,7 @@ def split(
 ) -> tuple[Tensor, ...]:
     """Views along `dim` of one size, or of the listed sizes, which may go by either name."""
     sizes = split_size_or_sections if split_size is None else split_size
-    sizes = integers([sizes]) if isinstance(sizes, (tuple, list)) else int(sizes)
+    sizes = integers([sizes]) if isinstance(sizes, (tuple, list)) else whole(sizes)
     require(sizes != 0 or not tensor.size(dim), "split_size can only be 0 for an empty dimension.")
     return tuple(dispatch.views("split", FUNCTIONS["split"].body, tensor, sizes, dim))
 

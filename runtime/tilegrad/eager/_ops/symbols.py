@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilegrad.eager._core.computing import mode
+from tilegrad.eager._core.numbers import Free
 from tilegrad.eager._core.tensor import Tensor
 from tilegrad.eager._ops import pointwise
 from tilegrad.eager._ops.matrices import matmul
@@ -31,7 +32,7 @@ def __bool__(self: Tensor) -> bool:
     return mode().truth(self)
 
 
-_OPERANDS = (Tensor, int, float, np.generic, np.ndarray)
+_OPERANDS = (Tensor, int, float, Free, np.generic, np.ndarray)
 
 
 def _symbol(name: str, body: Callable[..., Tensor], swapped: bool = False) -> None:

@@ -13,8 +13,10 @@ from tilegrad.eager._core.dispatch import aten, call, check_writable
 from tilegrad.eager._core.nodes import Edge, Gradients, Node, freed, overwritten
 from tilegrad.eager._core.tensor import Tensor
 from tilegrad_compiler.autodiff.walk import sum_to
+from tilegrad_compiler.core.shapes import agree
 from tilegrad_compiler.core.values import Value
 from tilegrad_compiler.errors import Error, InvalidTypeError, MissingMethodError
+from tilegrad_compiler.operators.table import are_alike
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]
 
@@ -27,7 +29,7 @@ class _Saved(NamedTuple):
 
 
 def _type_of(x: Any) -> Value | None:
-    return Value(x.shape, x._array.dtype) if isinstance(x, Tensor) else None
+    return x._type if isinstance(x, Tensor) else None
 
 
 class FunctionCtx(Node):
@@ -131,9 +133,11 @@ class FunctionCtx(Node):
     def _fitted(self, g: Any, x: Value) -> Tensor | None:
         if not isinstance(g, Tensor | None):
             raise InvalidTypeError(f"{self.name()} returned a {type(g).__name__} as a gradient.")
-        if g is not None and (g.shape, g._array.dtype) != (x.shape, x.dtype):
-            sizes = zip(reversed(g.shape), reversed(x.shape), strict=False)
-            if g.ndim < x.ndim or any(wanted not in (1, given) for given, wanted in sizes):
+        if g is not None and not are_alike([g._type], [x]):
+            sizes = zip(reversed(g._type.shape), reversed(x.shape), strict=False)
+            if g.ndim < x.ndim or any(
+                wanted != 1 and not agree(wanted, given) for given, wanted in sizes
+            ):
                 raise Error(f"{self.name()} returned a gradient of {_type_of(g)} for a {x}.")
             g = call("sum_to", lambda g: sum_to(g.cast(x.dtype), x, self.name()), g)[0]
         return g if g is None else mode().local(g)

@@ -84,9 +84,9 @@ class MultiheadAttention(Weighted):
         q, k, v = self._heads(query, key, value)
         mask = None if attn_mask is None else _additive(attn_mask, q)
         if mask is not None and mask.ndim == 3:
-            mask = mask.unflatten(0, (len(q), self.num_heads))
+            mask = mask.unflatten(0, (q.size(0), self.num_heads))
         if key_padding_mask is not None:
-            padding = _additive(key_padding_mask, q).reshape(len(q), 1, 1, k.size(2))
+            padding = _additive(key_padding_mask, q).reshape(q.size(0), 1, 1, k.size(2))
             mask = padding if mask is None else mask + padding
         rate, weights = self.dropout if self.training else 0.0, None
         if need_weights:

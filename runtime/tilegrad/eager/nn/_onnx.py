@@ -17,7 +17,7 @@ from tilegrad.eager.nn._module import Module
 from tilegrad.eager.nn._parameter import Parameter
 from tilegrad.storage.onnx_models import write_model
 from tilegrad_compiler.core.dtypes import FLOATS
-from tilegrad_compiler.core.shapes import fixed
+from tilegrad_compiler.core.symbols import typical
 from tilegrad_compiler.core.values import Value
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.files import StrPath
@@ -99,20 +99,20 @@ class OnnxModule(Module):
         file, training = self._file, self.training
         given = dict(zip(self.input_names, map(as_tensor, inputs), strict=True))
         for name, x in given.items():
-            file.check_input(name, Value(x.shape, x._array.dtype))
+            file.check_input(name, x._type)
         given |= self._members()
         updates = dict(self._updates if training else ())
 
         def run(*values: Value) -> list[Value]:
             wanted = [*file.outputs, *updates.values()]
             results = file.run(dict(zip(given, values, strict=True)), wanted, training)
-            require_memory(sum(fixed(y.size) * y.dtype.itemsize for y in results), "The outputs")
+            require_memory(sum(typical(y.size) * y.dtype.itemsize for y in results), "The outputs")
             return results
 
         results, count = call("onnx", run, *given.values()), len(file.outputs)
         for name, y in zip(file.outputs, results, strict=False):
-            if y._array.dtype not in DTYPES:
-                raise Error(f"The output '{name}' is {y._array.dtype}, which no tensor can be.")
+            if y._type.dtype not in DTYPES:
+                raise Error(f"The output '{name}' is {y._type.dtype}, which no tensor can be.")
         with no_grad():
             for name, new in zip(updates, results[count:], strict=True):
                 given[name].copy_(new)

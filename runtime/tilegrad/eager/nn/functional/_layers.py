@@ -57,7 +57,7 @@ def embedding(
     """The rows of `weight` that `input` names. `max_norm` first shrinks those, in place."""
     if sparse:
         raise UnsupportedError("tilegrad.eager has no sparse gradients. Pass sparse=False.")
-    require(input._array.dtype in INTEGERS, f"embedding needs integer indices, not {input.dtype}.")
+    require(input._type.dtype in INTEGERS, f"embedding needs integer indices, not {input.dtype}.")
     if max_norm is not None:
         with no_grad():
             weight.copy_(aten("embedding_renorm", weight, input, max_norm, norm_type))
@@ -67,7 +67,7 @@ def embedding(
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """A new last dimension with a 1 at each index. To be compiled, it needs `num_classes`."""
-    count = int(tensor.max()) + 1 if num_classes == -1 else num_classes
+    count = tensor.max().item() + 1 if num_classes == -1 else num_classes
     classes = arange(count)
     # Looking the classes up refuses those that are out of range.
     return (embedding(tensor, classes.unsqueeze(1)) == classes).long()

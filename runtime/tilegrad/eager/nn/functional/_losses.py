@@ -140,5 +140,5 @@ def kl_div(
     else:
         terms = target * (target.masked_fill(target == 0, 1).log() - input)
     if reduction == "batchmean":
-        return note_loss(terms.sum() / (len(input) if input.ndim else 1))
+        return note_loss(terms.sum() / (input.size(0) if input.ndim else 1))
     return note_loss((terms.clone, terms.mean, terms.sum)[_number(reduction)]())

@@ -10,7 +10,7 @@ from tilegrad.eager._core.dispatch import aten, aten_all, call
 from tilegrad.eager._core.tensor import Tensor
 from tilegrad_compiler.errors import InvalidValueError, UnsupportedError
 from tilegrad_compiler.functions import pooling
-from tilegrad_compiler.functions.convolution import Sizes, per_axis
+from tilegrad_compiler.functions.convolution import Sizes, dims_per_axis, per_axis
 from tilegrad_compiler.operators.table import require
 
 __all__ = [
@@ -130,10 +130,15 @@ def _average_pooling(rank: int) -> Callable[..., Any]:
     return avg_pool
 
 
-def _output_size(x: Tensor, size: Any, rank: int) -> list[int]:
+def _scaled(size: int, scale: float) -> int:
+    """A whole scale leaves a free size free."""
+    return size * int(scale) if scale % 1 == 0 else math.floor(size * scale)
+
+
+def _output_size(x: Tensor, size: Any, rank: int) -> list[Any]:
     """None keeps a dimension as it is."""
     require(x.ndim - rank in (1, 2), f"Expected {rank + 1} or {rank + 2} dimensions: {x.shape}.")
-    pairs = zip(per_axis(size, rank), x.shape[-rank:], strict=True)
+    pairs = zip(dims_per_axis(size, rank), x.shape[-rank:], strict=True)
     return [old if new is None else new for new, old in pairs]
 
 
@@ -199,6 +204,6 @@ def interpolate(
         raise UnsupportedError(f"interpolate has no mode {mode!r} for {input.ndim} dimensions.")
     scales: Any = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * rank
     if size is None:
-        size = [math.floor(n * scale) for n, scale in zip(input.shape[2:], scales, strict=True)]
+        size = [_scaled(*pair) for pair in zip(input.shape[2:], scales, strict=True)]
     corners = [] if mode == "nearest" else [bool(align_corners)]
-    return aten(f"upsample_{mode}{rank}d", input, per_axis(size, rank), *corners, *scales)
+    return aten(f"upsample_{mode}{rank}d", input, dims_per_axis(size, rank), *corners, *scales)
