@@ -28,8 +28,23 @@ gradient wherever PyTorch's has one.
 
 Any other operator works if PyTorch can decompose it into these, which covers most of `torch` and
 `torch.nn`. What is left is refused by name: complex numbers and so FFTs, the eigenvalue, QR, LU and
-singular value decompositions, Bessel functions, and results whose size depends on the data.
+singular value decompositions, and Bessel functions.
 [Models](models.md#adding-an-operator) shows how to add one from Python.
+
+## Free sizes
+
+An operator asks about a free size only what its meaning depends on, such as whether a slice's bound
+lies inside the axis, a kernel fits, or a squeezed axis is 1. The answer is guarded. These ask more:
+
+| Operators | Need a program for each |
+|---|---|
+| `unbind`, `split` by one size | Number of results |
+| `cumprod`, `cummax`, `cummin`, `logcumsumexp`, `mode` | Power of two that the axis reaches |
+| Convolution and pooling | Kernel, stride and padding. A pooling kernel may be the whole plane |
+| `fractional_max_pool2d`, `fractional_max_pool3d` | Size of the plane |
+| Attention without a `scale` | Width of a head |
+| `arange` with a fraction in a bound or the step | Bound |
+| Solvers, determinants and Cholesky's factor | Order, if that comes from the data |
 
 ## The graph
 

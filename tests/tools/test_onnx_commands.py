@@ -65,6 +65,15 @@ def test_the_loss_is_the_named_one(flags, end, loss, result_of):
     assert result_of(line)["epochs"] == [{"epoch": 1, "loss": pytest.approx(expected, rel=1e-4)}]
 
 
+def test_a_short_last_batch_is_a_step_of_its_own(result_of):
+    np.savez("same.npz", x=normal(1, 4).repeat(6, 0), labels=np.ones(6, np.int64))
+    weights = []
+    for size in (3, 5):
+        result_of(f"train m.onnx same.npz --validation 0 --optimizer sgd --batch-size {size}")
+        weights.append(arrays(OnnxModule("m.trained.onnx")))
+    assert_same(*weights, tolerance=1e-6)
+
+
 def test_a_fixed_batch_of_one_trains_as_a_free_one(result_of):
     line = "train m.onnx data.npz --epochs 2 --batch-size 20"
     free = result_of(line)["epochs"][-1]

@@ -108,15 +108,13 @@ def _too_late() -> str:
 
 def _checked_conditions(builder: GraphBuilder, sizes: Mapping[str, Symbol]) -> Value | None:
     """A scalar True that the model cannot compute for sizes which break an assumption."""
+    from tilegrad_compiler.capture.reading import holding
+
     for name, size in sizes.items():
         if isinstance(settled(size), int):
             raise UnsupportedError(
                 f"An operator needs a fixed size for the free dimension '{name}'. "
                 "Give it one in the model."
             )
-    tests = []
-    for difference, relation, _ in builder.assumptions.conditions:
-        number = builder.size_of(difference)
-        is_zero = op.Equal(number, 0)
-        tests.append({"==": is_zero, "!=": ~is_zero, ">=": number >= 0}[relation])
+    tests = list(map(holding, builder.assumptions.conditions))
     return confirmed(reduce(op.And, tests), "a size is out of range") if tests else None
