@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import onnx
@@ -44,7 +45,7 @@ class GraphValue(Value):
 
 def value_of(source: ir.Value) -> Value:
     """The one `Value` that stands for `source`; an `Array` if it is a constant."""
-    value: Value | None = source.meta.get("value")
+    value: Value | None = source.meta.data.get("value")  # as below, past a slow wrapper
     if value is not None:
         return value
     if source.const_value is not None:
@@ -61,24 +62,25 @@ def domain_of(operator: Operator) -> str:
 
 
 def origin_of(node: ir.Node) -> Origin:
-    origin: Origin = node.meta.get("origin", _NO_ORIGIN)
+    origin: Origin = node.meta.data.get("origin", _NO_ORIGIN)
     return origin
 
 
 def step_of(node: ir.Node) -> Step:
     """A builder's node knows its operator, which may be a row of a back end's own table."""
-    operator = node.meta.get("operator") or OPERATORS.get(node.op_type)
+    meta = node.meta.data
+    operator = meta.get("operator") or OPERATORS.get(node.op_type)
     if operator is None or (domain_of(operator), operator.name) != (node.domain, node.op_type):
         raise UnsupportedError(f"{node.op_type} is not in the operator table.")
-    if "attributes" not in node.meta:
-        node.meta["attributes"] = _attributes(node, operator)
+    if "attributes" not in meta:
+        meta["attributes"] = _attributes(node, operator)
     inputs = [x for i, x in enumerate(node.inputs) if i not in operator.static_inputs]
     return Step(
         operator,
         [None if x is None else value_of(x) for x in inputs],
-        node.meta["attributes"],
+        meta["attributes"],
         [value_of(y) for y in node.outputs],
-        origin_of(node),
+        meta.get("origin", _NO_ORIGIN),
     )
 
 
@@ -154,4 +156,35 @@ def hand_over(old: Sequence[ir.Value], new: Sequence[ir.Value]) -> None:
     for source, target in zip(old, new, strict=False):
         if source.is_graph_output():
             target.name = source.name
-        source.replace_all_uses_with(target, replace_graph_outputs=True)
+            _replace_output(source, target)
+        source.replace_all_uses_with(target)
+
+
+def _replace_output(old: ir.Value, new: ir.Value) -> None:
+    """onnx_ir would search all the outputs for each."""
+    assert old.graph is not None
+    outputs, positions = old.graph.outputs, old.graph.meta.setdefault("positions", {})
+    while old.is_graph_output():
+        if old not in outputs.data[(at := positions.get(old, -1)) : at + 1]:
+            positions.update((y, i) for i, y in enumerate(outputs.data))
+        positions[new] = position = positions.pop(old)
+        outputs[position] = new
+
+
+@contextmanager
+def removing(graph: ir.Graph) -> Iterator[Callable[[ir.Node], None]]:
+    """Gives a function that cuts off an unread node. All leave the graph together, at the end,
+    since each removal reads all its outputs."""
+    removed: list[ir.Node] = []
+
+    def remove(node: ir.Node) -> None:
+        node.resize_inputs(0)
+        removed.append(node)
+
+    yield remove
+    graph.remove(removed, safe=True)
+
+
+def is_in(node: ir.Node | None, graph: ir.Graph) -> bool:
+    """And is not being removed."""
+    return node is not None and node.graph is graph and bool(node.inputs)

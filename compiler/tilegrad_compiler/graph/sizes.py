@@ -21,7 +21,7 @@ from tilegrad_compiler.core.symbols import (
 )
 from tilegrad_compiler.core.values import Origin, Value, constant, interpreting, op, size_named_by
 from tilegrad_compiler.errors import Error
-from tilegrad_compiler.graph.nodes import START, GraphValue, origin_of, value_of
+from tilegrad_compiler.graph.nodes import START, GraphValue, is_in, origin_of, value_of
 
 if TYPE_CHECKING:
     from tilegrad_compiler.graph.builder import GraphBuilder
@@ -88,9 +88,12 @@ class Sizes:
 
     def _once(self, key: str, compute: Callable[[], Value]) -> Value:
         old = self._found.get(key)
-        if old is None or (isinstance(old, GraphValue) and old.source.graph is not self._graph):
+        if old is None or (isinstance(old, GraphValue) and self._is_gone(old.source)):
             self._found[key] = compute()
         return self._found[key]
+
+    def _is_gone(self, x: ir.Value) -> bool:
+        return not (x.is_graph_input() or is_in(x.producer(), self._graph))
 
     def _from_inputs(self, unknown: Unknown) -> Value:
         for x in map(value_of, sorted(self._graph.inputs, key=lambda x: not x.uses())):

@@ -6,11 +6,11 @@ It returns the new weight, step count and moments.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilegrad_compiler.core.dtypes import FLOAT16, FLOAT64
 from tilegrad_compiler.core.values import Value, no_gradient, op
-from tilegrad_compiler.operators.table import composite
+from tilegrad_compiler.operators.table import composite, same_type
 
 
 def decayed(g: Value, w: Value, decay: Value) -> Value:
@@ -35,7 +35,12 @@ def as_stored(square: Value, in_float16: bool) -> Value:
     return square.cast(FLOAT16).cast(square.dtype) if in_float16 else square
 
 
-@composite("SgdUpdate", gradient=no_gradient)
+def _state_types(settings: int) -> Callable[..., list[Value]]:
+    """Quicker than the expansion, for every weight has such a step."""
+    return lambda w, g, step, *rest, **_: list(map(same_type, (w, step, *rest[settings:])))
+
+
+@composite("SgdUpdate", infer=_state_types(4), gradient=no_gradient)
 def _sgd(
     w: Value,
     g: Value,
@@ -56,7 +61,7 @@ def _sgd(
     return w - g * lr.cast(w.dtype), step + 1, *moments
 
 
-@composite("AdamUpdate", gradient=no_gradient)
+@composite("AdamUpdate", infer=_state_types(5), gradient=no_gradient)
 def _adam(
     w: Value,
     g: Value,
@@ -82,7 +87,7 @@ def _adam(
     return w - mean * size.cast(w.dtype) / spread, step, mean, square, *peak
 
 
-@composite("RmsPropUpdate", gradient=no_gradient)
+@composite("RmsPropUpdate", infer=_state_types(5), gradient=no_gradient)
 def _rms_prop(
     w: Value,
     g: Value,

@@ -10,7 +10,7 @@ from tilegrad_compiler.core.dataflow import live_steps
 from tilegrad_compiler.core.routines import calls_host
 from tilegrad_compiler.core.symbols import Symbol
 from tilegrad_compiler.core.values import NUMPY, Array, Step, Value
-from tilegrad_compiler.graph.nodes import inner_graphs, value_of
+from tilegrad_compiler.graph.nodes import hand_over, inner_graphs, removing, value_of
 from tilegrad_compiler.graph.sizes import namers_in
 from tilegrad_compiler.passes.rewriting import Replacement, can_be_named, is_holder, rewrite
 
@@ -70,12 +70,10 @@ def _namers_for(nodes: set[ir.Node], graph: ir.Graph) -> set[ir.Node]:
 
 def name_outputs_directly(graph: ir.Graph) -> None:
     """Drops the Identity before an output, which would cost a copy."""
-    holders = []
-    for position, output in enumerate(graph.outputs):
-        holder = output.producer()
-        source = holder.inputs[0] if holder and is_holder(holder) else None
-        if holder and source and can_be_named(source):
-            graph.outputs[position], source.name = source, output.name
-            output.replace_all_uses_with(source)
-            holders.append(holder)
-    graph.remove(holders, safe=True)  # at once, since each removal reads all the outputs
+    with removing(graph) as remove:
+        for output in list(graph.outputs):
+            holder = output.producer()
+            source = holder.inputs[0] if holder and is_holder(holder) else None
+            if holder and source and can_be_named(source):
+                hand_over([output], [source])
+                remove(holder)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from tilegrad_compiler.core.values import Array, Step, Value, interpreting
 from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.graph.nodes import ancestors, origin_of, step_of
+from tilegrad_compiler.graph.nodes import ancestors, hand_over, origin_of, step_of
 from tilegrad_compiler.graph.sizes import BORROWED
 from tilegrad_compiler.operators.control_flow import scan_results
 from tilegrad_compiler.passes.cleanup import remove_dead_code
@@ -100,7 +100,7 @@ def _replace(graph: ir.Graph, ours: ir.Node, theirs: ir.Node, outputs: Sequence[
     for old, new in zip((ours.outputs[i] for i in outputs), theirs.outputs, strict=False):
         new.type, new.shape, new.name = old.type, old.shape, old.name
         new.meta.update(old.meta)
-        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        hand_over([old], [new])
     graph.remove(ours, safe=True)
 
 

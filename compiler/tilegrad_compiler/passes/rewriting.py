@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from tilegrad_compiler.core.values import Step, Value, interpreting, op
 from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.graph.nodes import hand_over, step_of
+from tilegrad_compiler.graph.nodes import hand_over, removing, step_of
 
 Replacement = Value | Sequence[Value] | None
 
@@ -23,7 +23,7 @@ def rewrite(
     Reading a node as a step is most of a pass's time, so `concerns` picks those worth it.
     """
     builder = GraphBuilder(graph)
-    with interpreting(builder):
+    with interpreting(builder), removing(graph) as remove:
         for node in graph:
             if not concerns(node) or is_holder(node):
                 continue
@@ -36,7 +36,7 @@ def rewrite(
                     if old.is_graph_output() and not can_be_named(builder.lift(new)):
                         new = op.Identity(new)
                     hand_over([old], [builder.lift(new)])
-                graph.remove(node, safe=True)
+                remove(node)
 
 
 def is_holder(node: ir.Node) -> bool:

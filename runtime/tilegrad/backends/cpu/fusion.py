@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from tilegrad_compiler.core.shapes import Dim, Shape, numel
 from tilegrad_compiler.core.symbols import typical
 from tilegrad_compiler.core.values import Step, Value
 from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.graph.nodes import hand_over, step_of, value_of
+from tilegrad_compiler.graph.nodes import hand_over, removing, step_of, value_of
 
 _LOGIC = ("Less", "LessOrEqual", "Equal", "Not", "And", "Or")  # these give booleans
 INSTRUCTIONS = (
@@ -80,7 +80,8 @@ def is_fusable(step: Step) -> bool:
 
 def fuse_elementwise(graph: ir.Graph) -> None:
     """A chain is open until something else reads from it. It takes its last node's place."""
-    _finish_in_norms(graph)
+    with removing(graph) as remove:
+        _finish_in_norms(graph, remove)
     chains: dict[ir.Node, list[ir.Node]] = {}
     order, finished = {node: i for i, node in enumerate(graph)}, []
 
@@ -103,11 +104,14 @@ def fuse_elementwise(graph: ir.Graph) -> None:
         if joined:
             chains[node] = joined
     builder = GraphBuilder(graph)
-    for chain in [*finished, *{id(chain): chain for chain in chains.values()}.values()]:
-        _fuse(builder, sorted(chain, key=order.__getitem__))
+    with removing(graph) as remove:
+        for chain in [*finished, *{id(chain): chain for chain in chains.values()}.values()]:
+            _fuse(builder, sorted(chain, key=order.__getitem__))
+            for node in chain:
+                remove(node)
 
 
-def _finish_in_norms(graph: ir.Graph) -> None:
+def _finish_in_norms(graph: ir.Graph, remove: Callable[[ir.Node], None]) -> None:
     """A norm's kernel takes over the addition and the Relu that alone read its result."""
     order = {node: i for i, node in enumerate(graph)}
     for norm in [node for node in graph if node.op_type == "Normalization"]:
@@ -122,12 +126,12 @@ def _finish_in_norms(graph: ir.Graph) -> None:
                 norm.resize_inputs(4)
                 norm.replace_input_with(3, other)
                 hand_over(addition.outputs, [y])
-                graph.remove(addition, safe=True)
+                remove(addition)
         if rectifier := _only_reader(y, "Relu"):
             norm.attributes.add(ir.AttrInt64("rectifies", 1))
             norm.meta["attributes"] = {**step.attributes, "rectifies": 1}
             hand_over(rectifier.outputs, [y])
-            graph.remove(rectifier, safe=True)
+            remove(rectifier)
 
 
 def _only_reader(y: ir.Value, name: str) -> ir.Node | None:
@@ -152,7 +156,6 @@ def _fuse(builder: GraphBuilder, chain: list[ir.Node]) -> None:
     attributes = {"shape": (0, *shape), "inners": inners, "program": tuple(program)}
     builder.cursor, builder.origin = chain[-1], steps[0].origin
     hand_over(results, list(map(builder.lift, builder.apply(_FUSED, operands, attributes))))
-    builder.graph.remove(chain, safe=True)
 
 
 def _code(step: Step) -> int:
