@@ -88,7 +88,8 @@ def convolution(transposed):
                 floats(random, w[0]),
             ], attributes
         g = floats(random, batch, group * filters, *windows.counts(sizes))
-        return [g, floats(random, *w)], {**attributes, "output_padding": windows.leftovers(sizes)}
+        leftovers = tuple(np.subtract(sizes, windows.covered(g.shape[2:])).tolist())
+        return [g, floats(random, *w)], {**attributes, "output_padding": leftovers}
 
     return make
 
@@ -179,6 +180,7 @@ MAKERS = {
     "MaxPoolingGrad": max_pooling_grad,
     "Conv": convolution(transposed=False),
     "ConvTranspose": convolution(transposed=True),
+    "SizedConvTranspose": convolution(transposed=True),
     "CrossEntropy": cross_entropy(with_gradient=False),
     "CrossEntropyGrad": cross_entropy(with_gradient=True),
     "NormBackward": normalization(with_gradient=True),
