@@ -75,7 +75,8 @@ def strided_convolution(x, w, transposed):
     )
 
 
-IMAGES = floats(C, 2, A, B)
+IMAGES, PATCHES = floats(C, 2, A, B), floats(A, 2, 4, 4)
+ONE_LAYER = False, 1, 0.0, True, False, False
 CASES = [
     case("linear", floats(A, B, 3), floats(2, 3), floats(2)),
     case("bmm", floats(2, A, B), floats(2, B, C)),
@@ -143,7 +144,7 @@ CASES = [
     case("unique_consecutive", indices(2, C), True, True),
     strided_convolution(IMAGES, floats(4, 1, 3, 3), False),
     strided_convolution(IMAGES, floats(2, 2, 3, 3), True),
-    case("convolution", floats(A, 2, 4, 4), floats(3, 2, 3, 3), None, [1], [0], [1], False, [0], 1),
+    case("convolution", PATCHES, floats(3, 2, 3, 3), None, [1], [0], [1], False, [0], 1),
     filled("max_pool2d_with_indices", IMAGES, [3, 3], [2, 2], [1, 1], [1, 1], True),
     filled("max_pool2d_with_indices", IMAGES, [A, B]),
     filled("avg_pool2d", IMAGES, [3, 3], [2, 2], [1, 1], True, False),
@@ -156,6 +157,19 @@ CASES = [
     filled("_upsample_bilinear2d_aa", IMAGES, [3, 4], False),
     filled("grid_sampler_2d", IMAGES, floats(C, 3, B, 2), 0, 2, True),
     filled("im2col", IMAGES, [3, 3], [1, 1], [1, 1], [2, 2]),
+    # A batch from the data, such as a detector's proposals, may be empty.
+    case("max_pool2d_with_indices", PATCHES, [2, 2]),
+    case("avg_pool2d", PATCHES, [3, 3], [2, 2], [1, 1]),
+    case("_adaptive_avg_pool2d", PATCHES, [3, 2]),
+    case("upsample_bilinear2d", PATCHES, [6, 3], False),
+    case("grid_sampler_2d", PATCHES, floats(A, 3, 3, 2), 0, 0, False),
+    case("native_group_norm", floats(A, 4, 3), floats(4), floats(4), A, 4, 3, 2, 1e-5),
+    case("convolution", PATCHES, floats(2, 3, 3, 3), floats(3), [2], [0], [1], True, [1], 1),
+    case("scaled_dot_product_attention", PATCHES, PATCHES, PATCHES, None, 0.0, True),
+    case("scaled_dot_product_attention", floats(2, A, 4), floats(2, 3, 4), floats(2, 3, 4)),
+    case("topk", floats(A, 4), 2),
+    case("argmax", floats(A, 4), 1),
+    case("lstm.input", floats(3, A, 2), [floats(1, A, 2)] * 2, [floats(8, 2)] * 2, *ONE_LAYER),
     filled("slice", floats(A, B), 1, 0, 4, assumes=("s1 >= 4",)),
     filled("topk", floats(A, B), 2, assumes=("s1 >= 2",)),
     filled("squeeze", floats(A, B), 0, assumes=("s0 != 1",)),

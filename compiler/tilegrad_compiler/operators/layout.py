@@ -12,6 +12,7 @@ from tilegrad_compiler.core.dtypes import INT64, NDArray
 from tilegrad_compiler.core.shapes import (
     Dim,
     Shape,
+    Symbol,
     agree,
     broadcast,
     may_be_ordered,
@@ -28,6 +29,7 @@ Dims = Sequence[Dim]
 
 def narrow(x: Value, axis: int, start: Dim, end: Dim, step: Dim = 1) -> Value:
     """Slices one axis, with bounds that are already inside it."""
+    start, end, step = (n if isinstance(n, Symbol) else int(n) for n in (start, end, step))
     if (start, end, step) == (0, x.shape[axis], 1):
         return x
     return op.Slice(x, starts=(start,), ends=(end,), axes=(axis,), steps=(step,))
