@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.fuzz.programs import simpler
-from tests.fuzz.trainers import TRAINERS, eagerly
+from tests.fuzz.trainers import TRAINERS, as_far_as_taken, eagerly
 
 ROUNDING, MARGIN, MEANINGFUL = 4e-6, 4, 1e-3
 _SMALLEST_SCALE = 0.1  # a smaller tensor comes from cancelling numbers of about this size
@@ -59,6 +59,8 @@ def _errors(record, truth):
     def error(x, exact):
         if x.shape != exact.shape:
             return torch.inf
+        if not x.numel():
+            return 0
         scale = max(exact.abs().max().item(), _SMALLEST_SCALE)
         return (x - exact).abs().nan_to_num(torch.inf, torch.inf).max().item() / scale
 
@@ -75,7 +77,12 @@ def _gaps(program, model, truth):
 
 def judge(program, trainers=TRAINERS):
     with warnings.catch_warnings(action="ignore"):
-        return _judge(program, trainers)
+        groups = {}
+        for trainer in trainers:
+            taken = as_far_as_taken(program, trainer)
+            groups.setdefault((taken.rows, taken.layers), (taken, []))[1].append(trainer)
+        verdicts = [_judge(*group) for group in groups.values()]
+    return min(verdicts, key=lambda x: ["failed", "unjudged", "agreed"].index(x.kind))
 
 
 def _judge(program, trainers):

@@ -21,7 +21,6 @@ _COMMON = "linear convolution batch_norm layer_norm max_pool attention recurrent
 _MENU = [*LAYERS, *_COMMON.split() * 2]
 _PURE = LAYERS.keys() - {*EFFECT_LAYERS, "batch_norm", "instance_norm", "reparametrized"}
 _LARGEST_SAMPLE = 8000  # elements
-CALLS = 2
 
 
 class Layer(NamedTuple):
@@ -33,6 +32,10 @@ class Layer(NamedTuple):
         def once(x):
             return LAYERS[self.name](Draw(self.seed, model, tokens, earlier), x)
 
+        if self.wiring == "on some rows":
+            is_chosen = tokens[:, 0] > 2
+            some = LAYERS[self.name](Draw(self.seed, model, tokens[is_chosen]), x[is_chosen])
+            return some.new_zeros(len(x), *some.shape[1:]).index_put((is_chosen,), some)
         y = checkpoint(once, x, use_reentrant=False) if self.wiring == "checkpoint" else once(x)
         if self.wiring == "with slope" and x.requires_grad and y.requires_grad:
             (slope,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
@@ -73,10 +76,9 @@ class Network(nn.Module):
         return values[-1]
 
     def forward(self, x, tokens):
-        if not self.program.has_free_batch and len(x) != self.program.shape[0]:
-            raise ValueError("A fixed batch saves the export five traces.")
         y, (name, seed) = self.features(x, tokens), self.program.loss
-        loss = LOSSES[name](Draw(seed, self, tokens), y.flatten(1) * self.gain)
+        scores = y.flatten(1) * self.gain
+        loss = LOSSES[name](Draw(seed, self, tokens), scores) if len(x) else scores.sum()
         return y, tilegrad.identity_loss(loss, "none")
 
 
@@ -90,20 +92,25 @@ class Program(NamedTuple):
     frozen_share: float
     is_scaled: bool
     """Whether a weight comes first, so that every layer's input needs a gradient."""
-    has_free_batch: bool
+    later_rows: tuple[int, ...]
+    """The batch sizes of the calls after the first."""
     has_ties: bool
     """Whether the inputs are whole numbers, many of them equal or zero."""
     dtype: torch.dtype
 
+    @property
+    def rows(self):
+        return self.shape[0], *self.later_rows
+
     def inputs(self, pieces, call=0):
-        generator = torch.Generator().manual_seed(self.seed * CALLS + call)
-        rows = self.shape[0] * pieces
+        generator = torch.Generator().manual_seed(self.seed * 2 + call)
+        rows = self.rows[call] * pieces
         x = torch.randn(rows, *self.shape[1:], generator=generator)
         x = (x.round() + 0 if self.has_ties else x).to(self.dtype)
         return x, torch.randint(VOCABULARY, (rows, 3), generator=generator)
 
     def calls(self):
-        return [self.inputs(math.prod(self.batching[:3]), call) for call in range(CALLS)]
+        return [self.inputs(math.prod(self.batching[:3]), call) for call in range(len(self.rows))]
 
     def model(self):
         model, draw = Network(self), random.Random(self.seed)
@@ -111,6 +118,21 @@ class Program(NamedTuple):
         for weight in model.parameters():
             weight.requires_grad = weight is model.gain or draw.random() >= self.frozen_share
         return model.to(self.dtype)
+
+    def takes_all_calls(self):
+        model = Network(self)
+        try:
+            for call, rows in zip(self.calls(), self.rows, strict=True):
+                for x, tokens in zip(
+                    *(x.tensor_split(len(x) // rows if rows else 1) for x in call), strict=True
+                ):
+                    (loss := model(x.float(), tokens)[1]).backward()
+                    assert loss.isfinite() and all(
+                        x.isfinite().all() for x in model.state_dict().values()
+                    )
+        except (RuntimeError, ValueError, IndexError, AssertionError, ZeroDivisionError):
+            return False
+        return True
 
     def is_valid(self):
         """Whether PyTorch takes it, and its values are small and finite."""
@@ -135,7 +157,7 @@ def generate(seed):
         modes = d.of("Mean", "Sum"), d.of("All", "Final", "Sum")
         batching = Batching(*counts, *modes, shares_buffers=d.flag(0.7))
     loss = d.choice([*LOSSES, "cross_entropy", "regression"]), d.randrange(1, 10**6)
-    flags = d.of(0, 0, 0.3, 0.7), d.flag(0.8), d.flag(0.03), d.flag(0.15)
+    flags = d.of(0, 0, 0.3, 0.7), d.flag(0.8), (shape[0] + d.of(1, 2, 17),), d.flag(0.15)
     dtype = torch.float64 if d.flag(0.05) else torch.float32
     program = Program(seed, tuple(shape), (), loss, random_recipe(d), batching, *flags, dtype)
     length = d.of(1, 2, 2, 3, 3, 4)
@@ -148,6 +170,24 @@ def generate(seed):
         program = longer if longer.is_valid() else program
         if len(program.layers) == length:
             break
+    return with_more_sizes(program, d)
+
+
+def with_more_sizes(program, d):
+    """All that PyTorch takes of: sizes from data, and batches of another size, of 1 and of 0."""
+    others, program = (*program.later_rows, 1, 0), program._replace(later_rows=())
+    for i, layer in enumerate(program.layers):
+        if layer.wiring == "plain" and layer.name in _PURE and d.flag(0.2):
+            layers = (
+                *program.layers[:i],
+                layer._replace(wiring="on some rows"),
+                *program.layers[i + 1 :],
+            )
+            changed = program._replace(layers=layers)
+            program = changed if changed.is_valid() and changed.takes_all_calls() else program
+    for rows in others:
+        longer = program._replace(later_rows=(*program.later_rows, rows))
+        program = longer if longer.takes_all_calls() else program
     return program
 
 
@@ -161,6 +201,6 @@ def simpler(program):
     yield program._replace(recipe=Recipe("SGD", [{"lr": 0.03}], None))
     yield program._replace(loss=("weighted_mean", 10**6))
     yield program._replace(frozen_share=0)
-    yield program._replace(has_free_batch=False)
+    yield program._replace(later_rows=program.later_rows[:-1])
     yield program._replace(has_ties=False)
     yield program._replace(dtype=torch.float32)

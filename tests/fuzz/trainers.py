@@ -1,6 +1,7 @@
 """The ways to train a program. Each gives its results and its final state by name."""
 
 import copy
+import math
 import tempfile
 from pathlib import Path
 
@@ -51,7 +52,10 @@ def eagerly(program, model, dtype):
         return y.detach().clone(), loss.detach()
 
     for call in program.calls():
-        pieces, rounds = zip(*(x.split(program.shape[0]) for x in call), strict=True), []
+        pieces, rounds = (
+            zip(*(x.tensor_split(math.prod(batching[:3])) for x in call), strict=True),
+            [],
+        )
         for _ in range(batching.iterations):
             optimizer.zero_grad()
             for _ in range(batching.accumulation):
@@ -117,6 +121,18 @@ def from_the_export(program, model):
         state |= {name: (x * DECAY)[...] for name, x in state.items() if name.endswith(".lr")}
     names = [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
     return _record(calls, {name: state[name] for name in names})
+
+
+def as_far_as_taken(program, trainer):
+    """An IPU has one size, and none from data. An export may refuse a batch of 1 or 0."""
+    if trainer is on_the_simulator:
+        plain = (
+            x._replace(wiring="plain") if x.wiring == "on some rows" else x for x in program.layers
+        )
+        return program._replace(later_rows=program.shape[:1], layers=tuple(plain))
+    if trainer is from_the_export:
+        return program._replace(later_rows=tuple(n for n in program.later_rows if n > 1))
+    return program
 
 
 TRAINERS = (with_native_kernels, without_native_kernels, on_the_simulator, from_the_export)

@@ -1,8 +1,11 @@
 """Small models of many architectures, each with a batch for it."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 import transformers
+from scipy.optimize import linear_sum_assignment
 from torch import nn
 
 WITHOUT_DROPOUT = ("dropout", "pdrop", "drop_path", "layerdrop", "_drop", "jitter")
@@ -131,3 +134,135 @@ SMALL = {
         },
     ),
 }
+
+
+def speech(rows=2, length=200):
+    mask = torch.arange(length) < torch.randint(length * 3 // 4, length + 1, (rows, 1))
+    labels = torch.randint(1, 8, (rows, 3)).masked_fill(torch.rand(rows, 3) < 0.3, -100)
+    return {
+        "input_values": torch.randn(rows, length),
+        "attention_mask": mask.long(),
+        "labels": labels,
+    }
+
+
+def wav2vec2(**settings):
+    sizes = {"conv_dim": (8, 8), "conv_stride": (4, 3), "conv_kernel": (6, 3), "vocab_size": 8}
+    sizes |= {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
+    return from_config(
+        "CTC",
+        "wav2vec2",
+        **LAYERS,
+        **sizes,
+        intermediate_size=24,
+        ctc_loss_reduction="mean",
+        **settings,
+    )
+
+
+def llava():
+    vision = {**LAYERS, "intermediate_size": 24, "image_size": 8, "patch_size": 4}
+    parts = {"vision_config": {"model_type": "clip_vision_model", **vision}}
+    parts["text_config"] = {"model_type": "llama", **DECODER}
+    return from_config("ImageTextToText", "llava", **parts, image_token_index=2, image_seq_length=4)
+
+
+def text_with_images(rows=2, length=8):
+    batch = text(50, rows=rows, length=length + 4)
+    batch["input_ids"][:, 1:5] = 2
+    return batch | {"pixel_values": torch.randn(rows, 3, 8, 8)}
+
+
+def long_text(rows=2, length=8):
+    batch = text(50, "classes", rows, length + 6)
+    is_global = (torch.rand(rows, length + 6) < 0.15) & batch["attention_mask"].bool()
+    return batch | {"global_attention_mask": is_global.long().index_fill(1, torch.tensor(0), 1)}
+
+
+class Detector(nn.Module):
+    """As in DETR, the host matches predictions to objects before the loss is taken."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.queries = nn.Conv2d(3, 8, 4, stride=4), nn.Embedding(5, 8)
+        self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+        self.classes, self.boxes = nn.Linear(8, 4), nn.Linear(8, 4)
+
+    def forward(self, pixel_values, labels):
+        features = self.backbone(pixel_values).flatten(2).transpose(1, 2)
+        queries = self.queries.weight.expand(len(features), -1, -1)
+        found = queries + self.attention(queries, features, features)[0]
+        logits, boxes = self.classes(found), self.boxes(found).sigmoid()
+        classes, errors = torch.full(logits.shape[:2], 3), []
+        for i, wanted in enumerate(labels):
+            cost = torch.cdist(boxes[i], wanted["boxes"], p=1)
+            cost = cost - logits[i].softmax(1)[:, wanted["class_labels"]]
+            ours, theirs = map(torch.as_tensor, linear_sum_assignment(cost.detach().cpu()))
+            classes[i, ours] = wanted["class_labels"][theirs]
+            errors.append((boxes[i, ours] - wanted["boxes"][theirs]).abs())
+        return {"loss": F.cross_entropy(logits.mT, classes) + torch.cat(errors).mean()}
+
+
+def boxes(rows=2, length=8):
+    def objects(count):
+        corners = torch.rand(count, 4) * torch.tensor([0.4, 0.4, 0.3, 0.3]) + 0.2
+        return {"class_labels": torch.randint(3, (count,)), "boxes": corners}
+
+    labels = [objects(int(torch.randint(1, 4, ()))) for _ in range(rows)]
+    return {"pixel_values": torch.randn(rows, 3, 2 * length, 16), "labels": labels}
+
+
+READING = {
+    "wav2vec2": (
+        lambda: wav2vec2(mask_time_prob=0),
+        lambda rows=2, length=8: speech(rows, 120 + 9 * length),
+    ),
+    "deberta-v2": (
+        lambda: from_config(
+            "SequenceClassification",
+            "deberta-v2",
+            **TEXT,
+            pooler_hidden_size=16,
+            relative_attention=True,
+            position_buckets=4,
+            pos_att_type=["p2c", "c2p"],
+        ),
+        partial(text, 50, "classes"),
+    ),
+    "llava": (llava, text_with_images),
+    "longformer": (
+        lambda: from_config(
+            "SequenceClassification",
+            "longformer",
+            **TEXT | {"num_hidden_layers": 1},
+            attention_window=4,
+        ),
+        long_text,
+    ),
+    "llama 4": (
+        lambda: from_config(
+            "CausalLM",
+            "llama4_text",
+            **DECODER,
+            head_dim=4,
+            intermediate_size_mlp=24,
+            num_local_experts=2,
+            attention_chunk_size=4,
+        ),
+        partial(text, 50),
+    ),
+    "bart": (
+        lambda: from_config(
+            "Seq2SeqLM",
+            "bart",
+            **DECODER,
+            decoder_layers=2,
+            decoder_attention_heads=4,
+            encoder_ffn_dim=24,
+            decoder_ffn_dim=24,
+        ),
+        partial(text, 50),
+    ),
+    "detector": (Detector, boxes),
+}
+"""Their Python reads tensors' values, as LayerDrop does even at a rate of 0."""

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map_only
 
 import tilegrad
 
@@ -28,11 +29,14 @@ def check_follows_eager(model, make_batch, rate, steps=20, is_chaotic=False):
         gap, way, spread = ((x.double() - y[name]).norm() for y in (got, start, precise))
         assert gap <= 0.02 * way + 2 * spread + 1e-6 * (x.double().norm() + 1), name
     assert any(not x.equal(start[name]) for name, x in model.named_parameters())
+    return step
 
 
 def _step(batch, model, optimizer):
     dtype = next(model.parameters()).dtype
-    result = model(**{k: x.to(dtype) if x.is_floating_point() else x for k, x in batch.items()})
+    result = model(
+        **tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, batch)
+    )
     optimizer.zero_grad()
     result["loss"].backward()
     optimizer.step()

@@ -33,6 +33,7 @@ def written_in_place(m, x):
 
 
 def attention(m, x):
+    torch._assert(x.ndim == 3, f"Three axes are needed, not {x.shape}")
     b, n, _ = x.shape
     q = (m.fc(x) + m.places.weight[:n]).view(b, n, 2, 2).transpose(1, 2)
     y = F.scaled_dot_product_attention(q, q, q, is_causal=True)
@@ -55,6 +56,9 @@ FREE = {
     "the middle in place": lambda m, x: (y := m.fc(x).clone(), y[:, x.shape[1] // 2].mul_(2))[
         0
     ].mean(),
+    "take_along_dim": lambda m, x: m.fc(x).take_along_dim(x[:1].argsort(-2), -2).cumsum(1).mean(),
+    "cell": lambda m, x: m.cell(m.fc(x[:, 0]))[1].square().mean(),
+    "rms_norm": lambda m, x: F.rms_norm(m.fc(x), [4]).sin().mean(),
     "in place": written_in_place,
     "attention": attention,
     "recurrent": lambda m, x: m.rnn(m.fc(x))[0].square().mean(),
@@ -65,7 +69,12 @@ FREE = {
 
 def layers():
     conv = nn.Conv1d(4, 3, 3, stride=2, padding=1)
-    return {"places": nn.Embedding(16, 4), "rnn": nn.GRU(4, 3, batch_first=True), "conv": conv}
+    return {
+        "cell": nn.LSTMCell(4, 3),
+        "places": nn.Embedding(16, 4),
+        "rnn": nn.GRU(4, 3, batch_first=True),
+        "conv": conv,
+    }
 
 
 @pytest.mark.parametrize("name", FREE)

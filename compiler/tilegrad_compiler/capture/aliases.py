@@ -23,7 +23,7 @@ from tilegrad_compiler.core.values import (
 )
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.operators.gradient_flow import PASSING
-from tilegrad_compiler.operators.positions import positions
+from tilegrad_compiler.operators.positions import progression
 
 View = Callable[[Value], Value]
 
@@ -117,31 +117,38 @@ def written_through(views: list[View], whole: Value, part: Value) -> Value:
     """`whole`, with `part` where `views` look."""
     with interpreting(tape := Tape()):
         seen = _through(views, whole)
-    steps = [s for s in live_steps(tape.steps, [seen]) if s.operator.name not in PASSING]
+    steps, reached = list[Step](), {whole}
+    for step in live_steps(tape.steps, [seen]):  # others compute positions
+        if step.inputs[0] in reached:
+            reached.update(step.outputs)
+            steps += [step] * (step.operator.name not in PASSING)
     if not all(map(_has_no_repeats, steps)):
         return _by_positions(views, whole, part)
     for step in reversed(steps):
-        before, settings = step.inputs[0], step.attributes
-        assert before
+        (before, *others), settings = filter(None, step.inputs), step.attributes
         if step.operator.name == "Reshape":
             part = part.reshape(*before.shape)
         elif step.operator.name == "Transpose":
             part = part.permute(*map(settings["perm"].index, range(part.ndim)))
         elif step.operator.name == "Gather":
-            part = part.reshape(*replaced(before.shape, axis := settings["axis"], 1))
-            places = op.Expand(step.inputs[1], shape=part.shape)
-            part = op.ScatterElements(before, places, part, axis=axis, reduction="none")
+            part = _with_rows(before, settings["axis"], others[0], part)
         else:
             (start,), (axis,), (stride,) = settings["starts"], settings["axes"], settings["steps"]
-            column = replaced((1,) * part.ndim, axis, count := part.shape[axis])
-            places = (positions(count) * stride + start).reshape(*column).expand(*part.shape)
-            part = op.ScatterElements(before, places, part, axis=axis, reduction="none")
+            part = _with_rows(before, axis, progression(start, part.shape[axis], stride), part)
     return part
+
+
+def _with_rows(whole: Value, axis: int, places: Value, rows: Value) -> Value:
+    rows = rows.reshape(*replaced(whole.shape, axis, places.size))
+    places = places.reshape(*replaced((1,) * rows.ndim, axis, places.size)).expand(*rows.shape)
+    return op.ScatterElements(whole, places, rows, axis=axis, reduction="none")
 
 
 def _has_no_repeats(step: Step) -> bool:
     if step.operator.name == "Gather":
-        return step.outputs[0].ndim < len(step.inputs[0].shape if step.inputs[0] else ())
+        _, places = filter(None, step.inputs)
+        known = current_interpreter().known(places)
+        return places.size == 1 or (known is not None and np.unique(known).size == known.size)
     return step.operator.name in ("Reshape", "Transpose", "Slice")
 
 

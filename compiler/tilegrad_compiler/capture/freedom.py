@@ -93,14 +93,15 @@ def inner_to_outer(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     return sorted(axes, key=lambda axis: (strides[axis], shape[axis] > 1))
 
 
-def is_dense_in(layout: Layout, order: Sequence[int] | None) -> bool:
-    """Whether it is known to have no gaps, with its axes in this order from the inside, or any."""
+def dense_order(layout: Layout) -> list[int] | None:
+    """Its axes from the inside, if it is known to have no gaps."""
     (shape, strides, _), extent = layout, numel(())
-    waiting = [axis for axis in (range(len(shape)) if order is None else order) if shape[axis] != 1]
+    order, waiting = list[int](), list(reversed(range(len(shape))))
     while waiting:
-        candidates = waiting if order is None else waiting[:1]
-        if (axis := next((i for i in candidates if strides[i] == extent), None)) is None:
-            return False
+        if (
+            axis := next((i for i in waiting if shape[i] == 1 or strides[i] == extent), None)
+        ) is None:
+            return None
         extent = extent * shape[axis]
-        waiting.remove(axis)
-    return order is None or len(order) == len(shape)
+        order.append(waiting.pop(waiting.index(axis)))
+    return order

@@ -127,6 +127,18 @@ class Assumptions:
             self._learn(fact, relation)
         return answer
 
+    def note_unless_empty(self, difference: Dim, relation: Relation) -> None:
+        """That sizes are at least 1 goes without saying, unless a 0 would change this answer."""
+        if isinstance(difference, Symbol) and not any(x.is_data for x in difference.unknowns):
+            answer = holds(evaluated(difference, sizes := self.examples), relation)
+            for x in difference.unknowns:
+                condition = Condition(Symbol({(x,): 1, (): -1}), ">=", self.locate())
+                is_needed = holds(evaluated(difference, sizes | {x.text: 0}), relation) != answer
+                if is_needed and known(difference, relation) is not None and x.low == 1:
+                    self.conditions += [condition] * (
+                        str(condition) not in map(str, self.conditions)
+                    )
+
     def _learn(self, fact: Dim, relation: Relation) -> None:
         if not isinstance(fact, Symbol):
             return None

@@ -158,6 +158,29 @@ class Evaluator:
         return step
 
 
+class Numbering:
+    """Gives one key to values that like steps make of the same inputs, as two uses of a mask."""
+
+    def __init__(self, maker_of: Callable[[Value], Step | None]) -> None:
+        self._maker_of = maker_of
+        self._keys: dict[Value | None, Hashable] = {}
+        self._numbers: dict[Hashable, int] = {}
+
+    def __call__(self, value: Value) -> Hashable:
+        keys = self._keys
+        for step in makers_in_order(
+            [value], lambda x: None if x in keys or not x else self._maker_of(x)
+        ):
+            inputs = [keys.get(x, x) for x in step.inputs]
+            if step.operator.name in ("Identity", "StopGradient"):
+                keys[step.outputs[0]] = inputs[0]
+                continue
+            whole = step.operator, *inputs, *sorted(step.attributes.items())
+            number = self._numbers.setdefault(whole, len(self._numbers))
+            keys.update({y: (number, i) for i, y in enumerate(step.outputs)})
+        return keys.get(value, value)
+
+
 class Tracer(Interpreter):
     """Collects steps instead of running them. `vary` gives the routine its own random state."""
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from operator import le
 
-from tilegrad_compiler.core.dtypes import BOOL, INT64, UINT8
+from tilegrad_compiler.core.dtypes import BOOL, FLOATS, INT64, UINT8
 from tilegrad_compiler.core.shapes import agree, axis_of, numel, replaced
-from tilegrad_compiler.core.values import Value, constant, full, op
+from tilegrad_compiler.core.values import Value, constant, op
 from tilegrad_compiler.errors import OutOfRangeError
 from tilegrad_compiler.functions.masks import set_places
 from tilegrad_compiler.functions.promotion import Scalable, as_value
@@ -37,10 +37,15 @@ def _element_places(x: Value, index: Value, axis: int) -> Value:
     return without_wraparound(index, x.shape[axis])
 
 
+def _nothing_of(x: Value) -> Value:
+    """Through which `x` gets a zero gradient rather than none, so that its weights still decay."""
+    return narrow(x.reshape(x.size), 0, 0, 0)
+
+
 @function()
 def gather(x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
     if index.size == 0:
-        return full(index.shape, 0, x.dtype)
+        return _nothing_of(x).reshape(*index.shape)
     rows, axis = at_least_1d(x), axis_of(dim, x.ndim)
     places = _element_places(rows, at_least_1d(index), axis)
     return op.GatherElements(rows, places, axis=axis).reshape(*index.shape)
@@ -48,7 +53,11 @@ def gather(x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value
 
 def scatter_with(x: Value, dim: int, index: Value, src: Scalable, reduction: str) -> Value:
     if index.size == 0:
-        return x
+        return (
+            x + _nothing_of(src).sum([0], False).cast(x.dtype)
+            if isinstance(src, Value) and x.dtype in FLOATS
+            else x
+        )
     rows, axis, index = at_least_1d(x), axis_of(dim, x.ndim), at_least_1d(index)
     updates = as_value(src, x.dtype)
     for i, size in enumerate(index.shape if updates.ndim else ()):

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from tilegrad_compiler.autodiff.walk import Hooks, backward
 from tilegrad_compiler.core.assumptions import Assumptions
 from tilegrad_compiler.core.dtypes import INT64, NDArray
-from tilegrad_compiler.core.routines import Evaluator, Routine
+from tilegrad_compiler.core.routines import Evaluator, Numbering, Routine
 from tilegrad_compiler.core.shapes import Dim, Symbol, has_symbols, with_symbols
 from tilegrad_compiler.core.symbols import settled
 from tilegrad_compiler.core.values import (
@@ -67,7 +67,8 @@ class GraphBuilder(Interpreter):
         """A value's elements in the call that is being traced."""
         self.size_as_number: Callable[[Value], int] | None = None
         """Takes the place of `symbol_for` where data is to make no symbols."""
-        self._evaluate = Evaluator(producer)
+        self._symbols: dict[object, Symbol] = {}
+        self._evaluate, self._numbering = Evaluator(producer), Numbering(producer)
         self._names = {value.name for value in (*graph.inputs, *graph.outputs)}
         self._constants = {_content(value_of(c)): c for c in graph.initializers.values()}
 
@@ -136,11 +137,14 @@ class GraphBuilder(Interpreter):
             return int(data)
         if self.size_as_number:
             return self.size_as_number(number)
-        symbol = self.assumptions.data(lambda: int(self.example_of(number)), low)
-        origin = self.origin._replace(hints=((SIZE, str(symbol)),), is_deliberate=True)
-        with interpreting(self), self.attributing(origin):
-            self.named_sizes.append(op.Identity(number))
-        return symbol
+        if (key := self._numbering(number)) not in self._symbols:
+            self._symbols[key] = symbol = self.assumptions.data(
+                lambda: int(self.example_of(number)), low
+            )
+            origin = self.origin._replace(hints=((SIZE, str(symbol)),), is_deliberate=True)
+            with interpreting(self), self.attributing(origin):
+                self.named_sizes.append(op.Identity(number))
+        return settled(self._symbols[key])
 
     def random_stream(self) -> tuple[Value, int]:
         if self.random_state is None:

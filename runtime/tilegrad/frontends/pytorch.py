@@ -63,7 +63,8 @@ class PyTorch(Frontend):
 
     def to_numpy(self, tensor: torch.Tensor) -> NDArray:
         try:
-            return tensor.numpy()
+            if (array := tensor.numpy()).dtype.kind != "c":
+                return array
         except (RuntimeError, TypeError):  # it needs a gradient, or is not plain
             pass
         if not tensor.is_cpu:

@@ -108,6 +108,7 @@ def test_every_dimension_is_free(body, tmp_path):
         (lambda x, w: x * (2 if len(x) == 1 else 3), (2, 9), (1,)),
         (lambda x, w: x.clamp(max=1e6) if len(x) == 1 else x * 1, (2, 9), (1,)),
         (lambda x, w: x.squeeze().softmax(0), (2, 9), (1,)),
+        (lambda x, w: x.mean() if len(x) else w * 1, (1, 9), (0,)),
         (lambda x, w: x.view(-1, 8) * w, (8,), (3,)),
     ],
 )

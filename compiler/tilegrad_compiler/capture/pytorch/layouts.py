@@ -25,7 +25,16 @@ def laid_out_like(x: Tensor) -> Tensor:
 
 
 def fake_results(operator: private.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    fake, (name, overload) = operator(*args, **kwargs), private.names_of(operator)
+    name, overload = private.names_of(operator)
+    try:
+        fake = operator(*args, **kwargs)
+    except (RuntimeError, TypeError) as error:
+        is_empty = any(isinstance(x, Tensor) and not x.numel() for x in args)
+        if not is_empty or isinstance(error, private.SHAPE_UNKNOWN) or "out" in kwargs:
+            raise
+        with private.without_dispatch_modes():  # fake kernels misjudge some empty tensors
+            real = operator(*(_example(x, name) for x in args), **kwargs)
+        return laid_out_like(real) if isinstance(real, Tensor) else tuple(map(laid_out_like, real))
     if name == "normal" and "out" not in kwargs:  # running it would use up the host's numbers
         return fake.contiguous()
     if not (name in _MISJUDGED or f"{name}.{overload}" in _MISJUDGED) or "out" in kwargs:

@@ -14,6 +14,7 @@ from torch import Tensor
 from tilegrad_compiler.autodiff.walk import Tape
 from tilegrad_compiler.capture.aliases import Alias
 from tilegrad_compiler.capture.pytorch import private
+from tilegrad_compiler.capture.pytorch.complex_numbers import has_complex, on_pairs
 from tilegrad_compiler.capture.pytorch.decompositions import (
     USER_DEFINED,
     decomposition_of,
@@ -121,6 +122,8 @@ class LoweringMode(private.TorchDispatchMode):
             twins = call.twins = Twins()
             call.fake = lambda: fake_results(func, twins.of(args), twins.of(kwargs))
         function = function_for(*private.names_of(func))
+        if has_complex(func, args):
+            return self._complex(func, call)
         if func.is_view or torch.Tag.inplace_view in func.tags:
             if private.is_composite(func):  # inside a decomposition, where autograd is not
                 with self:
@@ -186,6 +189,17 @@ class LoweringMode(private.TorchDispatchMode):
         return self._deliver(
             call, [y if y is None else self.recorder.read(y) for y in _listed(result)]
         )
+
+    def _complex(self, func: private.OpOverload, call: Call) -> Any:
+        expected = call.fake()  # PyTorch's own complaints come first
+        try:
+            with self:
+                result = on_pairs(self.recorder, func, call.args, self._relevant(call.kwargs))
+            if result.dtype == expected.dtype:
+                return result
+            raise UnsupportedError("on complex numbers of mixed precision")
+        except UnsupportedError as error:
+            return self._refuse(call, error.message)
 
     def _on_host(self, func: private.OpOverload, call: Call) -> Any:
         tensors: list[Tensor] = []

@@ -6,8 +6,10 @@ float is a scalar of the graph, and a truth is a question that has not yet been 
 
 from __future__ import annotations
 
+import linecache
 import math
 import operator
+import re
 import sys
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -17,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilegrad_compiler.capture.active import active_recorder
-from tilegrad_compiler.capture.freedom import Layout, is_dense_in
+from tilegrad_compiler.capture.freedom import Layout, dense_order
 from tilegrad_compiler.capture.origins import LIBRARIES
 from tilegrad_compiler.capture.recorder import Recorder
 from tilegrad_compiler.capture.trees import Opaque
@@ -112,8 +114,18 @@ class Node(Opaque):
         return bool(self.plain())
 
     def _graph_repr(self) -> Any:
-        """A text can be a key, so it must be the number's."""
-        return repr(self.plain()) if active_recorder.get() else "<a number of a trace>"
+        """The model's own text can be a key, so it must be the number's. Others are complaints."""
+        caller = (frame := sys._getframe(1)).f_back
+        if (
+            frame.f_code.co_name == "__repr__"
+            and caller
+            and is_models(caller)
+            and active_recorder.get()
+        ):
+            line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
+            if not re.match(r"\s*(torch\.)?_assert\(", line):
+                return repr(self.plain())
+        return repr(self.dim) if isinstance(self, Integer) else "<a number that is not yet known>"
 
     str = _graph_repr
 
@@ -180,7 +192,9 @@ def _in_general(difference: Dim, relation: Relation) -> bool | None:
 def _is_asked_by_the_model() -> bool:
     """Its comparisons give real booleans, as `is` and PyTorch's own flags need."""
     magic = sys._getframe(2)
-    return magic.f_code.co_name.endswith("magic_impl") and is_models(magic.f_back)
+    if not (magic.f_code.co_name.endswith("magic_impl") and (caller := magic.f_back)):
+        return False
+    return is_models(caller.f_back if caller.f_code is torch.SymInt.__bool__.__code__ else caller)
 
 
 def is_models(frame: Any) -> bool:
@@ -191,7 +205,10 @@ def _comparison(sign: int, offset: int, relation: Relation) -> Callable[..., Tru
     def compare(self: Integer, other: Integer) -> Truth:
         difference = (self.dim - other.dim) * sign + offset
         truth = Truth(lambda how: how(difference, relation))
-        return Truth.of(truth.plain()) if _is_asked_by_the_model() else truth
+        if not _is_asked_by_the_model():
+            return truth
+        _recorder().builder.assumptions.note_unless_empty(difference, relation)
+        return Truth.of(truth.plain())
 
     return compare
 
@@ -210,12 +227,16 @@ def _divisor(dim: Dim) -> Dim:
     return dim
 
 
-def _is_laid_out(order: Callable[[int], Sequence[int] | None]) -> Callable[..., Truth]:
-    """Only if it is for all sizes. Otherwise PyTorch copies, which `Twins` allows for."""
+def _is_laid_out(wanted: Callable[[int], Sequence[int] | None]) -> Callable[..., Truth]:
+    """Only if it is for all sizes. Otherwise PyTorch copies, which `Copies` allows for."""
 
     def ask(_: Integer, sizes: Sequence[Integer], strides: Sequence[Integer]) -> Truth:
-        layout = Layout(tuple(x.dim for x in sizes), tuple(x.dim for x in strides))
-        return Truth.of(is_dense_in(layout, order(len(sizes))))
+        shape = tuple(x.dim for x in sizes)
+        order = dense_order(Layout(shape, tuple(x.dim for x in strides)))
+        if order is None or (axes := wanted(len(shape))) is None:
+            return Truth.of(order is not None)
+        found, asked = ([axis for axis in x if shape[axis] != 1] for x in (order, axes))
+        return Truth.of(len(axes) == len(shape) and found == asked)
 
     return ask
 

@@ -12,6 +12,7 @@ from unittest.mock import patch
 import torch
 import torch.utils.checkpoint
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
@@ -25,6 +26,7 @@ __all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode"]
 without_function_modes = torch._C.DisableTorchFunction
 with_function_modes = torch._C._EnableTorchFunction
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+with_python_operators = enable_python_dispatcher
 without_dispatch_modes = _disable_current_modes
 no_torch_function = torch._C._disabled_torch_function_impl
 cross_entropy_loss = torch._C._nn.cross_entropy_loss

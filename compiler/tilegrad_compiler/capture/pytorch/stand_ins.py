@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilegrad_compiler.capture.aliases import Alias
+from tilegrad_compiler.capture.aliases import Alias, lasting
 from tilegrad_compiler.capture.freedom import Layout, plain_layout
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.built_ins import FOR_SYMBOLS
 from tilegrad_compiler.capture.pytorch.chance import Chance
+from tilegrad_compiler.capture.pytorch.layouts import laid_out_like
 from tilegrad_compiler.capture.pytorch.numbers import SYMBOLIC, Real, dim_of, integer_of, sym_int
 from tilegrad_compiler.capture.pytorch.shared_arrays import SharedArray
 from tilegrad_compiler.capture.pytorch.twins import computed_from, is_symbolic, laid_out, layout_of
 from tilegrad_compiler.capture.pytorch.types import TORCH_TYPES, from_numpy, numpy_type, to_numpy
-from tilegrad_compiler.capture.recorder import Recorder
+from tilegrad_compiler.capture.recorder import Recorder, Source, input_name
 from tilegrad_compiler.capture.strides import Copies
 from tilegrad_compiler.core.dtypes import FLOAT64, FLOATS, NDArray
 from tilegrad_compiler.core.shapes import fixed, has_symbols, with_symbols
@@ -117,8 +118,25 @@ class StandIns(Recorder):
             return torch.SymFloat(Real(lambda: wide))
 
     def read(self, tensor: Any) -> Value:
-        value: Value = tensor.node.value() if type(tensor) in SYMBOLIC else super().read(tensor)
+        if type(tensor) in SYMBOLIC:
+            value: Value = tensor.node.value()
+            return value
+        if (value := super().read(tensor)).shape[-1:] == (2,):
+            self.type_of(tensor)  # which refuses a complex one, whose pairs these may be
         return value
+
+    def state_of(self, host: torch.Tensor, name: str = "") -> Source:
+        """A complex table, unlike an argument or a weight, can be an input: as its pairs."""
+        if id(host) in self.state:
+            return self.state[id(host)]
+        with self.paused():
+            if host.dtype.is_complex and not (host.requires_grad or host.is_conj()):
+                name = name or self.watcher.reach.paths.get(id(host), "captured")
+                like = Value((*host.shape, 2), numpy_type(host.dtype.to_real()))
+                value, fake = self.builder.input(input_name(name), like), laid_out_like(host)
+                self.bind(fake, alias := lasting(Alias(value)))
+                self.state[id(host)] = Source(str(value.source.name), host, fake, value, alias)
+        return super().state_of(host, name)
 
     def is_stand_in(self, candidate: Any) -> bool:
         return issubclass(type(candidate), (private.FakeTensor, *SYMBOLIC))

@@ -22,7 +22,7 @@ def to_numpy(tensor: torch.Tensor) -> NDArray:
     """Shares the storage of a CPU tensor."""
     if tensor.dtype is torch.bfloat16:
         return tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
-    return tensor.numpy(force=True)
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).numpy(force=True)
 
 
 def from_numpy(array: NDArray) -> torch.Tensor:

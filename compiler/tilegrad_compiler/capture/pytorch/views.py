@@ -10,20 +10,22 @@ import numpy as np
 import torch
 
 from tilegrad_compiler.capture.aliases import Alias
-from tilegrad_compiler.capture.freedom import Layout
+from tilegrad_compiler.capture.freedom import Layout, dense_order
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.numbers import dim_of, sym_int
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.capture.pytorch.twins import is_symbolic, laid_out, layout_of
 from tilegrad_compiler.capture.strides import layout_after
-from tilegrad_compiler.core.dtypes import NDArray
-from tilegrad_compiler.core.shapes import axis_of, fixed, fixed_shape, replaced
+from tilegrad_compiler.core.dtypes import INT64, NDArray
+from tilegrad_compiler.core.shapes import Dim, axis_of, fixed, fixed_shape, replaced
 from tilegrad_compiler.core.values import Step, Value, constant, current_interpreter, op
 from tilegrad_compiler.errors import Error, UnsupportedError
 from tilegrad_compiler.functions.registry import Function
 from tilegrad_compiler.functions.scattering import take
 from tilegrad_compiler.functions.windows import strided_places
 from tilegrad_compiler.operators.host import HostFunction, call_host
+from tilegrad_compiler.operators.indexing import without_wraparound
+from tilegrad_compiler.operators.positions import positions
 
 
 def view_of(
@@ -42,6 +44,9 @@ def view_of(
             kept = zip(shape, args[1], layout_of(x).strides, strict=True)
             if args[2:] in ([], [None]) and all(n == 1 or a == b for n, a, b in kept):
                 return op.Identity
+        if is_symbolic(x) and (order := dense_order(layout_of(x))) is not None:
+            recorder.reads_offsets |= args[2:] not in ([], [None])
+            return partial(_strided, layout_of(x).offset, order, *args)
         places = places_in(x, *args, **kwargs)
         if np.array_equal(places.ravel(), np.arange(int(x.numel()))) and places.shape == x.shape:
             return op.Identity  # new strides for sizes of 1, as PyTorch's own operators ask
@@ -52,6 +57,14 @@ def view_of(
     if function is None:
         raise UnsupportedError("")
     return lambda whole: function.body(whole, *args, **kwargs)
+
+
+def _strided(own_offset: Dim, order: Sequence[int], *arguments: Any) -> Value:
+    """`as_strided`, of a tensor that has no gaps when its axes are in this order."""
+    size, strides, *offset, whole = arguments
+    start = constant(0 if offset in ([], [None]) else offset[0] - own_offset, INT64)
+    steps = (positions(n, len(size) - i - 1) * strides[i] for i, n in enumerate(size))
+    return take(whole.permute(*reversed(order)), without_wraparound(sum(steps, start), whole.size))
 
 
 def layouts_of_views(

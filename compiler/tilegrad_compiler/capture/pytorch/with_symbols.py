@@ -87,6 +87,21 @@ def _upsampled(_: StandIns, func: Any, x: Tensor, size: Any, /, *rest: Any) -> A
     return exact(x, size, *flags, *scales or ())
 
 
+def _by_pytorchs_python(_: StandIns, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with private.with_python_operators():
+        return func(*args, **kwargs)
+
+
+def _taken_along(
+    _: StandIns, func: Any, input: Tensor, indices: Tensor, dim: int | None = None
+) -> Tensor:
+    if dim is None:
+        return input.flatten().gather(0, indices.flatten())
+    others = torch.broadcast_tensors(input.narrow(dim, 0, 1), indices.narrow(dim, 0, 1))[0].shape
+    x, places = (y.expand(*others[:dim], -1, *others[dim:][1:]) for y in (input, indices))
+    return x.gather(dim, places.where(places >= 0, places + x.shape[dim]))
+
+
 _COPYING: Sequence[Any] = [
     *(Tensor.contiguous, Tensor.to, Tensor.reshape_as),
     *(
@@ -98,5 +113,7 @@ _COPYING: Sequence[Any] = [
 WITH_SYMBOLS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(_COPYING, _maybe_copy),
     **dict.fromkeys((torch.tensor, torch.as_tensor, Tensor.new_tensor), _from_numbers),
+    **dict.fromkeys((torch.lstm_cell, torch.gru_cell), _by_pytorchs_python),
+    **dict.fromkeys((torch.take_along_dim, Tensor.take_along_dim), _taken_along),
     **dict.fromkeys(private.UPSAMPLERS, _upsampled),
 }
