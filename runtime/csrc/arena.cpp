@@ -67,6 +67,7 @@ class Arena {
   // Others' mappings fill a gap from above, so the arena starts at the bottom of a wide one.
   Arena() : top_(map(0, kRoomToGrow, PROT_NONE)) {
     if (top_) unmap(top_, kRoomToGrow);
+    if (!top_) top_ = reinterpret_cast<uintptr_t>(&map) / 2;  // a guess, under a limit on addresses
     top_ = rounded(top_, kGranule);
     const auto unlock = [] { shared().lock_.unlock(); };
     pthread_atfork([] { shared().lock_.lock(); }, unlock, unlock);

@@ -18,7 +18,7 @@ from tilegrad.backends.provider import Provider
 from tilegrad.backends.sessions import CPU
 from tilegrad.native._native import instruction_sets
 from tilegrad_compiler.autodiff.walk import pull_back_function
-from tilegrad_compiler.core.dtypes import FLOAT32, INT64
+from tilegrad_compiler.core.dtypes import FLOAT32, FLOAT64, INT64
 from tilegrad_compiler.core.symbols import Symbol
 from tilegrad_compiler.core.values import Value, apply, current_interpreter, op
 from tilegrad_compiler.errors import Error
@@ -140,6 +140,23 @@ CASES = {
     "chain": (
         lambda x, row, column: [op.Tanh(x * row + column) / (x.size + 1)],
         lambda a, b: [(a, b), (b,), (a, 1)],
+    ),
+    "broadcasts": (
+        lambda x, y, z: [
+            op.Where(x > 0, y, z),
+            op.Max(x, y),
+            op.Pow(op.Abs(x) + 1, y),
+            op.Min(z, x),
+        ],
+        lambda a, b: [(a, 1), (b,), ()],
+    ),
+    "integer quotients": (
+        lambda x, y: [x / (y + 1), op.Mod(x, y + 1), op.Max(x, y), *reduced("ReduceMax", 1)(x)],
+        lambda a, b: [Integers((a, 2, b), 99), Integers((b,), 9)],
+    ),
+    "doubles": (
+        lambda x, y: [(x.cast(FLOAT64) @ y.cast(FLOAT64)).swap(0, 1).cast(FLOAT32)],
+        lambda a, b: [(a, b), (b, 3)],
     ),
     "sums": (
         lambda x: [x.sum(axes) for axes in ((0,), (1,), (2,), (0, 2), (0, 1, 2))],

@@ -19,7 +19,6 @@ from tilegrad_compiler.core.values import (
     Array,
     Attributes,
     Inputs,
-    Interpreter,
     Operator,
     Origin,
     Step,
@@ -41,21 +40,20 @@ from tilegrad_compiler.graph.nodes import (
     steps_of,
     value_of,
 )
-from tilegrad_compiler.graph.sizes import Sizes
+from tilegrad_compiler.graph.sizes import Appender, Sizes
 from tilegrad_compiler.interrupts import answer_ctrl_c
 
 RANDOM_STATE = "random_state"
 _SMALL_CONSTANT = 1024  # bytes up to which equal constants are found by content
 
 
-class GraphBuilder(Interpreter):
+class GraphBuilder(Appender):
     def __init__(self, graph: ir.Graph | None = None) -> None:
         if graph is None:
             graph = ir.Graph((), (), nodes=(), name="step", opset_imports={"": OPSET, DOMAIN: 1})
         self.graph = graph
         self.origin = Origin()
-        self.cursor: ir.Node | None = None
-        """New nodes go after this one, or at the end."""
+        self.cursor = None
         self.random_state: Value | None = None
         self.streams = 0
         self.reached: set[Value] = set()

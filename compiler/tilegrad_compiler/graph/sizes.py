@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnx_ir as ir
 
@@ -19,12 +20,17 @@ from tilegrad_compiler.core.symbols import (
     substituted,
     text_of,
 )
-from tilegrad_compiler.core.values import Origin, Value, constant, interpreting, op, size_named_by
+from tilegrad_compiler.core.values import (
+    Interpreter,
+    Origin,
+    Value,
+    constant,
+    interpreting,
+    op,
+    size_named_by,
+)
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.graph.nodes import START, GraphValue, is_in, origin_of, value_of
-
-if TYPE_CHECKING:
-    from tilegrad_compiler.graph.builder import GraphBuilder
 
 BORROWED = "borrowed"
 """In the `meta` of a loop's or a branch's graph: by unknown, the input for its value."""
@@ -39,10 +45,21 @@ def namers_in(graph: ir.Graph) -> dict[str, ir.Node]:
     return found
 
 
+class Appender(Interpreter, ABC):
+    """What sizes need of a graph's builder."""
+
+    graph: ir.Graph
+    cursor: ir.Node | None
+    """New nodes go after this one, or at the end."""
+
+    @abstractmethod
+    def input(self, name: str, like: Value) -> GraphValue: ...
+
+
 class Sizes:
     """Each is computed once, from the shape of an input or from the step that names it."""
 
-    def __init__(self, builder: GraphBuilder) -> None:
+    def __init__(self, builder: Appender) -> None:
         self._builder, self._graph = builder, builder.graph
         self._found: dict[str, Value] = {}
         self._latest: dict[ir.Node | None, ir.Node] = {}

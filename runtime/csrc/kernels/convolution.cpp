@@ -125,6 +125,10 @@ struct Plan {
     add_parts({}, depth);
   }
 
+  bool serves(const Shape& input) const {  // with any batch
+    return std::equal(shape.begin() + 1, shape.end(), input.begin() + 1);
+  }
+
   void find_runs(size_t a, Index from, Index phase, Index to) {
     const Axis& axis = axes[a];
     for (size_t p = 0; p < axis.phases.size(); ++p) {
@@ -278,7 +282,7 @@ struct Convolution {
         std::fill_n(y + i * plane, plane, bias ? bias[i % (groups * filters)] : 0);
       return;
     }
-    if (!cached || cached->shape != input.shape)
+    if (!cached || !cached->serves(input.shape))
       cached = std::make_shared<Plan>(windows, input.shape, sizes, depth, transposed);
     const Plan& plan = *cached;
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -11,8 +11,10 @@ import onnxruntime
 
 from tilegrad.backends import sums
 from tilegrad_compiler.core.dtypes import FLOATS, INT64
+from tilegrad_compiler.core.symbols import bounds
 from tilegrad_compiler.core.values import Array, Step, Value, apply, op
 from tilegrad_compiler.operators.assertions import checked
+from tilegrad_compiler.operators.layout import narrow
 from tilegrad_compiler.passes.pipeline import Pass
 from tilegrad_compiler.passes.rewriting import Replacement, rewrite
 
@@ -50,6 +52,16 @@ def _safe_divisor(a: Value, b: Value) -> Value:
     return op.Where(traps, 1, checked(b, ~by_zero, "an integer is divided by zero"))
 
 
+def _top(step: Step, x: Value) -> Replacement:
+    others = (axis for axis in range(x.ndim) if axis != step.attributes["axis"])
+    if not (thin := [axis for axis in others if bounds(x.shape[axis])[0] < 1]):
+        return None
+    results = apply("TopK", reduce(partial(sums.lengthened, neutral=0), thin, x), **step.attributes)
+    for axis in thin:
+        results = [narrow(y, axis, 0, x.shape[axis]) for y in results]
+    return results
+
+
 def _of_int64(formula: Callable[..., Value], step: Step, *inputs: Value) -> Value | None:
     if inputs[0].dtype != INT64:
         return None
@@ -80,3 +92,4 @@ if _VERSION < (1, 29):  # it loses NaN
     _GUARDS["Erf"] = _erf
 if _VERSION < (1, 32):  # it compares the lower 32 bits as if they had a sign
     _GUARDS |= {name: partial(_of_int64, formula) for name, formula in _COMPARING.items()}
+    _GUARDS["TopK"] = _top  # it divides by the number of rows

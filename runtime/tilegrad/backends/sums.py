@@ -66,19 +66,19 @@ def _stays_small(x: Value, terms: int) -> bool:
     return largest * terms <= min(2**53, np.iinfo(x.dtype).max)
 
 
-def _lengthened(x: Value, axis: int, neutral: int) -> Value:
+def lengthened(x: Value, axis: int, neutral: int) -> Value:
     return op.Concat(x, full(replaced(x.shape, axis, 1), neutral, x.dtype), axis=axis)
 
 
 def _integer_sum(x: Value, axis: int) -> Value:
     if bounds(x.shape[axis])[0] < 1:
-        x = _lengthened(x, axis, 0)
+        x = lengthened(x, axis, 0)
     return narrow(op.CumSum(x, axis=axis, reverse=True), axis, 0, 1)
 
 
 def _integer_product(x: Value, axis: int) -> Value:
     if isinstance(x.shape[axis], Symbol):
-        rows = _lengthened(x, axis, 1).swap(0, axis)
+        rows = lengthened(x, axis, 1).swap(0, axis)
         ones = full(rows.shape[1:], 1, x.dtype)
         (total,), _ = scan(lambda so_far, row: ([so_far[0] * row[0]], []), [ones], [rows])
         return total.reshape(1, *total.shape).swap(0, axis)
