@@ -42,8 +42,7 @@ lies inside the axis, a kernel fits, or a squeezed axis is 1. The answer is guar
 | `cumprod`, `cummax`, `cummin`, `logcumsumexp`, `mode` | Power of two that the axis reaches |
 | Convolution and pooling | Kernel, stride and padding. A pooling kernel may be the whole plane |
 | `fractional_max_pool2d`, `fractional_max_pool3d` | Size of the plane |
-| Attention without a `scale` | Width of a head |
-| `arange` with a fraction in a bound or the step | Bound |
+| `arange` with a bound or a step that is no multiple of 1/1024 | Bound |
 | Solvers, determinants and Cholesky's factor | Order, if that comes from the data |
 
 ## The graph

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from tilegrad_compiler.core.dtypes import BOOL
-from tilegrad_compiler.core.shapes import Dim, fixed
+from tilegrad_compiler.core.shapes import Dim, Symbol, fixed
+from tilegrad_compiler.core.symbols import settled
 from tilegrad_compiler.core.values import Value, constant, current_interpreter, op
 from tilegrad_compiler.functions.activations import all_masked
 from tilegrad_compiler.functions.promotion import promoting
@@ -45,10 +46,13 @@ def scaled_dot_product_attention(
         # A query that may see nothing gives zeros, not NaN.
         blind = all_masked(bias, bias.ndim - 1)
         bias = op.Where(blind, 0, bias)
+    width = settled(query.shape[-1])
+    if scale is None and isinstance(width, Symbol):
+        query, scale = query / op.Sqrt(constant(width, query.dtype)), 1
     state, stream = current_interpreter().random_stream() if 0 < dropout_p < 1 else (None, 0)
     y = op.ScaledAttention(
         *(query, key, value, bias, state),
-        scale=fixed(query.shape[-1]) ** -0.5 if scale is None else float(scale),
+        scale=fixed(width) ** -0.5 if scale is None else float(scale),
         causal=is_causal and bias is None,
         rate=float(dropout_p),
         stream=stream,

@@ -8,13 +8,15 @@ from typing import Any
 
 from tilegrad_compiler.core import values
 from tilegrad_compiler.core.dtypes import FLOAT64, FLOATS, INT64, DType
-from tilegrad_compiler.core.shapes import Dim, Symbol, has_symbols
+from tilegrad_compiler.core.shapes import Dim, Symbol, fixed, has_symbols, with_symbols
 from tilegrad_compiler.core.values import Value, constant, current_interpreter, op
 from tilegrad_compiler.functions.promotion import Number, Scalable, as_value, number_type
 from tilegrad_compiler.functions.registry import function
 from tilegrad_compiler.operators.layout import count_of
 from tilegrad_compiler.operators.positions import identity, positions, precomputed
 from tilegrad_compiler.operators.table import require
+
+_FINEST = 1024
 
 
 @function()
@@ -62,23 +64,30 @@ def _whole(number: Number) -> Any:
     return number if isinstance(number, Symbol) else int(number)  # type: ignore[arg-type]
 
 
+def _length(*bounds: Any) -> Dim:
+    """Of a range. Beside a symbol, halves and their like are counted as whole numbers."""
+    floats = [x for x in bounds if isinstance(x, float)]
+    if floats and has_symbols(bounds):
+        if (unit := max(x.as_integer_ratio()[1] for x in floats)) <= _FINEST:
+            return _length(*(_whole(x * unit) for x in bounds))
+        bounds = with_symbols(fixed, bounds)
+    start, end, step = bounds
+    span, stride = (end - start, step) if step > 0 else (start - end, -step)
+    require(stride and span >= 0, "arange's step must lead from start to end.")
+    return math.ceil(span / stride) if floats else count_of(0, span, stride)
+
+
 @function()
 def arange(*bounds: Any, dtype: DType | None = None) -> Value:
+    start, end, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     is_whole = all(number_type(bound) not in FLOATS for bound in bounds)
     dtype = dtype or (INT64 if is_whole else current_interpreter().default_float)
-    if has_symbols(bounds):  # they count in whole steps, or else must be fixed
-        is_whole = all(isinstance(bound, Symbol) or bound % 1 == 0 for bound in bounds)
-        bounds = tuple(_whole(x) if is_whole else x if type(x) is float else int(x) for x in bounds)
-    start, end, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    sign = 1 if step > 0 else -1
-    require(step and (end - start) * sign >= 0, "arange's step must lead from start to end.")
-    if dtype == INT64:  # PyTorch cuts off the fractions of the bounds first
-        start, end, step = map(_whole, (start, end, step))
-        require(step, "arange's step must be a whole number here.")
-    span = end - start
-    count = count_of(0, span * sign, step * sign) if is_whole else math.ceil(span / step)
+    count = _length(start, end, step)
     if dtype not in FLOATS:
         start, step = _whole(start), _whole(step)
+    if dtype == INT64:  # PyTorch cuts off the fractions of the bounds first
+        require(step, "arange's step must be a whole number here.")
+        count = _length(start, _whole(end), step)
     return _steps(start, step, count, dtype)
 
 

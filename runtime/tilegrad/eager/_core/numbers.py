@@ -134,15 +134,16 @@ def converted(argument: Any, size: Callable[[Dim], Dim] = settled) -> Any:
     return size(argument.dim) if isinstance(argument, FreeInt) else argument
 
 
+_COMMON = {name: getattr(operator, name) for name in ("add", "sub", "mul", "lt", "le", "gt", "ge")}
 _ON_SIZES: dict[str, Callable[[Any, Any], Any]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "lt", "le", "gt", "ge")},
-    "floordiv": lambda a, b: a // b if b else 1 // 0,
-    "mod": lambda a, b: a % b if b else 1 % 0,
+    **_COMMON,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
     "eq": equal,
     "ne": lambda a, b: not equal(a, b),
 }
 _ON_FLOATS: dict[str, Callable[[Value, Value], Value]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "lt", "le", "gt", "ge")},
+    **_COMMON,
     "truediv": operator.truediv,
     "eq": lambda a, b: op.Equal(a, b),
     "ne": lambda a, b: ~op.Equal(a, b),
@@ -153,13 +154,13 @@ def _combined(name: str, a: Any, b: Any) -> Any:
     a, b = (x.item() if isinstance(x, np.generic) else x for x in (a, b))
     if not all(isinstance(x, (Free, int, float)) for x in (a, b)):
         return NotImplemented
+    if name in ("truediv", "floordiv", "mod") and not b:
+        raise ZeroDivisionError("division by zero")
     if name in _ON_SIZES and all(type(x) in (FreeInt, int, bool) for x in (a, b)):
         return shown(_ON_SIZES[name](converted(a), converted(b)))
     if name not in _ON_FLOATS:
         apply = divmod if name == "divmod" else getattr(operator, name)
         return apply(*(x.plain() if isinstance(x, Free) else x for x in (a, b)))
-    if name == "truediv" and not b:
-        raise ZeroDivisionError("division by zero")
     result = _ON_FLOATS[name](*(constant(converted(x), FLOAT64) for x in (a, b)))
     return _reader().truth(result) if result.dtype == BOOL else FreeFloat(result)
 
