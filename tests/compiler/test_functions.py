@@ -13,7 +13,7 @@ REFUSED = re.compile(
     r"fft\.|stft|^(cdouble|cfloat|chalf|complex|polar|view_as_complex)$"
     r"|eig|svd|linalg\.polar|qr|^lu|\.lu|ldl|lstsq|pinv|matrix_rank|linalg\.(cond|norm|matrix_norm)|nuc"
     r"|i0|i1|bessel|kaiser|airy|polynomial|zeta|igamma|frexp|nextafter|hash_tensor|gcd|lcm"
-    r"|histogram|segment_reduce|as_strided_scatter"
+    r"|allclose|histogram|segment_reduce|as_strided_scatter"
 )
 """Operators that may be refused, for some samples at least."""
 

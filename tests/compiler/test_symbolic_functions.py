@@ -229,13 +229,13 @@ _LEFT_OUT = (
 SAMPLED = [name for name in OPERATORS if not any(part in name for part in _LEFT_OUT)]
 
 
-@pytest.mark.parametrize("name", random.Random(0).sample(SAMPLED, 60))
-def test_pytorchs_samples_at_other_sizes(name):
-    for judge, function, args, kwargs in list(calls_in(OPERATORS[name], 1))[-2:]:
-        graph, draws = Resizable(judge, function, args, kwargs), random.Random(0)
-        graph.compile(native=True)
-        for _ in range(3):
-            graph.check(graph.other_sizes(draws))
+def test_pytorchs_samples_at_other_sizes():
+    draws, compared = random.Random(0), 0
+    for name in draws.sample(SAMPLED, 60):
+        for call in list(calls_in(OPERATORS[name], 1))[-2:]:
+            (graph := Resizable(*call)).compile(native=True)
+            compared += sum(graph.check(graph.other_sizes(draws)) for _ in range(3))
+    assert compared > 100
 
 
 def test_a_float_that_a_step_computes_promotes_like_a_number():

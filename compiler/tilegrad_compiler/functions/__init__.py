@@ -10,6 +10,7 @@ from tilegrad_compiler.functions import (  # noqa: F401  (importing a family fil
     distributions,
     einsum,
     embedding,
+    grids,
     indexing,
     linear,
     linear_algebra,

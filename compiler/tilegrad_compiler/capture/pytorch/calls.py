@@ -198,8 +198,12 @@ def _refusing(message: str) -> Callable[..., None]:
     return refuse
 
 
-def _one_hot(_: StandIns, *args: Any, **kwargs: Any) -> Tensor:
-    return functional.one_hot(*args, **kwargs).contiguous()
+def _one_hot(recorder: StandIns, tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """PyTorch would fix the count of classes that it finds."""
+    if num_classes != -1 or tensor.dtype != torch.int64:
+        return functional.one_hot(tensor, num_classes).contiguous()
+    zeros = tensor.new_zeros(*tensor.shape, recorder.scalar(tensor.max()) + 1)
+    return zeros.scatter(-1, tensor.unsqueeze(-1), 1)
 
 
 def _max_pool1d(_: StandIns, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -13,7 +13,7 @@ from tilegrad_compiler.capture.onnx_files.sizes import dims, elements
 from tilegrad_compiler.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT64
 from tilegrad_compiler.core.shapes import Dim, Symbol, axis_of, fixed
 from tilegrad_compiler.core.values import Value, constant, op
-from tilegrad_compiler.functions import creation, resampling
+from tilegrad_compiler.functions import creation, grids, resampling
 from tilegrad_compiler.functions.pooling import weighted_taps
 from tilegrad_compiler.operators.positions import positions, precomputed, progression, ratio
 
@@ -136,4 +136,4 @@ def _resize(
 def _grid_sample(x: Value, grid: Value, mode: str, padding_mode: str, align_corners: int) -> Value:
     kind = ("linear", "nearest", "cubic").index(mode.removeprefix("bi"))
     padding = ("zeros", "border", "reflection").index(padding_mode)
-    return resampling.grid_sample(x, grid, kind, padding, bool(align_corners))
+    return grids.grid_sample(x, grid, kind, padding, bool(align_corners))
