@@ -59,6 +59,7 @@ FREE = {
     "take_along_dim": lambda m, x: m.fc(x).take_along_dim(x[:1].argsort(-2), -2).cumsum(1).mean(),
     "cell": lambda m, x: m.cell(m.fc(x[:, 0]))[1].square().mean(),
     "rms_norm": lambda m, x: F.rms_norm(m.fc(x), [4]).sin().mean(),
+    "a distribution": lambda m, x: -torch.distributions.Normal(m.fc(x), 1, False).log_prob(x[0]).mean(),
     "in place": written_in_place,
     "attention": attention,
     "recurrent": lambda m, x: m.rnn(m.fc(x))[0].square().mean(),
@@ -209,3 +210,53 @@ def test_built_in_functions_are_themselves_again():
     before = len, isinstance
     compare(over_shapes(FREE["len"], SHAPES[:2]))
     assert (len, isinstance) == before and type(len) is type(abs)
+
+
+def test_a_tensor_that_forward_stores_and_then_reads_costs_no_trace():
+    def forward(m, x):
+        m.weights = m.fc(x).softmax(1)
+        return (m.weights * x).mean()
+
+    compare(over_shapes(forward), traces=3)
+
+
+def test_the_shape_of_what_the_last_call_stored_is_followed():
+    def forward(m, x):
+        rows, m.last = len(m.last), x * 2
+        return m.fc(x).mean() * rows
+
+    compare(over_shapes(forward, members=lambda: {"last": torch.ones(2)}))
+
+
+@pytest.mark.parametrize(
+    ("forward", "compiles"),
+    [
+        (
+            lambda m, x, n: (
+                torch.zeros(n, 4).index_add(0, torch.arange(8) % n, m.fc(x)).sin().sum()
+            ),
+            2,
+        ),
+        (lambda m, x, n: m.fc(x)[n - 1 :].mean() * (2 if n > 4 else 1), 3),
+        (lambda m, x, n: sum(m.fc(x[i]).sum() for i in range(n)), 5),
+    ],
+)
+def test_an_integer_argument_may_be_a_size(forward, compiles):
+    def script(wrap, x):
+        step = wrap(net(forward))
+        return [step(x, n) for n in (3, 4, 5, 1, 6, 4)]
+
+    compare(script, compiles)
+
+
+def test_an_operator_of_the_users_own_takes_any_size():
+    @torch.library.custom_op("sizes::squared_twice", mutates_args=())
+    def squared_twice(x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([x * x] * 2)
+
+    squared_twice.register_fake(lambda x: x.new_empty(2 * x.shape[0], *x.shape[1:]))
+    squared_twice.register_autograd(
+        lambda context, g: 2 * sum(g.chunk(2)) * context.saved_tensors[0],
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+    compare(over_shapes(lambda m, x: squared_twice(m.fc(x)).mean()), traces=3)

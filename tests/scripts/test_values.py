@@ -89,6 +89,7 @@ BRANCHING = {
     "a float": lambda m, x: loss(m, x) * (2 if x.mean().item() > 0.5 else 1),
     "a count": lambda m, x: loss(m, x) / max((x > 0).sum().item(), 1),
     "an empty mask": lambda m, x: loss(m, y) if len(y := x[x[:, 0] > 0]) else m.fc.bias.sum(),
+    "allclose": lambda m, x: loss(m, x) * (1 + torch.allclose(x, x.abs(), atol=0.1)),
     "equal": lambda m, x: loss(m, x) * (1 + torch.equal(x, x.abs())),
 }
 

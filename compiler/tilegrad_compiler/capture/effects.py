@@ -38,6 +38,7 @@ class Effects:
     unsettled: list[Difference]
     """How the call changes what it has read."""
 
+    sees_every_look: bool
     is_spent: bool = False
 
     def take(self, parts: Sequence[Any]) -> None:
@@ -132,6 +133,7 @@ class Outside:
             cause,
             {x: chance.state_of(x) for x in reach.generators} if cause else {},
             after.differences,
+            recorder.sees_every_look,
         )
 
     def undo(self) -> None:
@@ -153,6 +155,8 @@ class Outside:
         return id(value) in self._copies or self._recorder.is_stand_in(value)
 
     def _alike(self, old: Tensor, new: Tensor) -> bool:
+        if self._recorder.sees_every_look and id(old) not in self._recorder.state:
+            return True
         with self._recorder.paused():
             is_weight = old.requires_grad and old.is_leaf
             return (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilegrad_compiler.core.assumptions import Assumptions
 from tilegrad_compiler.core.dtypes import NDArray
@@ -26,6 +26,8 @@ class Freedom:
     reads: bool = False
     """Whether Python may get a tensor's value, which the program then checks."""
     random_state: Callable[[], NDArray] | None = None
+    counts: Mapping[str, Any] = field(default_factory=dict)
+    """Arguments that are integers and become symbols, each with a host tensor that holds it."""
     compute: Compute | None = None
     """For values that must be just those of a back end."""
 

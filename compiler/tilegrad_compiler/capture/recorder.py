@@ -61,6 +61,8 @@ class Recorder(ABC):
     tensor_type: ClassVar[type]
     number_types: ClassVar[tuple[type, ...]] = ()
     """What stands for a Python number that is not known. `read` takes these too."""
+    sees_every_look: ClassVar[bool] = False
+    """Whether a host tensor becomes state even if only its shape or type is asked for."""
     reader: Reader
 
     def __init__(self) -> None:

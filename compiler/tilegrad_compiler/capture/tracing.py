@@ -98,6 +98,10 @@ def capture(
                     *map(_named, (call, passed)), strict=True
                 ):
                     outside.add_argument(name, original, argument)
+                for name, host in freedom.counts.items():
+                    passed.arguments[name] = recorder.number(
+                        recorder.state_of(host, f"<{name}>").initial
+                    )
                 for path, root in roots.items():
                     recorder.watcher.add_root(root, path)
                 try:

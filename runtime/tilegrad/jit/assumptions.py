@@ -49,7 +49,7 @@ class _OnPython(Guard):
 
     def __init__(self, effects: Effects, arguments: Arguments, used: set[int]) -> None:
         self._effects, self._arguments, self._reads = effects, arguments, effects.reads
-        self._alike = partial(_alike, used)
+        self._alike = partial(_alike, used, effects.sees_every_look)
         # By now, compile hooks and the recorder have undone their patches.
         for holder in self._reads.holders:
             holder.contents = holder.wanted(holder.owner)
@@ -88,10 +88,10 @@ class _OnPython(Guard):
         self.is_untouched = (lambda: False) if touched or self._effects.parts else self._is_settled
 
 
-def _alike(used: set[int], old: Tensor, new: Tensor) -> bool:
+def _alike(used: set[int], sees_every_look: bool, old: Tensor, new: Tensor) -> bool:
     if id(old) in used:
         return not old.requires_grad and traits([old]) == traits([new])
-    return bool(old.shape == new.shape and old.dtype == new.dtype)
+    return sees_every_look or bool(old.shape == new.shape and old.dtype == new.dtype)
 
 
 def _on_probes(probes: Sequence[Probe]) -> Guard:

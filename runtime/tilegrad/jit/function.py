@@ -6,7 +6,7 @@ import inspect
 import time
 import warnings
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -205,10 +205,12 @@ class Jitted:
             with tracing_lock:
                 step = self._trace(self.arguments.bound(), observe, is_whole, freedom, not is_whole)
 
-                def again(call: inspect.BoundArguments) -> TracedStep:
-                    return self._trace(call, interface.unobserved, is_whole, replace(freedom))
+                def again(call: inspect.BoundArguments, counts: Mapping[str, Tensor]) -> TracedStep:
+                    return self._trace(
+                        call, interface.unobserved, is_whole, replace(freedom, counts=counts)
+                    )
 
-                scheduled = self._schedules.for_any_value(step, causes, again)
+                scheduled = self._schedules.for_any_value(step, causes, again, freedom.data)
                 step, guards = scheduled.step, list(guards_of(scheduled, state, self.arguments))
                 step.effects.take(self.arguments.parts)
             why = "".join(f"\n  {cause}" for cause in causes[:_MOST_CAUSES])

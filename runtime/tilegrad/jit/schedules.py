@@ -1,16 +1,19 @@
 """Lets one trace serve for any value of the Python numbers that the host keeps changing.
 
 `forward` is traced once more, with a `Number` in the place of each. That trace is used only if it
-computes just what the plain one does. Otherwise each new value costs a trace.
+computes just what the plain one does. Otherwise an integer argument becomes a symbol, as a size
+does, and for other numbers each new value costs a trace.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from inspect import BoundArguments
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from tilegrad.frontends.interface import Frontend, Tensor
 from tilegrad.jit.arguments import Arguments
@@ -24,6 +27,9 @@ from tilegrad_compiler.core.values import Array
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.training.repeating import meaning
 from tilegrad_compiler.training.step import TracedStep
+
+Retrace = Callable[[BoundArguments, Mapping[str, Tensor]], TracedStep]
+"""Takes the arguments that are to be symbols too, each in a tensor."""
 
 
 class _Place(NamedTuple):
@@ -51,13 +57,14 @@ class Schedules:
     def __init__(self, arguments: Arguments, frontend: Frontend) -> None:
         self._arguments, self._frontend = arguments, frontend
         self._changing: set[str] = set()
-        self._in_vain: list[set[str]] = []
+        self._in_vain: list[Collection[str]] = []
 
     def for_any_value(
         self,
         plain: TracedStep,
         causes: Sequence[Change],
-        trace: Callable[[BoundArguments], TracedStep],
+        trace: Retrace,
+        has_symbols: bool,
     ) -> Scheduled:
         self._changing |= {cause.fact.name for cause in causes if cause.fact.what == "Value"}
         if not self._changing or plain.effects.cause or any(map(calls_host, plain.steps)):
@@ -65,17 +72,51 @@ class Schedules:
         call = self._arguments.bound()
         given = [k for k, x in call.arguments.items() if k in self._changing and type(x) in NUMBERS]
         held = dict(self._places_in(plain))
+        found = self._with_tape(plain, call, given, held, trace)
+        counts = [name for name in given if type(call.arguments[name]) is int and has_symbols]
+        return found or self._with_symbols(counts, trace) or Scheduled(plain)
+
+    def _with_symbols(self, names: Sequence[str], trace: Retrace) -> Scheduled | None:
+        """For integer arguments that are sizes or positions."""
+        if not names or tuple(names) in self._in_vain:
+            return None
+        arrays = {name: np.zeros((), np.int64) for name in names}
+
+        def holds() -> bool:
+            passed = self._arguments.bound().arguments
+            for name, array in arrays.items():
+                if type(number := passed.get(name)) is not int or abs(number) >= 2**62:
+                    return False
+                array[...] = number
+            return True
+
+        with suppress(Error):
+            hosts = {name: self._frontend.from_numpy(array) for name, array in arrays.items()}
+            if holds() and not _fixes_any(step := trace(self._arguments.bound(), hosts)):
+                fact = Fact("Value", f"the type of {', '.join(names)}")
+                return Scheduled(step, names, [Guard(lambda: {fact: holds()}, lambda: holds)])
+        self._in_vain.append(tuple(names))
+        return None
+
+    def _with_tape(
+        self,
+        plain: TracedStep,
+        call: BoundArguments,
+        given: list[str],
+        held: dict[str, _Place],
+        trace: Retrace,
+    ) -> Scheduled | None:
         if not (names := {*given, *held}) or names in self._in_vain:
-            return Scheduled(plain)
+            return None
         places = [*(_Place(call.arguments, ITEMS, name) for name in given), *held.values()]
         try:
             with _standing_in(places, self._frontend) as tape:
-                step = trace(call)
+                step = trace(call, {})
         except Error:  # such as a function in C that takes only real numbers
             tape.is_whole = False
         if not (tape.is_whole and _is_as_good(step, plain, tape)):
             self._in_vain.append(names)
-            return Scheduled(plain)
+            return None
         step, fed = _with_constants(step, tape)
         return Scheduled(step, given, [self._guard(step, tape, given, held)], fed)
 
@@ -115,6 +156,10 @@ def _standing_in(places: Sequence[_Place], frontend: Frontend) -> Iterator[Tape]
         for place in places:
             if type(number := place.read()) is Number:  # unless another thread has assigned it
                 place.write(tape.value(number))
+
+
+def _fixes_any(step: TracedStep) -> bool:
+    return any(x.is_data and isinstance(x.replacement, int) for x in step.assumptions.unknowns)
 
 
 def _with_constants(step: TracedStep, tape: Tape) -> tuple[TracedStep, dict[Array, Tensor]]:

@@ -40,7 +40,9 @@ from tilegrad_compiler.capture.python.holders import (
 from tilegrad_compiler.capture.python.libraries import Scrutiny, scrutiny_of
 
 _PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None), type(ABSENT), range})
-_DECLARATIONS = frozenset({"__annotations__", "__dataclass_fields__", "__dataclass_params__"})
+_DECLARATIONS = frozenset(
+    {"__annotations__", "__dataclass_fields__", "__dataclass_params__", "__builtins__"}
+)
 _WRAPPERS: tuple[type, ...] = (
     *(MethodType, BuiltinMethodType, MethodWrapperType, MappingProxyType),
     *(partial, property, staticmethod, classmethod, type({}.keys()), type({}.values())),

@@ -77,6 +77,7 @@ def _flash_attention(
 
 _OWN: dict[Any, Callable[..., Any]] = {
     aten.equal.default: lambda a, b: a.shape == b.shape and bool((a == b).all()),
+    aten.allclose.default: lambda *args, **kwargs: bool(torch.isclose(*args, **kwargs).all()),
     aten._convolution.default: lambda *args: aten.convolution(*args[:9]),
     aten._is_all_true.default: torch.all,
     aten._is_any_true.default: torch.any,
@@ -99,5 +100,6 @@ def decomposition_of(operator: private.OpOverload) -> Callable[..., Any] | None:
 
 def functional_form(operator: private.OpOverload) -> Callable[..., Any] | None:
     """For an operator that writes its result in place or to `out`."""
-    name = private.names_of(operator)[0].removesuffix("_")
+    name = private.names_of(operator)[0]
+    name = name.replace("__i", "__") if name.startswith("__i") else name.removesuffix("_")
     return getattr(aten, name, None) if operator.namespace == "aten" else None

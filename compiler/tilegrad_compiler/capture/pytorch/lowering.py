@@ -22,7 +22,7 @@ from tilegrad_compiler.capture.pytorch.decompositions import (
 )
 from tilegrad_compiler.capture.pytorch.host_operators import call_pytorch, runs_on_host
 from tilegrad_compiler.capture.pytorch.layouts import fake_results, laid_out_like
-from tilegrad_compiler.capture.pytorch.numbers import dim_of
+from tilegrad_compiler.capture.pytorch.numbers import dim_of, with_plain_numbers
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.capture.pytorch.twins import Twins, computed_from, is_symbolic, unrecorded
 from tilegrad_compiler.capture.pytorch.types import numpy_type, to_numpy
@@ -170,8 +170,8 @@ class LoweringMode(private.TorchDispatchMode):
         except TypeError:  # it may need a float's value
             if not any(isinstance(x, torch.SymFloat) for x in (*call.args, *call.kwargs.values())):
                 raise
-        args, kwargs = map(_plain, call.args), {k: _plain(x) for k, x in call.kwargs.items()}
-        return function.body(*self._converted(list(args)), **self._keywords(kwargs))
+        args, kwargs = with_plain_numbers((call.args, call.kwargs), (torch.SymFloat,))
+        return function.body(*self._converted(args), **self._keywords(kwargs))
 
     def _decomposed(self, code: Callable[..., Any] | None, call: Call) -> Any:
         if code is None or call.label in self._decomposing:
@@ -203,22 +203,32 @@ class LoweringMode(private.TorchDispatchMode):
 
     def _on_host(self, func: private.OpOverload, call: Call) -> Any:
         tensors: list[Tensor] = []
-        tree = flatten((call.args, call.kwargs), Tensor, tensors)
+        tree = flatten(with_plain_numbers((call.args, call.kwargs)), Tensor, tensors)
 
         def run(*inputs: Tensor) -> list[Tensor]:
             args, kwargs = unflatten(tree, iter(inputs))
             return _listed(func(*args, **kwargs))
 
-        for x in tensors if call.twins else ():  # its fake implementation sees only the example
-            fixed_shape(self.recorder.type_of(x).shape)
         try:
-            types = list(map(self.recorder.type_of, _listed(call.fake())))
+            types = list(
+                map(self.recorder.type_of, _listed(self._host_results(func, call, tensors)))
+            )
         except (RuntimeError, AttributeError) as error:
             advice = "it needs a fake implementation that gives tensors of fixed shapes"
             return self._refuse(call, f"{advice} ({str(error).partition('.')[0]})")
         inputs = [self.recorder.read(x) for x in tensors] or [constant(0)]
         function = run if tensors else lambda _: run()
         return self._deliver(call, call_pytorch(call.label, function, inputs, types))
+
+    def _host_results(self, func: private.OpOverload, call: Call, tensors: list[Tensor]) -> Any:
+        """A user's fake implementation can work on symbols. PyTorch's sees only the example."""
+        if call.twins and (fake := private.registered_fake(func)):
+            call.fake()
+            with self:
+                return fake(*call.args, **call.kwargs)
+        for x in tensors:
+            fixed_shape(self.recorder.type_of(x).shape)
+        return call.fake()
 
     def _fake_results(self, call: Call, values: Sequence[Value | None]) -> Any:
         try:
@@ -343,7 +353,3 @@ def _listed(result: Any) -> list[Any]:
 
 def _in_form_of(result: Any, items: Sequence[Any]) -> Any:
     return type(result)(items) if isinstance(result, (tuple, list)) else items[0]
-
-
-def _plain(x: Any) -> Any:
-    return float(x) if isinstance(x, torch.SymFloat) else x

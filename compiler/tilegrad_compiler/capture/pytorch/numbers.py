@@ -21,6 +21,7 @@ import torch
 from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.capture.freedom import Layout, dense_order
 from tilegrad_compiler.capture.origins import LIBRARIES
+from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.recorder import Recorder
 from tilegrad_compiler.capture.trees import Opaque
 from tilegrad_compiler.core import symbols
@@ -40,6 +41,10 @@ def sym_int(dim: Dim) -> Any:
 def dim_of(size: Any) -> Dim:
     dim: Dim = settled(size.node.dim) if isinstance(size, torch.SymInt) else size
     return dim
+
+
+def with_plain_numbers(node: Any, kinds: tuple[type, ...] = SYMBOLIC) -> Any:
+    return private.tree_map_only(kinds, lambda x: x.node.plain(), node)
 
 
 def _recorder() -> Recorder:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeAlias
@@ -16,10 +17,12 @@ Patch: TypeAlias = tuple[Any, str, Callable[..., Any]]
 
 @contextmanager
 def patched(recorder: Recorder, patches: Iterable[Patch]) -> Iterator[None]:
+    owner_of_trace = weakref.ref(recorder)  # a guard may keep a function that it saw called
+
     def in_this_thread(original: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if active_recorder.get() is recorder:
-                return ours(recorder, original, *args, **kwargs)
+            if (active := active_recorder.get()) and active is owner_of_trace():
+                return ours(active, original, *args, **kwargs)
             return original(*args, **kwargs)
 
         return call

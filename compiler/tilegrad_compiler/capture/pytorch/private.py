@@ -20,8 +20,9 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantize
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
-__all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode"]
+__all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode", "tree_map_only"]
 
 without_function_modes = torch._C.DisableTorchFunction
 with_function_modes = torch._C._EnableTorchFunction
@@ -91,6 +92,11 @@ def decomposition_of(operator: OpOverload) -> Callable[..., Any] | None:
     if is_composite(operator):
         return operator.decompose
     return decomposition_table.get(operator) or getattr(operator, "impl_aten", None)
+
+
+def registered_fake(operator: OpOverload) -> Callable[..., Any] | None:
+    kernel = torch._library.simple_registry.singleton.find(operator.name()).fake_impl.kernel
+    return kernel.func if kernel else None
 
 
 def mark_as_parameter(fake: torch.Tensor) -> None:

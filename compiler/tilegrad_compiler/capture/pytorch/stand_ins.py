@@ -37,7 +37,7 @@ class DataUse(NamedTuple):
 
 
 class StandIns(Recorder):
-    tensor_type, number_types = torch.Tensor, SYMBOLIC
+    tensor_type, number_types, sees_every_look = torch.Tensor, SYMBOLIC, True
     calls: AbstractContextManager[Any]
     """The function mode."""
 

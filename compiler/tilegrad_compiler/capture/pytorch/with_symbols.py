@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from tilegrad_compiler.capture.pytorch import private
-from tilegrad_compiler.capture.pytorch.numbers import SYMBOLIC
+from tilegrad_compiler.capture.pytorch.numbers import SYMBOLIC, sym_int
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.capture.pytorch.twins import is_symbolic, layout_of
+from tilegrad_compiler.core.shapes import broadcast
 
 _INDEX_TYPES = torch.int64, torch.int32
 
@@ -92,12 +93,21 @@ def _by_pytorchs_python(_: StandIns, func: Any, /, *args: Any, **kwargs: Any) ->
         return func(*args, **kwargs)
 
 
+def _common_shape(*tensors: Tensor) -> list[Any]:
+    return list(map(sym_int, broadcast(*(layout_of(x).shape for x in tensors))))
+
+
+def _broadcast(_: StandIns, func: Any, *tensors: Any) -> tuple[Tensor, ...]:
+    operands = tensors if isinstance(tensors[0], Tensor) else tensors[0]
+    return tuple(x.expand(_common_shape(*operands)) for x in operands)
+
+
 def _taken_along(
     _: StandIns, func: Any, input: Tensor, indices: Tensor, dim: int | None = None
 ) -> Tensor:
     if dim is None:
         return input.flatten().gather(0, indices.flatten())
-    others = torch.broadcast_tensors(input.narrow(dim, 0, 1), indices.narrow(dim, 0, 1))[0].shape
+    others = _common_shape(input.narrow(dim, 0, 1), indices.narrow(dim, 0, 1))
     x, places = (y.expand(*others[:dim], -1, *others[dim:][1:]) for y in (input, indices))
     return x.gather(dim, places.where(places >= 0, places + x.shape[dim]))
 
@@ -115,5 +125,6 @@ WITH_SYMBOLS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.tensor, torch.as_tensor, Tensor.new_tensor), _from_numbers),
     **dict.fromkeys((torch.lstm_cell, torch.gru_cell), _by_pytorchs_python),
     **dict.fromkeys((torch.take_along_dim, Tensor.take_along_dim), _taken_along),
+    torch.broadcast_tensors: _broadcast,
     **dict.fromkeys(private.UPSAMPLERS, _upsampled),
 }
