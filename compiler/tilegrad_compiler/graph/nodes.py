@@ -165,8 +165,8 @@ def _replace_output(old: ir.Value, new: ir.Value) -> None:
     assert old.graph is not None
     outputs, positions = old.graph.outputs, old.graph.meta.setdefault("positions", {})
     while old.is_graph_output():
-        if old not in outputs.data[(at := positions.get(old, -1)) : at + 1]:
-            positions.update((y, i) for i, y in enumerate(outputs.data))
+        if old not in outputs[(at := positions.get(old, -1)) : at + 1]:
+            positions.update((y, i) for i, y in enumerate(outputs))
         positions[new] = position = positions.pop(old)
         outputs[position] = new
 

@@ -72,10 +72,14 @@ void gather_grad(Call& call, size_t axis, Index size) {
   Shape shape = gradient.shape;
   shape.insert(shape.erase(shape.begin() + axis, shape.begin() + after), size);
   float* result = call.output<float>(0, shape);
+  const bool is_one_table = slabs == 1;  // as of an embedding, where clearing is most of the work
+  if (is_one_table) {
+    call.in_ranges(size * width, 1, [=](Index at, Index end) { clear(result + at, end - at); });
+  }
   call.in_ranges(slabs, (count + size) * width, [&, width](Index begin, Index end) {
     for (Index slab = begin; slab < end; ++slab) {
       float* table = result + slab * size * width;
-      std::fill_n(table, size * width, 0.0f);
+      if (!is_one_table) clear(table, size * width);
       for (Index i = 0; width == 1 && i < count; ++i) table[rows[i]] += g[slab * count + i];
       for (Index i = 0; width > 1 && i < count; ++i) {
         const float* from = g + (slab * count + i) * width;
