@@ -59,7 +59,9 @@ FREE = {
     "take_along_dim": lambda m, x: m.fc(x).take_along_dim(x[:1].argsort(-2), -2).cumsum(1).mean(),
     "cell": lambda m, x: m.cell(m.fc(x[:, 0]))[1].square().mean(),
     "rms_norm": lambda m, x: F.rms_norm(m.fc(x), [4]).sin().mean(),
-    "a distribution": lambda m, x: -torch.distributions.Normal(m.fc(x), 1, False).log_prob(x[0]).mean(),
+    "a distribution": lambda m, x: (
+        -torch.distributions.Normal(m.fc(x), 1, False).log_prob(x[0]).mean()
+    ),
     "in place": written_in_place,
     "attention": attention,
     "recurrent": lambda m, x: m.rnn(m.fc(x))[0].square().mean(),

@@ -200,7 +200,7 @@ class PoplarExecutor(Locked, Timed):
         """How long the latest compilation took."""
         if not self.isCompiled():
             raise Error("Please compile the model before obtaining its compilation time.")
-        return timedelta(seconds=self._open().compilation_seconds)
+        return timedelta(seconds=self._open().history.seconds)
 
     def profile(self) -> Profile:
         """Times the latest call's kernels, by layer, by repeating it on copies of the state."""

@@ -52,7 +52,7 @@ def _example(jitted: Jitted, given: Given, pieces: int) -> inspect.BoundArgument
     """Unless any is given, the first piece of the latest call."""
     if any(given):
         return bind_call(jitted.function.signature, *given)
-    if not jitted.compilation_seconds:
+    if not jitted.history.seconds:
         raise UsageError("An export needs example inputs. Give them, or call the model first.")
     tensor_type = jitted.function.state.frontend.library.Tensor
     return with_tensors(jitted.arguments.bound(), tensor_type, partial(first_piece, pieces=pieces))
