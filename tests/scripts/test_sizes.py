@@ -33,6 +33,10 @@ def written_in_place(m, x):
 
 
 def attention(m, x):
+    print(
+        "The shape is",
+        x.shape,
+    )
     torch._assert(x.ndim == 3, f"Three axes are needed, not {x.shape}")
     b, n, _ = x.shape
     q = (m.fc(x) + m.places.weight[:n]).view(b, n, 2, 2).transpose(1, 2)
@@ -62,6 +66,7 @@ FREE = {
     "a distribution": lambda m, x: (
         -torch.distributions.Normal(m.fc(x), 1, False).log_prob(x[0]).mean()
     ),
+    "pooling": lambda m, x: m.fc(F.max_pool1d(x.mT, 3, 2, 1).mT).sin().mean(),
     "in place": written_in_place,
     "attention": attention,
     "recurrent": lambda m, x: m.rnn(m.fc(x))[0].square().mean(),

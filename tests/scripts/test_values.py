@@ -119,6 +119,7 @@ PLAIN = {
     "a key": lambda m, x: loss(m, x) * {0: 2, 32: 3}.get((x > 0).sum().item(), 1),
     "a format": lambda m, x: loss(m, x) * len(f"{x.mean().item():.2f}"),
     "a layer": lambda m, x: m.experts[x[0].argmax()](x).tanh().mean(),
+    "a name": lambda m, x: loss(m, x) * len({"n0": "a", "n32": "bc"}.get(f"n{(x > 0).sum()}", "")),
     "matching": matching,
     "while": halving,
 }

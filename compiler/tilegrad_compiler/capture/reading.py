@@ -70,6 +70,10 @@ class Reader:
         builder.assumptions.check = self._check_condition
         builder.assumptions.locate = lambda: str(recorder.here())
 
+    @property
+    def may_read(self) -> bool:
+        return self._freedom.reads and current_interpreter() is self._builder
+
     def elements(self, value: Value) -> NDArray:
         if (data := current_interpreter().known(value)) is not None:
             return data
@@ -108,7 +112,7 @@ class Reader:
 
     def _require_reads(self, refusal: Callable[[], Error]) -> None:
         self._recorder.locate()
-        if not self._freedom.reads or current_interpreter() is not self._builder:
+        if not self.may_read:
             raise refusal()
 
     def _check_condition(self, condition: Condition) -> None:

@@ -23,6 +23,7 @@ from tilegrad_compiler.graph.nodes import steps_of
 from tilegrad_compiler.passes.pipeline import Observer
 from tilegrad_compiler.training.loss import LossMark, choose_loss, noting_losses
 from tilegrad_compiler.training.names import GRADIENT, UPDATED, member_names, members, named_values
+from tilegrad_compiler.training.narrowing import narrow_early
 from tilegrad_compiler.training.optimizers import Training
 from tilegrad_compiler.training.reach import both, conditions_of_reach
 from tilegrad_compiler.training.recomputation import with_recomputation
@@ -109,6 +110,7 @@ class StepFunction:
         recorder.caller_names = {id(module): path for path, module in model.named_modules()}
         name = type(model).__name__
         recorder.watcher.reach.paths |= {k: x or name for k, x in recorder.caller_names.items()}
+        self._narrows = (freedom.data or freedom.reads) and not self._anchors
         function = partial(self._run, has_gradients or bool(self._training))
         traced = capture(
             function, call, recorder, named := members(model), {name: model}, is_whole, freedom
@@ -162,6 +164,11 @@ class StepFunction:
         self._names = named_values(self._forward, inputs, arguments, self._names_have_modules)
         if self._training:
             self._loss = self._choose_loss(results, [x.requires_grad for x in tensors])
+        if self._narrows:  # an IPU computes what the model says, and an anchor may be anywhere
+            looked_at = [*results, *(mark.value for mark in self._marks), *recorder.hooks]
+            narrow_early(graph, looked_at)
+            self._forward = steps_of(graph)
+        if self._training and self._loss:
             self._backward(self._loss, self._training)
             self._observe("backward", graph)
 

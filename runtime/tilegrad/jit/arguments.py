@@ -18,6 +18,7 @@ from tilegrad_compiler.core.symbols import text_of
 from tilegrad_compiler.errors import Error, UsageError
 
 TRAITS = ("Data type", "Shape", "Strides", "requires_grad", "Hook", "Attribute")
+_MOST_SHAPES = 4096
 _COMPLAINTS: dict[str, tuple[type[Error], str]] = {
     r"missing a required.*argument: '(.*)'": (Error, "Mandatory parameter {} missing"),
     r"too many positional arguments": (UsageError, "Too many arguments provided"),
@@ -104,9 +105,15 @@ class Arguments:
     ) -> Guard:
         """The arguments that are `free` may have any value."""
 
+        passed: set[bytes] = set()
+
         def watched() -> Test:
             first = self._key
-            return lambda: self._key == first
+            if not layouts:
+                return lambda: self._key == first
+            if len(passed) < _MOST_SHAPES and type(first) is bytes:
+                passed.add(first)
+            return lambda: (key := self._key) == first or (type(key) is bytes and key in passed)
 
         return Guard(partial(self._facts, free, layouts, conditions), watched)
 

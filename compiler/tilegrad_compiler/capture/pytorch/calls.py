@@ -191,6 +191,12 @@ def _to_list(recorder: StandIns, x: Tensor) -> Any:
     return listed(value)
 
 
+def _format(recorder: StandIns, x: Tensor, spec: str) -> str:
+    """A scalar shows as its number, as in the name of an expert."""
+    is_read = not x.ndim and recorder.reader.may_read and (spec or not x.is_floating_point())
+    return format(recorder.elements(x).item(), spec) if is_read else Tensor.__format__(x, spec)
+
+
 def _refusing(message: str) -> Callable[..., None]:
     def refuse(*_: Any, **__: Any) -> None:
         raise Error(message)
@@ -208,7 +214,12 @@ def _one_hot(recorder: StandIns, tensor: Tensor, num_classes: int = -1) -> Tenso
 
 def _max_pool1d(_: StandIns, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Without a gradient, eager code has a kernel that fake tensors do not take."""
-    y = torch.max_pool1d(input, *args, **kwargs)
+    pool = (
+        (lambda *a, **k: torch.max_pool1d_with_indices(*a, **k)[0])
+        if is_symbolic(input)
+        else torch.max_pool1d
+    )
+    y: Tensor = pool(input, *args, **kwargs)
     return y if y.requires_grad else y.contiguous()
 
 
@@ -241,6 +252,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     Tensor.__bool__: lambda recorder, x: recorder.truth(_only_element(x)),
     Tensor.item: lambda recorder, x: recorder.scalar(_only_element(x)),
     Tensor.tolist: _to_list,
+    Tensor.__format__: _format,
     Tensor.numpy: _numpy,
     Tensor.__array__: lambda recorder, x, dtype=None: np.asarray(_numpy(recorder, x), dtype),
     Tensor.backward: _backward,

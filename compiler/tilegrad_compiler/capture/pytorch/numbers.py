@@ -6,10 +6,8 @@ float is a scalar of the graph, and a truth is a question that has not yet been 
 
 from __future__ import annotations
 
-import linecache
 import math
 import operator
-import re
 import sys
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -21,6 +19,7 @@ import torch
 from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.capture.freedom import Layout, dense_order
 from tilegrad_compiler.capture.origins import LIBRARIES
+from tilegrad_compiler.capture.python.messages import is_in_a_message
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.recorder import Recorder
 from tilegrad_compiler.capture.trees import Opaque
@@ -119,18 +118,14 @@ class Node(Opaque):
         return bool(self.plain())
 
     def _graph_repr(self) -> Any:
-        """The model's own text can be a key, so it must be the number's. Others are complaints."""
+        """The model's own text can be a key, so that assumes the number. A message does not."""
         caller = (frame := sys._getframe(1)).f_back
-        if (
-            frame.f_code.co_name == "__repr__"
-            and caller
-            and is_models(caller)
-            and active_recorder.get()
-        ):
-            line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
-            if not re.match(r"\s*(torch\.)?_assert\(", line):
-                return repr(self.plain())
-        return repr(self.dim) if isinstance(self, Integer) else "<a number that is not yet known>"
+        if not active_recorder.get():
+            return "<a number of an earlier trace>"
+        is_own = frame.f_code.co_name == "__repr__" and caller and is_models(caller)
+        if is_own and caller and not is_in_a_message(caller):
+            return repr(self.plain())
+        return repr(example(self.dim)) if isinstance(self, Integer) else "<a computed number>"
 
     str = _graph_repr
 
