@@ -25,6 +25,8 @@ class Freedom:
     """Whether sizes made from data, and what `item` gives, stay symbols."""
     reads: bool = False
     """Whether Python may get a tensor's value, which the program then checks."""
+    largest: Mapping[str, int] = field(default_factory=dict)
+    """What the unknowns have been at most."""
     random_state: Callable[[], NDArray] | None = None
     counts: Mapping[str, Any] = field(default_factory=dict)
     """Arguments that are integers and become symbols, each with a host tensor that holds it."""

@@ -67,6 +67,7 @@ class Reader:
         self._examples = Examples(self._of_input, freedom.compute or with_numpy)
         builder.example_of = self._example_of
         builder.size_as_number = None if freedom.data else self._size
+        builder.assumptions.largest = freedom.largest
         builder.assumptions.check = self._check_condition
         builder.assumptions.locate = lambda: str(recorder.here())
 

@@ -55,6 +55,8 @@ class Assumptions:
         self.unknowns: list[Unknown] = []
         self.locate: Callable[[], str] = str
         self.check: Callable[[Condition], None] = _too_late
+        self.largest: Mapping[str, int] = {}
+        """By name, sizes of other calls, which say more about speed than a short last batch."""
         self.has_equations = False
         """Whether any is left that no replacement expresses."""
         self._examples: dict[Unknown, int | Callable[[], int]] = {}
@@ -88,7 +90,11 @@ class Assumptions:
 
     def typical(self, unknown: Unknown) -> int:
         """Not the example of data, or two traces of one form could differ in their programs."""
-        return _TYPICAL_COUNT if unknown.is_data else self.example_of(unknown)
+        return (
+            _TYPICAL_COUNT
+            if unknown.is_data
+            else self.largest.get(unknown.text) or self.example_of(unknown)
+        )
 
     def close(self) -> None:
         """Lets go of the trace. Steps can no longer be added, so nothing more is asked of data."""

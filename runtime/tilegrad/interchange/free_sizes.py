@@ -41,9 +41,9 @@ class FreeSizes:
     ) -> None:
         """`pieces` micro-batches are in the call."""
         self._trace, self._call, self._frontend, self._pieces = trace, call, frontend, pieces
-        found = shapes_in(call, frontend.library.Tensor)
+        found = shapes_in(call, frontend.library.Tensor, pieces)
         self._inputs = [name for name, _ in found]
-        self._shapes = [(n // pieces, *s[1:]) if (n := sum(s[:1])) else s for _, s in found]
+        self._shapes = [shape for _, shape in found]
 
     def named(self, dynamic_axes: DynamicAxes) -> Generalized:
         found = self._with(names := dict(self._asked_for(dynamic_axes)))

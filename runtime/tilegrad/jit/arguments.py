@@ -54,11 +54,18 @@ def _repeats(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
     return [(first[id(x)], i) for i, x in enumerate(tensors) if first.setdefault(id(x), i) != i]
 
 
-def shapes_in(call: inspect.BoundArguments, tensor_type: type) -> list[tuple[str, Sequence[int]]]:
+def shapes_in(
+    call: inspect.BoundArguments, tensor_type: type, pieces: int
+) -> list[tuple[str, Sequence[int]]]:
+    """Those of one micro-batch, with the tensors' names."""
     found: list[tuple[str, Sequence[int]]] = []
     for name, argument in call.arguments.items():
         tree = flatten(argument, tensor_type, tensors := list[Tensor]())
-        found += zip(tensor_names(tree, name), (tuple(x.shape) for x in tensors), strict=True)
+        found += zip(
+            tensor_names(tree, name),
+            ((*(n // pieces for n in x.shape[:1]), *x.shape[1:]) for x in tensors),
+            strict=True,
+        )
     return found
 
 

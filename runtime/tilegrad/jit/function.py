@@ -88,7 +88,7 @@ class Jitted:
     ) -> Program:
         """For these very sizes."""
         is_free, state = self.backend.takes_symbols, self.function.state
-        freedom = Freedom({}, is_free, is_free, state.claimed_random_state)
+        freedom = Freedom({}, is_free, is_free, random_state=state.claimed_random_state)
         return self._compiler.assemble(self.standing_alone(call, observe, freedom), observe)
 
     def standing_alone(
@@ -149,7 +149,9 @@ class Jitted:
         add = partial(self._add_trace, tensors, causes)
         if not self.backend.takes_symbols:
             return add(Freedom())
-        shapes = shapes_in(self.arguments.bound(), self._frontend.library.Tensor)
+        shapes = shapes_in(
+            self.arguments.bound(), self._frontend.library.Tensor, self.batching.call_pieces
+        )
         return self._varying.attempt(shapes, add)
 
     def _add_trace(self, tensors: list[Tensor], causes: Sequence[Change], freedom: Freedom) -> None:

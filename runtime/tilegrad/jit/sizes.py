@@ -25,6 +25,7 @@ class Varying:
 
     def __init__(self) -> None:
         self._first: dict[Dimension, int] = {}
+        self._largest: dict[Dimension, int] = {}
         self._changed: set[Dimension] = set()
         self._widenings = 0
         self._kinds: dict[Dimension, int] = {}
@@ -42,7 +43,9 @@ class Varying:
             if (sizes, data) in (*failed, *self._in_vain) and (sizes or data):
                 continue
             try:
-                result = trace(freedom := Freedom(sizes, data, reads=True))
+                result = trace(
+                    freedom := Freedom(sizes, data, True, self._largest_of(shapes, sizes))
+                )
                 break
             except Exception as error:
                 if not ((sizes or freedom.has_used_data) and freedom.take_back()):
@@ -61,6 +64,7 @@ class Varying:
         before = self._variety()
         self._changed |= changed
         for x, size in sizes.items():
+            self._largest[x] = max(size, self._largest.get(x, 0))
             self._kinds[x] = hash((self._kinds.get(x, x[2] and x[1:]), size))
         self._widenings += self._variety() != before
 
@@ -76,6 +80,13 @@ class Varying:
                     unknown = names.setdefault((self._kinds[dimension], size), f"s{len(names)}")
                     found.setdefault(i, {})[axis] = unknown
         return found
+
+    def _largest_of(self, shapes: Shapes, sizes: Sizes) -> dict[str, int]:
+        return {
+            unknown: self._largest[shapes[i][0], len(shapes[i][1]), axis]
+            for i, axes in sizes.items()
+            for axis, unknown in axes.items()
+        }
 
 
 def _told(error: Exception) -> str:

@@ -194,7 +194,7 @@ def _to_list(recorder: StandIns, x: Tensor) -> Any:
 def _format(recorder: StandIns, x: Tensor, spec: str) -> str:
     """A scalar shows as its number, as in the name of an expert."""
     is_read = not x.ndim and recorder.reader.may_read and (spec or not x.is_floating_point())
-    return format(recorder.elements(x).item(), spec) if is_read else Tensor.__format__(x, spec)
+    return format(recorder.elements(x).item(), spec) if is_read else f"{x:{spec}}"
 
 
 def _refusing(message: str) -> Callable[..., None]:
