@@ -95,7 +95,18 @@ def table(length):
     return torch.linspace(0, 1, length)[:, None]
 
 
+def by_class(size):
+    match size:
+        case int():
+            return 2
+    return 3
+
+
 FIXING = {
+    "its type": lambda m, x: m.fc(x).mean() * (2 if type(x.shape[1]) is int else 3),
+    "a count's type": lambda m, x: m.fc(x).mean() * by_class(len(x[x > 0])),
+    "a match": lambda m, x: m.fc(x).mean() * by_class(x.shape[1]),
+    "a value's type": lambda m, x: m.fc(x).mean() * (2 if type(x.sum().item()) is float else 3),
     "range": lambda m, x: sum(m.fc(x[:, t]).square().mean() * t for t in range(x.shape[1])),
     "numpy": lambda m, x: m.fc(x).mean() * float(np.sqrt(x.shape[1])),
     "a key": lambda m, x: m.fc(x).mean() * {5: 2, 9: 3}.get(x.shape[1], 1),
@@ -109,6 +120,15 @@ FIXING = {
 @pytest.mark.parametrize("name", FIXING)
 def test_python_that_needs_a_number_gets_it(name):
     compare(over_shapes(FIXING[name]))
+
+
+def test_the_type_of_a_setting_fixes_no_size():
+    def forward(m, x):
+        _, length, _ = x.shape
+        scale = by_class(m.fc.in_features) if type(m.fc.out_features) is int else 1
+        return m.fc(x).sum() * scale / length
+
+    compare(over_shapes(forward), traces=3)
 
 
 def test_a_branch_on_a_size_costs_one_trace_and_explain_names_it():

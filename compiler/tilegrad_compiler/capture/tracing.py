@@ -28,6 +28,7 @@ os.register_at_fork(
     after_in_parent=tracing_lock.release,
     after_in_child=tracing_lock.release,
 )
+_TYPE_TEST = "A free size or value is no `int` to `type()` or `match`. Use `isinstance`."
 
 
 class State(NamedTuple):
@@ -112,6 +113,9 @@ def capture(
                 tree = outside.template(returned, results, keeps_objects)
                 values = list(map(recorder.read, results))
                 recorder.finish()
+                is_free = freedom.sizes or freedom.counts or freedom.has_used_data
+                if recorder.watcher.type_test and (is_free or builder.named_sizes):
+                    raise Error(_TYPE_TEST, location=recorder.watcher.type_test)
                 named_sizes = (op.Equal(size, size) for size in builder.named_sizes)
                 checks = [*recorder.checks, *reader.checks, *named_sizes]
                 passing = reduce(op.And, checks) if checks else None

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dis
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from enum import Enum
 from functools import lru_cache
+from itertools import chain
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -32,6 +34,8 @@ class Usage(NamedTuple):
     """Whether it gives `getattr` or its like a name that is in a variable."""
     has_open_access: bool
     """Whether it reaches attributes in a way that hides their names."""
+    type_tests: dict[str, int]
+    """The names whose values `type(…)` or `match` may take for numbers, each with its line."""
 
 
 class _Instruction(NamedTuple):
@@ -68,7 +72,21 @@ def usage_of(code: CodeType) -> Usage:
     for name in set(code.co_freevars) - {name for name, _ in cells}:  # handed to an inner function
         cells[name, ()] = code.co_firstlineno
     is_open = bool(named_by - {"CONST", "FAST", "DEREF"}) or not _OPENING.isdisjoint(code.co_names)
-    return Usage(attributes, module, cells, imports, bool(named_by - {"CONST"}), is_open)
+    is_named = bool(named_by - {"CONST"})
+    return Usage(attributes, module, cells, imports, is_named, is_open, _type_tests(instructions))
+
+
+def _type_tests(instructions: Sequence[_Instruction]) -> dict[str, int]:
+    lines, found = defaultdict[int, set[str]](set), dict[str, int]()
+    for name, argument, line, _ in instructions:
+        loaded = _identifiers(argument) if "LOAD" in name and name != "LOAD_CONST" else ()
+        lines[line] |= {name, *loaded}
+    for line, words in lines.items():
+        if words & {"int", "float"} and words & {"type", "__class__", "MATCH_CLASS"}:
+            is_match = "MATCH_CLASS" in words  # whose subject is on some line above
+            tested = (lines[i] for i in lines if i == line or (is_match and i < line))
+            found |= dict.fromkeys(chain.from_iterable(tested), line)
+    return found
 
 
 def _instructions(code: CodeType) -> Iterator[_Instruction]:

@@ -23,19 +23,22 @@ from tilegrad_compiler.capture.python.reach import Reach, line_of
 
 _BUILTINS = vars(builtins)
 _ORIGINALS = dict(_BUILTINS)
+_GIVING_SYMBOLS = frozenset({"item", "len", "numel", "shape", "size", "stride", "tolist"})
 
 
 class Watcher:
     """A profile function."""
 
-    def __init__(self, tensor_type: type) -> None:
-        self.reach = Reach(tensor_type)
+    def __init__(self, tensor_type: type, number_types: tuple[type, ...]) -> None:
+        self.reach, self._number_types = Reach(tensor_type), number_types
         self.cause: chance.Cause | None = None
         """The first thing that the call did which the next may do otherwise."""
         self.unguarded: dict[str, str] = {}
         """The names of attributes that no guard sees, each with its path."""
         self.builtins: Mapping[str, Any] = {}
         """What takes the place of built-in functions while the hook is on."""
+        self.type_test = ""
+        """Where Python may have told a symbol from a number by its class."""
         self.is_watching = False
         self._muted_by: FrameType | None = None
         self._outer: Any = None
@@ -125,6 +128,8 @@ class Watcher:
                 self._name_variables(frame)
             elif chance.is_unrepeatable(argument, frame) and not _is_for_pytorch(frame):
                 self.note_chance(f"{argument.__qualname__}() is called", _users_line(frame))
+        elif event == "return" and (usage := self.reach.started.get(frame.f_code)):
+            self._note_type_tests(frame, usage)
         if type(self._outer) is FunctionType:
             self._outer(frame, event, argument)
 
@@ -138,6 +143,7 @@ class Watcher:
             return
         usage, is_users = usage_of(code), scrutiny is Scrutiny.FULL
         caller = "" if is_users else _users_line(frame)
+        usage = usage if is_users else usage._replace(type_tests={})
         reach.start(
             code, usage._replace(has_open_access=False) if scrutiny is Scrutiny.LAYERS else usage
         )
@@ -167,6 +173,14 @@ class Watcher:
             for name in holder.contents if "globals" in names else names:
                 reach.read(holder, name, opened, location)
         reach.search()
+
+    def _note_type_tests(self, frame: FrameType, usage: Usage) -> None:
+        for name, line in usage.type_tests.items():
+            held = frame.f_locals.get(name)
+            items = held if isinstance(held, (list, tuple)) else [held]
+            gives_symbols = name in _GIVING_SYMBOLS and name not in frame.f_locals
+            if gives_symbols or any(type(x) in self._number_types for x in items):
+                self.type_test = line_of(frame.f_code, line)
 
     def _name_variables(self, frame: FrameType) -> None:
         for text in frame.f_locals.values():
