@@ -71,7 +71,7 @@ class Recorder(ABC):
         self.state: dict[int, Source] = {}
         """Every other host tensor that is used, by identity."""
         self.hooks: dict[Value, dict[Any, Callable[[Tensor], Tensor | None]]] = {}
-        self.watcher = Watcher(self.tensor_type)
+        self.watcher = Watcher(self.tensor_type, self.number_types)
         self.probes: list[Probe] = []
         self.after_each_call: list[Callable[[], object]] = []
         self.unsupported: dict[str, str] = {}
