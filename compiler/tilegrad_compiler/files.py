@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import shutil
 import tempfile
@@ -55,11 +55,12 @@ def read_whole(path: StrPath, most_bytes: int) -> bytearray:
 def read_text(path: StrPath, most_bytes: int) -> str:
     """Takes what editors write: UTF-8 or UTF-16, with any line ends."""
     data = read_whole(path, most_bytes)
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_wide else "utf-8")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise Error(f"Cannot read {path}, which is not UTF-8 text: {error}") from None
+        raise Error(
+            f"Cannot read {path}, which is not UTF-8 text. Save it as that: {error}"
+        ) from None
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
 
 

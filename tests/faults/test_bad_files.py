@@ -85,7 +85,7 @@ ABOUT, ROWS = b'{"format": 1}', header((4, 2)) + bytes(32)
 READERS = {
     "checkpoint": lambda: tilegrad.inferenceModel(SquaredError(MODEL)).loadCheckpoint("bad"),
     "executable": lambda: executor().loadExecutable("bad"),
-    "load": lambda: tilegrad.load("bad"),
+    "load": lambda: tilegrad.load("bad", trusted=True),
     "data": TRAIN,
     "target": lambda: Target.load("bad"),
     "options": lambda: Options().loadFromFile("bad"),

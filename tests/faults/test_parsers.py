@@ -27,6 +27,7 @@ from tilegrad_compiler.capture.onnx_files.structure import parts_of
 from tilegrad_compiler.core.values import Value
 from tilegrad_tools.ops import survey
 from tilegrad_tools.training import data
+from tilegrad_tools.training.images import Preparation
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 100))
 NUMBERS = [0, 1, 2, 3, 7, -1, -2, -9, 64, 2**31 - 1, -(2**31), 2**40, 2**63 - 1, -(2**63)]
@@ -223,7 +224,9 @@ def test_data_files():
     np.savez_compressed(good := io.BytesIO(), x=normal(3, 2), y=np.arange(3))
     inputs = {"x": Value((3, 2), np.dtype(np.float32))}
     fuzz(
-        good.getvalue(), with_a_mutated_member, lambda: data.columns(Path("file"), inputs, (), None)
+        good.getvalue(),
+        with_a_mutated_member,
+        lambda: data.read(Path("file"), inputs, (), None, Preparation()),
     )
 
 

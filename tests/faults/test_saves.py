@@ -82,11 +82,11 @@ def contents():
 
     def meaning(path):
         if path.name == "saved":
-            return tilegrad.load(path).net.w.tolist()
+            return tilegrad.load(path, trusted=True).net.w.tolist()
         if path.name in ("state", "step.safetensors"):
             return {k: x.tolist() for k, x in load_file(path).items() if k != "random_state"}
-        if path.suffix == ".onnx":  # with its external data
-            return onnx.load(path).SerializeToString()
+        if ".onnx" in path.suffixes and path.suffix != ".data":  # with its external data
+            return onnx.load(path, "protobuf").SerializeToString()
         return path.read_bytes()
 
     return {path.name: meaning(path) for path in OUT.iterdir() if not path.name.startswith(DRAFT)}
@@ -126,6 +126,11 @@ def test_a_kill_or_a_full_disk_leaves_whole_files(name, monkeypatch):
         shutil.rmtree(OUT)
         shutil.copytree("old", OUT)
         outcome, found = confined(fault), contents()
+        if name == "exportTrainingGraph":  # a graph that is there matches the state
+            pair = [found.get(key) for key in old]
+            assert "step.onnx" not in found or pair in ([*old.values()], [new[key] for key in old])
+            if "step.onnx.previous" in found:
+                found.setdefault("step.onnx", found.pop("step.onnx.previous"))
         assert all(found[key] in (old[key], new[key]) for key in old.keys() & new)
         return outcome, found
 

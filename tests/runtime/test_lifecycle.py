@@ -167,7 +167,7 @@ def test_the_cache_hits_only_for_the_same_program(tmp_path, lowerings, monkeypat
 def test_a_saved_executor_goes_on_as_the_first_does(tmp_path, lowerings):
     (step := wrapped(batched(2)))(X)
     step.save(tmp_path / "new" / "saved")
-    loaded = tilegrad.load(tmp_path / "new" / "saved")
+    loaded = tilegrad.load(tmp_path / "new" / "saved", trusted=True)
     assert loaded.isCompiled() and loaded.layer.weight is not step.layer.weight
     assert_close([loaded(X), loaded.state_dict()], [step(X), step.state_dict()], rtol=0, atol=0)
     assert len(lowerings) == 1
@@ -178,7 +178,9 @@ def test_compiling_offline_and_loading_elsewhere(tmp_path, lowerings):
     offline.compileAndExport(tmp_path, X)
     with pytest.raises(AssertionError, match="Trying to run a model on an offline device"):
         offline(X)
-    loaded = tilegrad.load(tmp_path / "model.poptorch", lambda options: options.logCycleCount(True))
+    loaded = tilegrad.load(
+        tmp_path / "model.poptorch", lambda options: options.logCycleCount(True), trusted=True
+    )
     assert loaded.options.log_cycle_count
     assert_close(loaded(X), wrapped(tilegrad.Options().randomSeed(1))(X))
 
@@ -186,7 +188,7 @@ def test_compiling_offline_and_loading_elsewhere(tmp_path, lowerings):
 def test_a_program_alone_goes_into_an_executor_of_ones_own(tmp_path, lowerings):
     wrapped().compileAndExport(path := tmp_path / "program", X, export_model=False)
     with pytest.raises(AssertionError, match="export_model=False"):
-        tilegrad.load(path)
+        tilegrad.load(path, trusted=True)
     (step := wrapped()).loadExecutable(path)
     nn.init.zeros_(step.layer.weight)
     assert step(X)[0].std(0).tolist() == [0, 0] and len(lowerings) == 1
@@ -197,16 +199,16 @@ def test_a_damaged_or_newer_file_is_refused(tmp_path):
     wrapped().compileAndExport(path := tmp_path / "saved", X)
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(tilegrad.Error, match="is damaged"):
-        tilegrad.load(path)
+        tilegrad.load(path, trusted=True)
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("about.json", json.dumps({"format": 99, "tilegrad": "9.9"}))
     with pytest.raises(AssertionError, match=r"version mismatch: tilegrad 9\.9"):
-        tilegrad.load(path)
+        tilegrad.load(path, trusted=True)
 
 
 def test_a_file_of_format_1_still_loads():
     """It holds SGD at 0.5 on two iterations of `Summed`, whose weight is 1."""
-    loaded = tilegrad.load(Path(__file__).with_name("saved_executable_1.zip"))
+    loaded = tilegrad.load(Path(__file__).with_name("saved_executable_1.zip"), trusted=True)
     assert loaded(torch.tensor([1.0, 2])).item() == 1 and loaded.w.item() == -0.5
 
 
@@ -272,11 +274,13 @@ def test_saving_needs_a_program_and_may_leave_the_random_state_out(tmp_path):
         step.save(tmp_path / "early")
     step(X)
     step.save(tmp_path / "with"), step.save(tmp_path / "without", save_rng_state=False)
-    states = [tilegrad.load(tmp_path / name).rng_state for name in ("with", "without")]
+    states = [
+        tilegrad.load(tmp_path / name, trusted=True).rng_state for name in ("with", "without")
+    ]
     assert states == [step.rng_state, [5, 0]] and step.rng_state != [5, 0]
 
 
 def test_an_inference_model_is_loaded_as_one(tmp_path):
     tilegrad.inferenceModel(Summed()).compileAndExport(tmp_path / "saved", x=X)
-    loaded = tilegrad.load(tmp_path / "saved")
+    loaded = tilegrad.load(tmp_path / "saved", trusted=True)
     assert loaded(X) == loaded(X) == 12 and loaded.options.output_mode == tilegrad.OutputMode.All

@@ -21,7 +21,7 @@ def test_a_checkpoint_resumes():
 @pytest.mark.parametrize(
     "load",
     [
-        lambda: tilegrad.load(HERE / "3721bee.poptorch"),
+        lambda: tilegrad.load(HERE / "3721bee.poptorch", trusted=True),
         lambda: pickle.loads((HERE / "3721bee.pickle").read_bytes()),
     ],
 )

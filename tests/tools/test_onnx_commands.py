@@ -127,14 +127,14 @@ def test_help_explains_and_a_wrong_flag_gets_one_line(name, capsys):
 
 def test_ops_names_what_has_no_gradient(result_of, capsys):
     text = """g (float[N,2] x) => (float[N,2] y, int64[N,1] best) {
-        a = Mul(x, before)  b = com.microsoft.Gelu(a)  y = Mul(b, after)  best = ArgMax(y) }"""
+        a = Mul(x, before)  b = com.microsoft.Inverse(a)  y = Mul(b, after)  best = ArgMax(y) }"""
     onnx.save(model_of(text, domains=', "com.microsoft": 1', before=(2,), after=(2,)), "m.onnx")
     found = result_of("ops m.onnx")
     gradients = {row["name"]: row["gradient"] for row in found["operators"]}
-    assert gradients == {"Mul": "yes", "ArgMax": "zero", "com.microsoft.Gelu": "no rule"}
+    assert gradients == {"Mul": "yes", "ArgMax": "zero", "com.microsoft.Inverse": "no rule"}
     assert (list(found["trainable"]), list(found["cut_off"])) == (["after"], ["before"])
     assert main(["ops", "m.onnx"]) == 0
-    assert "before: com.microsoft.Gelu node 'b'" in capsys.readouterr().out
+    assert "before: com.microsoft.Inverse node 'b'" in capsys.readouterr().out
 
 
 def test_a_damaged_operator_name_is_an_error(capsys):
@@ -180,12 +180,12 @@ def test_estimate_fails_when_the_model_does_not_fit(result_of):
         ("train m.onnx bad.npz --input good --target wide", "cannot compare"),
         ("train m.onnx bad.npz --input good --target words", "must hold numbers"),
         ("train m.onnx bad.npz --input good --target labels", "label is out of range"),
-        ("train m.onnx bad.npz --input good --target nan", "became nan"),
-        ("train m.onnx bad.npz --input held --target zeros", "validation loss became nan"),
+        ("train m.onnx bad.npz --input good --target nan", "has nan in row 0"),
+        ("train m.onnx bad.npz --input held --target zeros", "'held' of bad.npz has nan in row 3"),
         ("train m.onnx bad.npz --input good --target zeros --epochs 1 --lr 1e39", "overflowed"),
         ("train m.onnx bad.npz --input huge --target zeros", "do not fit the input"),
         ("train m.onnx bad.npz --input good --target labels --loss binary-cross-entropy", "0 to 1"),
-        ("train one.onnx data.npz", "Use --loss binary-cross-entropy"),
+        ("train one.onnx data.npz --loss cross-entropy", "Use --loss binary-cross-entropy"),
         ("train m.onnx data.npz -o ./data.npz", "destroy the data"),
         ("train m.onnx data.npz -o out --checkpoint out", "different names"),
         ("train m.onnx pickled.npz", "plain arrays"),

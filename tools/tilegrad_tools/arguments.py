@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Iterable
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import tilegrad
@@ -32,21 +31,28 @@ def add_freezing(parser: argparse._ActionsContainer) -> None:
         action="append",
         default=[],
         metavar="PATTERN",
-        help="leave the weights with such names alone, as in 'encoder.*'; may be repeated",
+        help="leave the weights or layers with such names alone, as 'encoder.*'; may be repeated",
+    )
+    parser.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="train no weights or layers but these; may be repeated",
     )
 
 
 def optimizer_for(
-    model: eager.nn.Module, name: str, frozen: Iterable[str], **settings: float
+    model: eager.nn.OnnxModule,
+    name: str,
+    frozen: Sequence[str],
+    only: Sequence[str],
+    **settings: float,
 ) -> eager.optim.Optimizer:
     weights = dict(model.named_parameters())
-    for pattern in frozen:
-        if not (names := [key for key in weights if fnmatchcase(key, pattern)]):
-            raise tilegrad.Error(
-                f"--freeze '{pattern}' matches no weight. `tilegrad ops --json` lists their names."
-            )
-        for key in names:
-            weights[key].requires_grad = False
+    others = weights.keys() - model.matching(*only) if only else set()
+    for key in others.union(model.matching(*frozen)):
+        weights[key].requires_grad = False
     if not (trainable := [weight for weight in weights.values() if weight.requires_grad]):
         raise tilegrad.Error("No weight is left to train. `tilegrad ops` shows what can be.")
     kind: type[eager.optim.Optimizer] = getattr(tilegrad.eager.optim, OPTIMIZERS[name])

@@ -42,12 +42,14 @@ def main(options: argparse.Namespace) -> int:
     from tilegrad import eager
     from tilegrad_tools.training.objective import AnyLoss
 
-    if options.freeze and not options.optimizer:
-        raise tilegrad.Error("--freeze is for training. Add --optimizer.")
-    model = eager.nn.OnnxModule(options.model)
+    if (options.freeze or options.only) and not options.optimizer:
+        raise tilegrad.Error("--freeze and --only are for training. Add --optimizer.")
+    model = eager.nn.OnnxModule(options.model, master_weights=False)
     types = {name: model.file.input_type(name) for name in model.input_names}
     inputs = map(eager.from_numpy, _examples(types, options.batch_size, dict(options.dim)))
-    optimizer = options.optimizer and optimizer_for(model, options.optimizer, options.freeze)
+    optimizer = options.optimizer and optimizer_for(
+        model, options.optimizer, options.freeze, options.only
+    )
     report = tilegrad.estimate(
         AnyLoss(model) if optimizer else model.eval(),
         *inputs,

@@ -36,7 +36,7 @@ def survey(path: Path) -> dict[str, Any]:
         if roles.cuts_gradient(node, file.opsets):
             gradient = "quantises" if has_rule(node, file.opsets) else "no rule"
         counts[kind_of(node), gradient] += 1
-    weights = file.weights()
+    weights, usage = file.weights(), file.usage()
     cut_off = roles.cut_off(file.nodes, file.opsets, weights, file.outputs)
     return {
         "opset": file.opsets[""],
@@ -46,6 +46,7 @@ def survey(path: Path) -> dict[str, Any]:
         ],
         "trainable": {name: file.tensors[name].size for name in weights if name not in cut_off},
         "cut_off": cut_off,
+        "also_named": {name: sorted(usage.aliases(name) - {name}) for name in weights},
     }
 
 

@@ -1,23 +1,20 @@
-"""Trains an ONNX file on the arrays of an .npz file, and writes it with its new weights."""
+"""Trains an ONNX file on arrays, a table or images, and writes it with its new weights."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
 
 from tilegrad import Error
 from tilegrad_compiler.files import check_writable
-from tilegrad_tools.arguments import OPTIMIZERS, add_freezing, number, optimizer_for
-
-if TYPE_CHECKING:
-    from tilegrad_tools.training.loop import Trainer
+from tilegrad_tools.arguments import OPTIMIZERS, add_freezing, number
 
 LOSSES = ("cross-entropy", "binary-cross-entropy", "mse", "l1")
 
@@ -25,17 +22,38 @@ LOSSES = ("cross-entropy", "binary-cross-entropy", "mse", "l1")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, help="the .onnx file, which is left as it is")
-    add("data", type=Path, help="an array for each input, under its name, and one of targets")
+    add(
+        "data",
+        type=Path,
+        help=".npz, .npy, .csv, .parquet, or a folder of .npy files or of images by class",
+    )
     add("-o", "--output", type=Path, metavar="FILE", help="default: MODEL.trained.onnx")
     add("--json", action="store_true", help="print the result as JSON, and no progress")
 
     add = parser.add_argument_group("data and loss").add_argument
-    add("--input", action="append", metavar="KEY", help="the array for each input, in their order")
-    add("--target", metavar="KEY", help="the array of targets (default: the one that is left)")
-    add("--prediction", metavar="OUTPUT", help="the output that is judged (default: the first)")
-    add("--loss", choices=LOSSES, help="default: cross-entropy for integer targets, else mse")
-    add("--validation", type=number(float, 0, 1), default=0.1, metavar="SHARE",
-        help="the share of the samples that is held out (default: 0.1)")  # fmt: skip
+    add(
+        "--input",
+        action="append",
+        metavar="KEY",
+        help="the array for each input in turn, or each column of a table",
+    )
+    add(
+        "--target",
+        metavar="KEY",
+        help="the array, column or .npy file of targets (default: what is left)",
+    )
+    add(
+        "--prediction",
+        metavar="OUTPUT",
+        help="the output that is judged (default: the first of floats)",
+    )
+    add("--loss", choices=LOSSES, help="default: by the output and the targets")
+    add("--validation", type=_share_or_path, default=0.1, metavar="SHARE|DATA",
+        help="the share of the samples that is held out (default: 0.1), or other data")  # fmt: skip
+    add("--head", type=number(int, 1), metavar="N", help="pool the output, and add N new scores")
+    add("--image-size", type=number(int, 1), metavar="PIXELS", help="if the model leaves it free")
+    add("--mean", type=float, nargs="+", default=[0], help="subtracted from pixels of 0 to 1")
+    add("--std", type=float, nargs="+", default=[1], help="divides them after that")
 
     add = (group := parser.add_argument_group("training")).add_argument
     add("--epochs", type=number(int, 1), default=10, help="default: 10")
@@ -50,33 +68,88 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--resume", action="store_true", help="continue from --checkpoint, if that exists")
 
 
+def _share_or_path(text: str) -> float | Path:
+    try:
+        float(text)
+    except ValueError:
+        return Path(text)
+    return float(number(float, 0, 1)(text))
+
+
 def main(options: argparse.Namespace) -> int:
+    from tilegrad_tools.training.best import Best
+    from tilegrad_tools.training.setup import trainer_for
+
     output = options.output or options.model.parent / f"{options.model.stem}.trained.onnx"
     _check_flags(options, output)
-    trainer, epochs = _trainer(options), []
+    (trainer, plan), epochs = trainer_for(options), []
+    console = Console(
+        quiet=options.json, markup=False, highlight=False, emoji=False, soft_wrap=True
+    )
+    console.print(_in_words(plan))
     resumes, length = options.resume and options.checkpoint.exists(), trainer.steps_per_epoch
     done = trainer.resume(options.checkpoint) if resumes else 0
-    console = Console(quiet=options.json, markup=False, highlight=False)
+    best = Best(trainer.objective.model, options.checkpoint, trainer.split)
+    if before := trainer.validate():
+        console.print(f"before training: {_figures(before)}")
     if resumes:
         console.print(f"Resuming after epoch {done}.")
+        best.resume(done)
+        best.offer(done, before.get("validation_loss", best.loss))
     is_watched = console.is_terminal and not options.json
     with Progress(console=console, transient=True, disable=not is_watched) as progress:
         bar = progress.add_task("compiling", total=options.epochs * length, completed=done * length)
         for epoch in range(done + 1, options.epochs + 1):
-            losses = []
-            for loss in trainer.epoch(epoch):
-                losses.append(loss)
+            total, count = 0.0, 0
+            for loss, terms in trainer.epoch(epoch):
+                total, count = total + loss * terms, count + terms
                 progress.update(bar, advance=1, description=f"epoch {epoch}, loss {loss:.4f}")
-            scores = {"loss": fmean(losses), **trainer.validate()}
+            scores = {"loss": total / count, **trainer.validate()}
+            best.offer(epoch, scores.get("validation_loss", best.loss))
             if options.checkpoint:
                 trainer.save(options.checkpoint, epoch)
             epochs.append({"epoch": epoch, **scores})
-            figures = (f"{key.replace('_', ' ')} {value:.4f}" for key, value in scores.items())
-            console.print(f"epoch {epoch}: {', '.join(figures)}", soft_wrap=True)
+            console.print(f"epoch {epoch}: {_figures(scores)}")
+    best.restore()
     trainer.objective.model.save(output)
-    result: dict[str, Any] = {"output": str(output), "resumed_after_epoch": done, "epochs": epochs}
-    print(json.dumps(result, indent=2) if options.json else f"Wrote {output}.")
+    kept = best.epoch or max(done, options.epochs)
+    if before and best.loss > before["validation_loss"]:
+        console.print("No epoch has beaten the model's start. Try a lower --lr.")
+    console.print(f"Wrote {output}, with the weights of epoch {kept}.")
+    if options.json:
+        result = {
+            "output": str(output),
+            "plan": plan,
+            "before": before,
+            "resumed_after_epoch": done,
+        }
+        print(json.dumps(result | {"epochs": epochs, "best_epoch": kept}, indent=2))
     return 0
+
+
+def _figures(scores: Mapping[str, float]) -> str:
+    return ", ".join(f"{key.replace('_', ' ')} {value:.4f}" for key, value in scores.items())
+
+
+def _in_words(plan: Mapping[str, Any]) -> str:
+    def some(items: list[Any]) -> str:
+        return ", ".join(map(str, items[:6])) + ", …" * (len(items) > 6)
+
+    def counted(weights: Mapping[str, int]) -> str:
+        return (
+            f"{len(weights)} weights, with {sum(weights.values()):,} elements: {some([*weights])}"
+        )
+
+    judged = f"'{plan['prediction']}' ({plan['prediction_is']})"
+    lines = [
+        plan["head_on"] and f"A new head reads {plan['head_on']}.",
+        f"Training {counted(plan['trained'])}",
+        plan["frozen"] and f"Frozen are {counted(plan['frozen'])}",
+        f"Loss: {plan['loss']} of {judged} against '{plan['target']}'.",
+        plan["classes"] and f"Classes, in the output's order: {some(plan['classes'])}",
+        f"Samples: {plan['samples']:,} to train on, {plan['validation_samples']:,} to validate.",
+    ]
+    return "\n".join(filter(None, lines))
 
 
 def _check_flags(options: argparse.Namespace, output: Path) -> None:
@@ -88,30 +161,12 @@ def _check_flags(options: argparse.Namespace, output: Path) -> None:
         raise Error(f"{options.checkpoint} exists. Continue from it with --resume, or remove it.")
     for path in filter(None, (output, options.checkpoint)):  # before the work, not after it
         check_writable(path)
-        if os.path.realpath(path) == os.path.realpath(options.data):
+        data = (
+            x
+            for x in (options.data, options.validation, options.target)
+            if x and not isinstance(x, float)
+        )
+        if os.path.realpath(path) in map(os.path.realpath, data):
             raise Error(f"Writing {path} would destroy the data. Choose another name.")
     if options.checkpoint and os.path.realpath(options.checkpoint) == os.path.realpath(output):
         raise Error(f"The checkpoint and the output are both {output}. Give them different names.")
-
-
-def _trainer(options: argparse.Namespace) -> Trainer:
-    from tilegrad.eager.nn import OnnxModule
-    from tilegrad_tools.training import data
-    from tilegrad_tools.training.loop import Trainer
-    from tilegrad_tools.training.objective import Objective
-
-    model = OnnxModule(options.model)
-    inputs = {name: model.file.input_type(name) for name in model.input_names}
-    columns = data.columns(options.data, inputs, options.input, options.target)
-    fixed = next((n for x in inputs.values() for n in x.shape[:1] if isinstance(n, int)), None)
-    size = options.batch_size or 32 + -32 % (fixed or 1)
-    if fixed and size % fixed:
-        raise Error(f"The model takes {fixed} samples at a time. Make --batch-size a multiple.")
-    loss = options.loss or ("mse" if columns[-1].dtype.kind == "f" else "cross-entropy")
-    if loss == "binary-cross-entropy" and (columns[-1].min() < 0 or columns[-1].max() > 1):
-        raise Error("binary-cross-entropy needs targets from 0 to 1.")
-    given = {key: getattr(options, key) for key in ("lr", "weight_decay", "momentum")}
-    settings = {key: value for key, value in given.items() if value is not None}
-    optimizer = optimizer_for(model, options.optimizer, options.freeze, **settings)
-    objective = Objective(model, loss, options.prediction)
-    return Trainer(objective, optimizer, columns, options.validation, size, fixed, options.seed)

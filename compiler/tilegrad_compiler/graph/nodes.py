@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass
 
 from tilegrad_compiler.core.shapes import Dim, Symbol, has_symbols, with_symbols
 from tilegrad_compiler.core.symbols import settled
@@ -128,6 +129,8 @@ def attribute_of(name: str, value: Any) -> ir.Attr:
 
 
 def to_model(graph: ir.Graph) -> onnx.ModelProto:
+    if any(str(x.name).startswith("val_") for x in graph.inputs):  # as unnamed values are called
+        NameFixPass()(ir.Model(graph, ir_version=IR_VERSION))
     return ir.serde.serialize_model(
         ir.Model(graph, ir_version=IR_VERSION, producer_name="tilegrad")
     )

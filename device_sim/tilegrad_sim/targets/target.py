@@ -82,8 +82,8 @@ class Target:
         """A built-in target by name, or a TOML file's. A file states what differs from `base`."""
         if isinstance(source, Target):
             return source
-        if source in BUILT_IN:
-            return _built_in(source)
+        if source in BUILT_IN or (_plain(source) in BUILT_IN and not Path(source).is_file()):
+            return _built_in(_plain(source))
         if not (isinstance(source, str | os.PathLike) and Path(source).is_file()):
             raise Error(
                 f"Unknown IPU target {source!r}. Give one of {', '.join(BUILT_IN)}, "
@@ -92,10 +92,10 @@ class Target:
         if not (figures := _read(Path(source))):
             raise Error(f"The target {source} is empty. Give it a base or some figures.")
         base = figures.pop("base", "mk2")
-        if base not in BUILT_IN:
+        if _plain(base) not in BUILT_IN:
             raise Error(f"The base of {source} must be one of {', '.join(BUILT_IN)}, not {base!r}.")
         try:
-            return _built_in(base).replace(**{"name": Path(source).stem, **figures})
+            return _built_in(_plain(base)).replace(**{"name": Path(source).stem, **figures})
         except Error as error:
             raise Error(f"{source}: {error}") from None
 
@@ -105,6 +105,10 @@ class Target:
         if unknown := [name for name in figures if name not in known]:
             raise Error(f"A target has no {', '.join(unknown)}. It has {', '.join(known)}.")
         return dataclasses.replace(self, **figures)
+
+
+def _plain(name: object) -> str:
+    return name.strip().lower() if isinstance(name, str) else ""
 
 
 @cache

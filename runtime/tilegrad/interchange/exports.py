@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,10 +13,11 @@ import numpy as np
 import onnx_ir as ir
 
 from tilegrad.backends.interface import unobserved
-from tilegrad.interchange import serving, standard
+from tilegrad.interchange import batch_norms, naming, serving, standard
 from tilegrad.interchange.faults import lower_for_training
 from tilegrad.interchange.free_sizes import DynamicAxes, FreeSizes, Generalized
 from tilegrad.interchange.size_checks import add_checks, name_sizes
+from tilegrad.jit.arguments import shapes_in
 from tilegrad.jit.binding import Binding
 from tilegrad.jit.function import Jitted
 from tilegrad.logs import logger
@@ -24,6 +25,7 @@ from tilegrad.storage.onnx_models import write_model
 from tilegrad.training import checkpoints
 from tilegrad.training.state import State
 from tilegrad_compiler.capture.freedom import Freedom
+from tilegrad_compiler.capture.trees import tensor_names
 from tilegrad_compiler.core.dtypes import FLOATS, NDArray
 from tilegrad_compiler.core.values import Array, Value
 from tilegrad_compiler.errors import Error, UsageError
@@ -42,12 +44,25 @@ class Request(NamedTuple):
     call: inspect.BoundArguments
     path: StrPath
     dynamic_axes: DynamicAxes | None
+    input_names: Sequence[str] = ()
+    output_names: Sequence[str] = ()
 
 
 def write_prediction(forward: Jitted, request: Request, has_loss: bool) -> None:
     state = forward.function.state
-    with holding_ctrl_c(), _in_eval_mode(state.model):
+    own = [name for name, _ in shapes_in(request.call, state.frontend.library.Tensor, 1)]
+    renamed = naming.paired(own, request.input_names, "input_names")
+    if axes := request.dynamic_axes:
+        former = {new: old for old, new in renamed.items()}
+        request = request._replace(dynamic_axes={former.get(k, k): x for k, x in axes.items()})
+    with holding_ctrl_c(), _in_mode(state.model, training=False):
         found = _generalized(forward, request)
+    ignored = _ignored(found.step)
+    if ignored and has_loss:  # labels are often read only while training
+        with holding_ctrl_c(), _in_mode(state.model, training=True):
+            ignored &= _ignored(
+                forward.standing_alone(request.call, unobserved, Freedom(data=True))
+            )
 
     def prediction() -> ir.Graph:
         add_checks(graph := _prediction(found.step, has_loss), found, 1)
@@ -55,10 +70,13 @@ def write_prediction(forward: Jitted, request: Request, has_loss: bool) -> None:
         return graph
 
     graph = _lowered(prediction, found)
-    for unused in [x for x in graph.inputs if not x.uses()]:
-        graph.inputs.remove(unused)
-    standard.draw_random_state(model := standard.as_model(graph), RANDOM_STATE)
     weights = {name: state.frontend.to_numpy(x.host) for name, x in found.step.state.items()}
+    batch_norms.fold(graph, weights)
+    for unused in [x for x in graph.inputs if not x.uses() and x.name not in ignored]:
+        graph.inputs.remove(unused)
+    outputs = [str(y.name) for y in graph.outputs]
+    naming.rename(graph, renamed | naming.paired(outputs, request.output_names, "output_names"))
+    standard.draw_random_state(model := standard.as_model(graph), RANDOM_STATE)
     write_model(*standard.with_stored_inputs(model, weights), request.path)
     if found.obstacle:
         warnings.warn(f"{request.path} has a fixed batch size. {found.obstacle}", stacklevel=4)
@@ -89,9 +107,9 @@ def write_update(update: Jitted, request: Request) -> None:
         return graph
 
     model = standard.as_model(_lowered(training, found))
-    with replacing(beside) as draft:
-        checkpoints.write(owner, state, draft)
-        write_model(*standard.with_stored_inputs(model, constants), path)
+    with ExitStack() as drafted:
+        checkpoints.write(owner, state, drafted.enter_context(replacing(beside)))
+        write_model(*standard.with_stored_inputs(model, constants), path, drafted.close)
 
 
 def _generalized(jitted: Jitted, request: Request) -> Generalized:
@@ -118,15 +136,21 @@ def _is_written(graph: ir.Graph, name: str) -> bool:
 
 
 @contextmanager
-def _in_eval_mode(model: Any) -> Iterator[None]:
+def _in_mode(model: Any, training: bool) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     try:
-        model.eval()
+        model.train() if training else model.eval()
         yield
     finally:
         model.train(modes[0][1])
         for module, mode in modes:
             module.training = mode
+
+
+def _ignored(step: TracedStep) -> set[str]:
+    """The arguments that nothing reads, not even a loss."""
+    read = {*step.outputs.values(), *(x for s in step.steps for x in s.inputs)}
+    return {name for name, x in step.arguments.items() if x not in read}
 
 
 def _prediction(step: TracedStep, has_loss: bool) -> ir.Graph:
@@ -135,10 +159,11 @@ def _prediction(step: TracedStep, has_loss: bool) -> ir.Graph:
     tainted: set[Value | None] = {*step.losses}
     for s in step.steps:
         tainted.update(() if tainted.isdisjoint(s.inputs) else s.outputs)
-    results = [y for y in graph.outputs if y.name in step.result_names]
-    kept = [y for y in results if step.outputs[str(y.name)] not in tainted]
+    by_name = {y.name: y for y in graph.outputs}
+    results = zip(tensor_names(step.result_tree, "output"), step.result_names, strict=True)
+    kept = {own: by_name[name] for own, name in results if step.outputs[name] not in tainted}
     if has_loss and not step.losses:  # a loss of the user's own making
-        kept = [y for y in kept if (x := value_of(y)).ndim or x.dtype not in FLOATS]
+        kept = {k: y for k, y in kept.items() if (x := value_of(y)).ndim or x.dtype not in FLOATS}
     if not kept:
         raise Error(
             "In eval mode the model returns nothing but its loss. Return the predictions too, or "
@@ -150,7 +175,11 @@ def _prediction(step: TracedStep, has_loss: bool) -> ir.Graph:
             "no state. Write only while `self.training`, or take and return the tensor."
         )
     graph.outputs.clear()
-    graph.outputs.extend(kept)
+    for name, y in kept.items():
+        if y.is_graph_output():  # it is returned once more
+            GraphBuilder(graph).output(name, value_of(y))
+        else:
+            graph.outputs.append(y)
     remove_dead_code(graph)
     return graph
 

@@ -21,6 +21,23 @@ def lower_for_serving(graph: ir.Graph) -> None:
             node.attributes.clear()
             node.attributes.update({a.name: a for a in ir.convenience.convert_attributes(found[1])})
             node.resize_outputs(1)
+    for node in [node for node in graph.all_nodes() if node.op_type == "MaxPool"]:
+        _keep_nans(node)
+
+
+def _keep_nans(pool: ir.Node) -> None:
+    """ONNX's pooling may pass over one, so a second pooling finds the windows that hold any."""
+    graph, (x, *_), y = pool.graph, pool.inputs, pool.outputs[0]
+    assert graph is not None
+    if len(pool.outputs) > 1 or y.dtype != ir.DataType.FLOAT:
+        return
+    nodes = [ir.Node("", "MaxPool", [x], pool.attributes.values()), ir.node("IsNaN", [x])]
+    nodes.append(ir.node("Cast", nodes[-1].outputs, {"to": ir.DataType.FLOAT}))
+    nodes.append(ir.Node("", "MaxPool", nodes[-1].outputs, pool.attributes.values()))
+    nodes.append(ir.node("Neg", nodes[-1].outputs))
+    nodes.append(ir.node("Sqrt", nodes[-1].outputs))  # zero, or NaN
+    nodes.append(ir.node("Add", [nodes[0].outputs[0], nodes[-1].outputs[0]]))
+    ir.convenience.replace_nodes_and_values(graph, pool, [pool], nodes, [y], nodes[-1].outputs)
 
 
 def _counterpart(step: Step) -> tuple[str, dict[str, Any]] | None:

@@ -11,7 +11,8 @@ import onnx_ir as ir
 from tilegrad.interchange.free_sizes import Generalized
 from tilegrad_compiler.capture.reading import holding
 from tilegrad_compiler.core.assumptions import Condition
-from tilegrad_compiler.core.symbols import Symbol, settled
+from tilegrad_compiler.core.shapes import numel
+from tilegrad_compiler.core.symbols import Dim, Symbol, settled
 from tilegrad_compiler.core.values import Origin, interpreting, op
 from tilegrad_compiler.graph.builder import GraphBuilder
 from tilegrad_compiler.graph.nodes import origin_of, step_of, value_of
@@ -36,8 +37,10 @@ def add_checks(graph: ir.Graph, found: Generalized, pieces: int) -> None:
                 if isinstance(size, Symbol):
                     builder.sizes.measure_in(value_of(x), axis, size.text, 1 if axis else pieces)
                     measured.add(size.text)
-        checks = []
+        checks, ensured = [], set(_ensured_by_convolutions(graph))
         for condition in _conditions(found, measured):
+            if (settled(condition.difference), condition.relation) in ensured:
+                continue
             complaint = _NEEDS + _renamed(str(condition), found.names)
             builder.origin = Origin(source=condition.location)
             checks.append(confirmed(holding(condition), complaint))
@@ -76,6 +79,16 @@ def _conditions(found: Generalized, measured: set[str]) -> Iterator[Condition]:
             if isinstance(difference, Symbol) and measured >= {x.text for x in difference.unknowns}:
                 yield condition._replace(difference=difference)
                 break
+
+
+def _ensured_by_convolutions(graph: ir.Graph) -> Iterator[tuple[Dim, str]]:
+    """Runtimes refuse an input that is smaller than the kernel, unless a stride hides that."""
+    for step in (step_of(node) for node in graph if node.op_type == "Conv"):
+        sizes = step.outputs[0].shape[2:]
+        yield settled(numel(sizes)), "!="  # it follows from each size's own condition
+        for size, stride in zip(sizes, step.attributes["strides"], strict=True):
+            if stride == 1:
+                yield settled(size - 1), ">="
 
 
 def _measure_in_used(graph: ir.Graph, arguments: Sequence[ir.Value]) -> None:

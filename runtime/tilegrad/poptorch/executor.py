@@ -49,13 +49,16 @@ def inferenceModel(model: Any, options: Options | None = None) -> PoplarExecutor
 
 
 def load(
-    filename: StrPath, edit_opts_fn: Callable[[Options], object] | None = None
+    filename: StrPath,
+    edit_opts_fn: Callable[[Options], object] | None = None,
+    *,
+    trusted: bool = False,
 ) -> PoplarExecutor:
     """The executor that `save` or `compileAndExport` wrote.
 
-    This unpickles the model, which can run any code, so load only a file that you trust.
+    This unpickles the model, which can run any code, so the file must be `trusted`.
     """
-    model, optimizer, saved, own_state = saved_executables.read_parts(filename)
+    model, optimizer, saved, own_state = saved_executables.read_parts(filename, trusted)
     options = with_values(saved, offline_target=False)
     if saved.offline_target:
         options.connectionType(ConnectionType.Always)
@@ -325,7 +328,7 @@ class PoplarExecutor(Locked, Timed):
     def loadExecutable(self, filename: StrPath) -> None:
         """Takes the program and the random state from a saved file, and keeps its own weights."""
         with self._lock:
-            rng_state, program = saved_executables.read(filename, "program")
+            rng_state, program = saved_executables.read_program(filename)
             self._open().cache.given, self._is_attached = program or b"none", self._may_run
             if rng_state:
                 self.rng_state = rng_state
@@ -336,17 +339,21 @@ class PoplarExecutor(Locked, Timed):
         /,
         *inputs: Any,
         dynamic_axes: DynamicAxes | None = None,
+        input_names: Sequence[str] = (),
+        output_names: Sequence[str] = (),
         **keywords: Any,
     ) -> None:
         """Writes the model for serving: in eval mode, without the loss. Inputs are examples.
 
         All sizes are free that the model allows, or else those of `dynamic_axes`, which is like
-        `{"input_ids": {0: "batch", 1: "length"}}`.
+        `{"input_ids": {0: "batch", 1: "length"}}`. The names are for the first tensors of the
+        example, and the first outputs of the file.
         """
         from tilegrad.poptorch.exporting import export_model
 
         with self._lock:
-            export_model(self._open(), self._options, path, (inputs, keywords), dynamic_axes)
+            names = input_names, output_names
+            export_model(self._open(), self._options, path, (inputs, keywords), dynamic_axes, names)
 
     def exportTrainingGraph(
         self,
@@ -362,12 +369,17 @@ class PoplarExecutor(Locked, Timed):
         with self._lock:
             export_step(self._open(), self._options, path, (inputs, keywords), dynamic_axes)
 
-    def saveCheckpoint(self, path: StrPath, notes: Mapping[str, str] | None = None) -> None:
-        """Writes weights, buffers, optimizer state, random state and notes, as safetensors."""
+    def saveCheckpoint(
+        self, path: StrPath, notes: Mapping[str, str] | None = None, *, frozen: bool = True
+    ) -> None:
+        """Writes weights, buffers, optimizer state, random state and notes, as safetensors.
+
+        Without `frozen`, weights that are not trained are left out, and loading checks their hash.
+        """
         from tilegrad.training import checkpoints
 
         with self._lock:
-            checkpoints.save(self._state, path, notes)
+            checkpoints.save(self._state, path, notes, frozen)
 
     def loadCheckpoint(self, path: StrPath) -> dict[str, str]:
         """Continues from a checkpoint or a training graph's state, and gives its notes."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,12 +25,17 @@ Given = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def export_model(
-    jitted: Jitted, options: Options, path: StrPath, given: Given, axes: DynamicAxes | None
+    jitted: Jitted,
+    options: Options,
+    path: StrPath,
+    given: Given,
+    axes: DynamicAxes | None,
+    names: tuple[Sequence[str], Sequence[str]],
 ) -> None:
     state, call = jitted.function.state, _example(jitted, given, jitted.batching.call_pieces)
     forward = ModelStep(replace(state, link=None), with_values(options, anchored_tensors={}))
     exports.write_prediction(
-        Jitted(forward, Cpu(), Batching()), Request(call, path, axes), bool(state.link)
+        Jitted(forward, Cpu(), Batching()), Request(call, path, axes, *names), bool(state.link)
     )
 
 

@@ -5,6 +5,8 @@ docs/files.md has the format. Files of every earlier version must go on loading.
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,9 +16,10 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from tilegrad.training import optimizer_state
+from tilegrad.training import onnx_state, optimizer_state
 from tilegrad.training.state import STEPS_OF_A_PROCESS, State
 from tilegrad_compiler.core.dtypes import BY_NAME, NDArray
+from tilegrad_compiler.core.shapes import fixed_shape
 from tilegrad_compiler.core.values import Array, Value
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.files import StrPath, accessing, flush, replacing
@@ -26,6 +29,7 @@ from tilegrad_compiler.training.gradients import FIRST_ADAPTATION
 from tilegrad_compiler.training.names import members
 
 FORMAT, VERSION = "tilegrad", 1
+_OWN_NOTES, _LEFT_OUT = ("format", "version", "optimizer"), "tilegrad.left_out"
 _REPLICAS, _LOSS_SCALE = ".replicas", "optimizer.loss_scale_adaptation"
 _TYPES = {  # by safetensors' names, such as F32 and U8
     name.replace("float", "f").replace("uint", "u").replace("int", "i").upper(): dtype
@@ -45,19 +49,43 @@ def state_of(owner: State) -> Tensors:
     return {name: np.asarray(x, order="C") for name, x in state.items()}
 
 
-def save(owner: State, path: StrPath, notes: Mapping[str, str] | None = None) -> None:
+def save(owner: State, path: StrPath, notes: Mapping[str, str] | None, frozen: bool) -> None:
     with replacing(path) as draft:
-        write(owner, state_of(owner), draft, notes)
+        state = state_of(owner)
+        left_out = {} if frozen else {k: _digest(state.pop(k)) for k in sorted(_frozen(owner))}
+        write(owner, state, draft, notes, left_out)
 
 
-def write(owner: State, state: Tensors, path: Path, notes: Mapping[str, str] | None = None) -> None:
+def _frozen(owner: State) -> set[str]:
+    tensors, groups = members(owner.model), owner.link.optimizer.param_groups if owner.link else ()
+    weights = set(map(id, owner.model.parameters()))
+    unlisted = weights - {id(x) for group in groups for x in group["params"]} if groups else set()
+    frozen = (k for k, x in tensors.items() if id(x) in (unlisted if x.requires_grad else weights))
+    return onnx_state.constants(owner.model, tensors).union(frozen)
+
+
+def _digest(x: NDArray) -> str:
+    digest = hashlib.sha256(f"{x.dtype.name} {x.shape} ".encode())
+    digest.update(np.ravel(x).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def write(
+    owner: State,
+    state: Tensors,
+    path: Path,
+    notes: Mapping[str, str] | None = None,
+    left_out: Mapping[str, str] | None = None,
+) -> None:
     optimizer = optimizer_state.described(owner.link) if owner.link else ""
     header = {"format": FORMAT, "version": str(VERSION), "optimizer": optimizer}
+    if left_out:
+        header[_LEFT_OUT] = json.dumps(left_out)
     try:
         save_file(state, path, {**(notes or {}), **header})
     except SafetensorError as error:
         raise OSError(str(error)) from None
-    flush(path)  # before a training graph is put in place beside it
+    flush(path)  # before anything is renamed
 
 
 @contextmanager
@@ -67,7 +95,7 @@ def _opened(path: StrPath) -> Iterator[Any]:
             raise Error(f"{path} is a folder or a device, and no safetensors file.")
         Path(path).open("rb").close()  # safetensors would not say why it cannot
         try:
-            with safe_open(path, "np") as file:
+            with safe_open(path, "np", backend="pread") as file:
                 yield file
         except SafetensorError as error:
             raise Error(f"{path} is truncated, damaged or no safetensors file ({error}).") from None
@@ -97,7 +125,11 @@ def _read(owner: State, path: StrPath, file: Any) -> tuple[Tensors, list[str]]:
     _check_version(path, header := file.metadata() or {})
     link, tensors, found = owner.link, members(owner.model), _types_in(path, file)
     to_numpy, count = owner.frontend.to_numpy, owner.replicas - 1
-    expected: dict[str, Value] = {k: Array(to_numpy(x)) for k, x in tensors.items()}
+    found, unknown_then = onnx_state.migrated(owner.model, tensors, found)
+    absent = {*_left_out(path, header, {k: to_numpy(x) for k, x in tensors.items()}), *unknown_then}
+    expected: dict[str, Value] = {
+        k: Array(to_numpy(x)) for k, x in tensors.items() if k not in absent
+    }
     own = {k + _REPLICAS: Value((count, *x.shape), x.dtype) for k, x in expected.items()}
     own[_LOSS_SCALE] = Array(FIRST_ADAPTATION)
     expected[RANDOM_STATE] = Array(owner.random_state)
@@ -116,7 +148,29 @@ def _read(owner: State, path: StrPath, file: Any) -> tuple[Tensors, list[str]]:
             expected |= types if types.keys() & found else {}  # a frozen weight has none
     own = {name: like for name, like in own.items() if name in found}
     _check(path, found, expected | own)
-    return {name: file.get_tensor(name) for name in found}, list(own)
+    return {name: _tensor(file, name, like) for name, like in found.items()}, list(own)
+
+
+def _tensor(file: Any, name: str, like: Value) -> NDArray:
+    np.empty(
+        fixed_shape(like.shape), like.dtype
+    )  # raises MemoryError where safetensors would panic
+    return np.asarray(file.get_tensor(name), like.dtype)
+
+
+def _left_out(path: StrPath, header: Mapping[str, str], present: Tensors) -> Collection[str]:
+    """The frozen weights that the file only names. The model must have the same."""
+    try:
+        digests = dict(json.loads(header.get(_LEFT_OUT, "{}")))
+    except (RecursionError, TypeError, ValueError):
+        raise Error(f"{path} is damaged: its list of frozen weights cannot be read.") from None
+    for name, digest in digests.items():
+        if name not in present or _digest(present[name]) != digest:
+            raise Error(
+                f"{path} leaves out the frozen weight {name}, and this model's is not the one that "
+                "it was saved with. Load the same pretrained weights first."
+            )
+    return digests.keys()
 
 
 @holding_ctrl_c()
@@ -125,8 +179,8 @@ def load(owner: State, path: StrPath) -> dict[str, str]:
     with _opened(path) as file:
         (state, own), header = _read(owner, path, file), file.metadata() or {}
     frontend, link, tensors = owner.frontend, owner.link, members(owner.model)
-    for name, tensor in tensors.items():
-        frontend.to_numpy(tensor)[...] = state[name]
+    for name in tensors.keys() & state:
+        frontend.to_numpy(tensors[name])[...] = state.pop(name)
     frontend.mark_written(list(tensors.values()))
     if link:
         optimizer_state.restore(link, tensors, state)
@@ -138,9 +192,7 @@ def load(owner: State, path: StrPath) -> dict[str, str]:
         del owner.own[name]
     for name in own:
         owner.kept(name, state[name])[...] = state[name]
-    return {
-        key: text for key, text in header.items() if key not in ("format", "version", "optimizer")
-    }
+    return {key: text for key, text in header.items() if key not in (*_OWN_NOTES, _LEFT_OUT)}
 
 
 def _check(path: StrPath, found: Mapping[str, Value], expected: Mapping[str, Value]) -> None:

@@ -82,7 +82,10 @@ def restore(link: OptimizerLink, tensors: Named, state: State) -> None:
         )
         counts_steps = rule.state == rule.stored_state  # or else any state says that it has begun
         if (optimizer.state.pop(weight, None) and counts_steps and found) or has_begun:
-            copies = {key: link.moments.from_numpy(x.copy()) for key, x in found.items()}
+            copies = {
+                key: link.moments.from_numpy(np.require(x, requirements="W"))
+                for key, x in found.items()
+            }
             link.moments.store(weight, rule, copies)
 
 

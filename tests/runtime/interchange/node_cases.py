@@ -9,7 +9,7 @@ from onnx import TensorProto, numpy_helper
 
 import tilegrad
 from tilegrad import eager
-from tilegrad_compiler.capture.onnx_files import roles
+from tilegrad_compiler.capture.onnx_files import weights
 from tilegrad_compiler.capture.onnx_files.meanings.quantization import QUANTISED
 from tilegrad_compiler.capture.onnx_files.meanings.table import MEANINGS
 from tilegrad_compiler.capture.onnx_files.nodes import all_nodes
@@ -70,7 +70,7 @@ def settings_of(model, inputs):
     names = [x.name for x in model.graph.input]
     stand_ins = {name: np.ones(1, x.dtype) for name, x in zip(names, inputs, strict=True)}
     outputs = [y.name for y in model.graph.output]
-    return set(names) - set(roles.weights(model.graph.node, stand_ins, [], outputs))
+    return set(names) - set(weights.Usage(model.graph.node, stand_ins, [], outputs).operands())
 
 
 def with_settings_as_initializers(model, inputs):

@@ -105,7 +105,7 @@ def test_a_random_model_stays_random_and_its_gradient_sees_the_same_draw():
 
 def test_what_has_no_gradient_is_refused_by_name():
     text = """g (float[N,2] x, int64[N] n) => (float[N,2] y, int64[N] m) {
-        q = QuantizeLinear(x, s)  d = DequantizeLinear(q, s)  y = Add(x, d)  m = Neg(n) }"""
+        q = QuantizeLinear(x, s)  d = Cast <to = 1> (q)  y = Add(x, d)  m = Neg(n) }"""
     model = model_of(text, s=np.float32(0.1))
     for of, wrt, cause in [
         ("y", "n", "'n' is not a float input"),

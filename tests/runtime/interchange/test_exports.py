@@ -37,7 +37,7 @@ def test_the_trained_model_is_in_eval_mode_and_training_goes_on(tmp_path):
     assert step.model.norm.training and not step.model.spare.training
     check_standard(model := onnx.load(path))
     assert (names(model.graph.input), len(model.graph.output)) == (["images"], 1)
-    assert {"conv.weight", "norm.running_var", "head.bias"} <= set(names(model.graph.initializer))
+    assert {"conv.weight", "head.bias"} <= set(names(model.graph.initializer))
     assert "MaxPool" in {node.op_type for node in model.graph.node}
     for size in (1, 6, 9):
         (served,) = run(path, images=batch(9, size)[0].numpy()).values()
@@ -216,10 +216,10 @@ def test_what_cannot_be_exported_is_an_error_and_writes_nothing(tmp_path):
         tilegrad.inferenceModel(step.model).exportTrainingGraph(path, torch.ones(2))
     with pytest.raises(tilegrad.Error, match="Cannot write"):
         step.exportTrainingGraph(tmp_path / "absent" / "m.onnx", torch.ones(2))
-    text = "g (float[N,2] x) => (float[N,2] y) { y = com.microsoft.Gelu(x) }"
+    text = "g (float[N,2] x) => (float[N,2] y) { y = com.microsoft.TransposeMatMul(x, x) }"
     foreign = eager.nn.OnnxModule(model_of(text, domains=', "com.microsoft": 1'))
-    with pytest.raises(tilegrad.Error, match="Gelu node 'y' runs on the host"):
-        tilegrad.inferenceModel(foreign).exportOnnx(path, eager.ones(1, 2))
+    with pytest.raises(tilegrad.Error, match="TransposeMatMul node 'y' runs on the host"):
+        tilegrad.inferenceModel(foreign).exportOnnx(path, eager.ones(2, 2))
     assert list(tmp_path.iterdir()) == []
 
 

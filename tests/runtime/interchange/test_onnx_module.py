@@ -313,7 +313,7 @@ RESIDUAL = """g (float[N,8] x) => (float[N,2] y) {
 def with_backbone(request, tmp_path):
     tensors, path = {"shift": (8,), "w": (8, 8), "head": (8, 2)}, tmp_path / "backbone.onnx"
     if request.param == "without a rule":
-        node = "com.microsoft.FusedMatMul <alpha = 0.5> (shifted, w)"
+        node = "com.microsoft.TransposeMatMul <alpha = 0.5> (shifted, w)"
         onnx.save(model_of(RESIDUAL % node, domains=', "com.microsoft": 1', **tensors), path)
         return path
 
@@ -421,9 +421,9 @@ def test_external_data_outside_the_folder_is_refused(way, tmp_path):
 
 def test_bad_files_are_refused_by_cause(tmp_path):
     whole = model_of(LINEAR, w=(3, 2), b=(2,)).SerializeToString()
-    old = model_of(LINEAR, 8, w=(3, 2), b=(2,)).SerializeToString()
+    old = model_of(LINEAR, 6, w=(3, 2), b=(2,)).SerializeToString()
     new = model_of(LINEAR, 999, w=(3, 2), b=(2,)).SerializeToString()
-    causes = {whole[:-9]: "cut short", b"": "not an ONNX", old: "opset 8", new: "Upgrade onnx"}
+    causes = {whole[:-9]: "cut short", b"": "not an ONNX", old: "opset 6", new: "Upgrade onnx"}
     for content, cause in causes.items():
         (tmp_path / "m.onnx").write_bytes(content)
         with pytest.raises(tilegrad.Error, match=cause):

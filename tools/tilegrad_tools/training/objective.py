@@ -2,86 +2,65 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from tilegrad import Error
-from tilegrad.eager import Tensor, nn, zeros_like
+from tilegrad import Error, identity_loss
+from tilegrad.eager import Tensor, arange, nn, zeros_like
 from tilegrad.eager.nn import functional
+from tilegrad_tools.training.task import BINARY, CROSS_ENTROPY, PADDING, Task
 
 
 class Objective(nn.Module):
-    """Takes the file's inputs and then the targets."""
+    """Takes the file's inputs, the targets, and the share that each sample's terms count for."""
 
-    def __init__(self, model: nn.OnnxModule, loss: str, output: str | None) -> None:
+    def __init__(self, model: nn.OnnxModule, task: Task) -> None:
         super().__init__()
-        output = output or model.output_names[0]
-        if output not in model.output_names:
-            raise Error(f"No output '{output}': the model has {', '.join(model.output_names)}.")
-        self.model, self.kind, self.output = model, loss, output
-        makers = (node.op_type for node in model.file.nodes if output in node.output)
-        self.gives_probabilities = next(makers, "") in ("Softmax", "Sigmoid")
-
-    def forward(self, *columns: Tensor) -> Tensor:
-        return self.loss(self.predict(*columns[:-1]), columns[-1])
-
-    def predict(self, *inputs: Tensor) -> Tensor:
-        return self.prediction_in(self.model(*inputs))
-
-    def prediction_in(self, results: Any) -> Tensor:
-        results = results if isinstance(results, tuple) else (results,)
-        prediction: Tensor = results[self.model.output_names.index(self.output)]
-        if not prediction.is_floating_point():
-            raise Error(f"The output '{self.output}' is not a float. Choose one with --prediction.")
-        return prediction
-
-    def loss(self, prediction: Tensor, target: Tensor) -> Tensor:
-        if self.kind == "cross-entropy":
-            scores, target = self.for_classes(prediction, target)
-            scores = scores.clamp(min=1e-30).log() if self.gives_probabilities else scores
-            if target.is_floating_point():
-                return functional.cross_entropy(scores, target.to(scores.dtype))
-            return functional.cross_entropy(scores, target.long())
-        if [n for n in target.shape if n != 1] != [n for n in prediction.shape if n != 1]:
-            raise self._misfit(prediction, target)
-        target = target.to(prediction.dtype).reshape(prediction.shape)
-        if self.kind != "binary-cross-entropy":
-            return (functional.mse_loss if self.kind == "mse" else functional.l1_loss)(
-                prediction, target
-            )
-        if self.gives_probabilities:
-            return functional.binary_cross_entropy(prediction, target)
-        return functional.binary_cross_entropy_with_logits(prediction, target)
-
-    def for_classes(self, scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """The operands of cross-entropy. Labels may come as a column."""
-        if scores.ndim == 1 or tuple(scores.shape[1:]) == (1,):
-            raise Error(
-                f"The output '{self.output}' has one number for each sample, and cross-entropy "
-                "needs one for each class. Use --loss binary-cross-entropy, or mse."
-            )
-        if not target.is_floating_point() and scores.ndim == 2 and target.shape[1:] == (1,):
-            target = target[:, 0]
-        return self._classes_second(scores, target), target
-
-    def _classes_second(self, scores: Tensor, target: Tensor) -> Tensor:
-        """Sequences have their classes last, and images second. The targets' shape tells."""
-        if target.is_floating_point():
-            if scores.shape == target.shape and scores.ndim == 2:
-                return scores
-        elif scores.ndim > 1:
-            is_second = (scores.shape[0], *scores.shape[2:]) == tuple(target.shape)
-            if scores.shape[:-1] == target.shape and not (is_second and scores.ndim > 3):
-                return scores.movedim(-1, 1)
-            if is_second:
-                return scores
-        raise self._misfit(scores, target)
-
-    def _misfit(self, prediction: Tensor, target: Tensor) -> Error:
-        kind = "float" if target.is_floating_point() else "integer"
-        return Error(
-            f"The {self.kind} loss cannot compare the output '{self.output}', of shape "
-            f"{list(prediction.shape)}, with {kind} targets of shape {list(target.shape)}."
+        self.model, self.task = model, task
+        self._on_logits = task.prediction.kind == "scores" or (
+            task.prediction.logits is not None
+            and (task.loss, task.prediction.kind)
+            in ((CROSS_ENTROPY, "distribution"), (BINARY, "probabilities"))
         )
+
+    def forward(self, *columns: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss, and each sample's count of right answers."""
+        *inputs, target, shares = columns
+        prediction = self.task.prediction
+        name = (self._on_logits and prediction.logits) or prediction.name
+        (y,) = self.model.compute(dict(zip(self.model.input_names, inputs, strict=True)), [name])
+        y = y.float() if y.element_size() < 4 else y
+        terms, hits = self._by_class(y, target) if self.task.axis else self._by_element(y, target)
+        loss = (_per_sample(terms) * shares.to(y.dtype)).sum()
+        return identity_loss(loss, "none"), _per_sample(hits.long())
+
+    def _by_element(self, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        target = target.to(y.dtype)
+        if self.task.loss != BINARY:
+            loss = functional.mse_loss if self.task.loss == "mse" else functional.l1_loss
+            return loss(y, target, reduction="none"), zeros_like(y)
+        is_real, answers = target != PADDING, y > (0 if self._on_logits else 0.5)
+        terms = self._binary(y, target * is_real) * is_real
+        return terms, (answers == (target > 0.5)) & is_real
+
+    def _by_class(self, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        y, is_soft = y.movedim(self.task.axis, -1), target.is_floating_point()
+        target = target.movedim(self.task.axis, -1).to(y.dtype) if is_soft else target
+        hits = y.argmax(-1) == (target.argmax(-1) if is_soft else target)
+        if self.task.loss == BINARY:
+            if is_soft:
+                return self._binary(y, target).mean(-1), hits
+            is_own = target.unsqueeze(-1) == arange(y.shape[-1])
+            return self._binary(y, is_own.to(y.dtype)).mean(-1) * (target != PADDING), hits
+        y = y if self._on_logits else y.clamp(min=1e-30).log()
+        operands = y.movedim(-1, 1), target.movedim(-1, 1) if is_soft else target
+        return functional.cross_entropy(*operands, reduction="none"), hits
+
+    def _binary(self, y: Tensor, target: Tensor) -> Tensor:
+        if self._on_logits:
+            return functional.binary_cross_entropy_with_logits(y, target, reduction="none")
+        return functional.binary_cross_entropy(y.clamp(0, 1), target, reduction="none")
+
+
+def _per_sample(x: Tensor) -> Tensor:
+    return x.flatten(1).sum(1) if x.ndim > 1 else x
 
 
 class AnyLoss(nn.Module):

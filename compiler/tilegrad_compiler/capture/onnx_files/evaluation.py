@@ -28,6 +28,7 @@ from tilegrad_compiler.capture.onnx_files.nodes import (
     defaults_of,
     describe,
     domain_of,
+    kind_of,
     layer_of,
     opsets_of,
     schema_of,
@@ -42,10 +43,23 @@ _signature = cache(inspect.signature)
 
 
 def has_rule(node: onnx.NodeProto, opsets: Opsets) -> bool:
-    if not domain_of(node) and node.op_type in MEANINGS:
-        return True
+    if kind_of(node) in MEANINGS:
+        return not _unknown_attribute(node, opsets)
     schema = schema_of(node, opsets)
     return bool(schema and _function_versions(schema))
+
+
+def _unknown_attribute(node: onnx.NodeProto, opsets: Opsets) -> str:
+    """One that the node's meaning does not take, and that is not at its default."""
+    parameters = _signature(MEANINGS[kind_of(node)]).parameters
+    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return ""
+    defaults, value = defaults_of(schema_of(node, opsets)), helper.get_attribute_value
+    others = (a for a in node.attribute if a.name not in parameters)
+    return next(
+        (a.name for a in others if a.name not in defaults or value(a) != value(defaults[a.name])),
+        "",
+    )
 
 
 def _function_versions(schema: Any) -> list[int]:
@@ -94,15 +108,16 @@ class Evaluation:
         scope.update((name, results[i]) for i, name in enumerate(node.output) if name)
 
     def _by_rule(self, node: onnx.NodeProto, inputs: list[Any], scope: Scope) -> Any:
-        covers(has_rule(node, self.opsets), "this operator")
+        body = MEANINGS.get(kind_of(node))
+        unknown = body and _unknown_attribute(node, self.opsets)
+        covers(has_rule(node, self.opsets), f"the attribute {unknown}" if body else "this operator")
         for x in inputs:
             if isinstance(x, Value) and node.op_type not in ("Cast", "DequantizeLinear"):
                 covers(x.dtype in TYPES, f"the type {x.dtype}")
         schema = schema_of(node, self.opsets)
-        if domain_of(node) or node.op_type not in MEANINGS:
+        if body is None:
             assert schema
             return self._by_function(node, schema, inputs)
-        body = MEANINGS[node.op_type]
         while inputs and inputs[-1] is None and node.op_type != "Loop":
             inputs = inputs[:-1]
         return body(*inputs, **self._settings(body, node, schema, scope))
@@ -121,12 +136,9 @@ class Evaluation:
             settings["readers"] = self._readers(node.output[0])
         if "can_break" in parameters:
             settings["can_break"] = can_break(helper.get_node_attr_value(node, "body"))
-        for name, value in (defaults | given).items():
-            if takes_all or name in parameters:
-                settings[name] = value
-            else:
-                covers(name in defaults and value == defaults[name], f"the attribute {name}")
-        return settings
+        return settings | {
+            k: x for k, x in (defaults | given).items() if takes_all or k in parameters
+        }
 
     def _readers(self, name: str) -> set[str]:
         nodes = [node for node in self.nodes if name in node.input]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,37 +13,59 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx_ir.passes.common import InlinePass
 
-from tilegrad_compiler.capture.onnx_files import limits, roles, structure
+from tilegrad_compiler.capture.onnx_files import (
+    embedded,
+    limits,
+    rewriting,
+    roles,
+    structure,
+    weights,
+)
 from tilegrad_compiler.capture.onnx_files.evaluation import Evaluation
 from tilegrad_compiler.capture.onnx_files.meanings.table import Fixed, element_type
-from tilegrad_compiler.capture.onnx_files.nodes import needed_for, opsets_of
+from tilegrad_compiler.capture.onnx_files.nodes import (
+    all_nodes,
+    attributes_of,
+    domain_of,
+    needed_for,
+    opsets_of,
+)
 from tilegrad_compiler.capture.onnx_files.tensors import take_tensors
-from tilegrad_compiler.core.dtypes import FLOATS, NDArray
+from tilegrad_compiler.core.dtypes import FLOATS, DType, NDArray, widened
 from tilegrad_compiler.core.shapes import Dim, Symbol, agree
 from tilegrad_compiler.core.values import Value, constant, op
 from tilegrad_compiler.errors import Error, UnsupportedError
 from tilegrad_compiler.files import StrPath, accessing, read_whole
 
 Source = StrPath | onnx.ModelProto
-OLDEST_OPSET = 9
+OLDEST_OPSET = 7
+_TEXT = onnx.TensorProto.STRING
 
 
 class OnnxFile:
+    embedded: Collection[str] = ()
+    """The tensors that are no initializers of the main graph."""
+    is_widened = False
+
     def __init__(self, source: Source) -> None:
-        folder = None if isinstance(source, onnx.ModelProto) else Path(source).parent
-        self.name = "The model" if folder is None else str(source)
+        path = None if isinstance(source, onnx.ModelProto) else Path(source)
+        self.name = "The model" if path is None else str(source)
         with accessing("read", self.name):
-            self.model, self.tensors = _read(source, folder, self.name)
+            self.model, self.tensors = _read(source, path, self.name)
             """The model is as it was read, but with initializers that are mere names."""
             self.opsets = opsets_of(self.model)
             self._check_opset()
             graph = self._inlined().graph
+            structure.check_operands(graph.node, self.opsets)
+            self.inputs = {x.name: x for x in graph.input if x.name not in self.tensors}
+            texts = {y.name for y in graph.output if y.type.tensor_type.elem_type == _TEXT}
+            self.outputs = [y.name for y in graph.output if y.name not in texts]
+            needed = needed_for(graph.node, self.outputs)
+            structure.check_order(needed, self.outputs, ChainMap(dict.fromkeys(self.sources)))
+            taken_out = embedded.take_out(graph, self.sources)
+        self.tensors, self.embedded = self.tensors | taken_out, frozenset(taken_out)
         self.nodes = list(graph.node)
-        self.inputs = {x.name: x for x in graph.input if x.name not in self.tensors}
-        self.outputs = [y.name for y in graph.output]
-        structure.check_operands(self.nodes, self.opsets)
-        needed = needed_for(self.nodes, self.outputs)
-        structure.check_order(needed, self.outputs, ChainMap(dict.fromkeys(self.sources)))
+        rewriting.join_quantising_pairs(self.nodes, self.tensors)
         self.copies = self._untie_equal_tensors()
         """Initializers that the file makes by an `Identity` of another, and that other."""
         self._blocked: dict[str, dict[str, str]] = {}
@@ -51,11 +74,48 @@ class OnnxFile:
     def sources(self) -> list[str]:
         return [*self.inputs, *self.tensors]
 
+    @property
+    def optional_inputs(self) -> list[str]:
+        """Those with an initializer as their default. Old files list every initializer."""
+        inputs = self.model.graph.input if self.model.ir_version >= 4 else ()
+        return [x.name for x in inputs if x.name in self.tensors]
+
+    def usage(self) -> weights.Usage:
+        return weights.Usage(self.nodes, self.tensors, self.inputs, self.outputs)
+
     def weights(self) -> list[str]:
-        guessed = set(roles.weights(self.nodes, self.tensors, self.inputs, self.outputs))
-        verdicts = roles.exporters_verdicts(self.model.graph)
+        guessed, verdicts = (
+            set(self.usage().weights(self.embedded)),
+            weights.exporters_verdicts(self.model.graph),
+        )
+        if self.model.producer_name == "pytorch" and guessed.difference(self.embedded):
+            guessed.difference_update(self.embedded)  # its parameters are all initializers
         floats = (name for name, x in self.tensors.items() if x.dtype in FLOATS)
         return [name for name in floats if verdicts.get(name, name in guessed)]
+
+    def widen(self) -> None:
+        """From now on, computes in float32 what the file computes in 16 bits."""
+        rewriting.widen(self.nodes)
+        self.is_widened = True
+
+    def narrow_outputs(self) -> dict[str, DType]:
+        codes = {y.name: y.type.tensor_type.elem_type for y in self.model.graph.output}
+        return {k: element_type(code) for k, code in codes.items() if code in rewriting.NARROW}
+
+    def append(
+        self,
+        nodes: Sequence[onnx.NodeProto],
+        tensors: Mapping[str, NDArray],
+        output: onnx.ValueInfoProto,
+    ) -> None:
+        """Gives the model a new end, whose output takes the place of all."""
+        graph = self.model.graph
+        graph.node.extend(nodes)
+        del graph.output[:]
+        graph.output.append(output)
+        self.model.ir_version = max(self.model.ir_version, 4)  # initializers need be no inputs
+        self.nodes, self.outputs = [*self.nodes, *nodes], [output.name]
+        self.tensors.update(tensors)
 
     def input_type(self, name: str, free: Callable[[str], Dim] = Symbol.named) -> Value:
         """`free` gives the size of a dimension that the file leaves free, from its name."""
@@ -86,9 +146,12 @@ class OnnxFile:
             raise Error(f"The input '{name}' must be {like}, but is {x}.")
 
     def run(self, given: Mapping[str, Value], wanted: Sequence[str], training: bool) -> list[Value]:
-        """`given` has the inputs, and the initializers that are not to be constants."""
-        scope: dict[str, Value] = {name: Fixed(x) for name, x in self.tensors.items()} | dict(given)
-        Evaluation(self.opsets, training, needed_for(self.nodes, wanted)).run(scope)
+        """`given` has the inputs, and any other value that is not to be the file's own."""
+        nodes = needed_for([n for n in self.nodes if given.keys().isdisjoint(n.output)], wanted)
+        scope: dict[str, Value] = {k: Fixed(x) for k, x in self.tensors.items()} | dict(given)
+        if self.is_widened:
+            scope = {name: _widened(x) for name, x in scope.items()}
+        Evaluation(self.opsets, training, nodes).run(scope)
         for name in wanted:
             if not isinstance(scope.get(name), Value):
                 raise UnsupportedError(f"{self.name} does not compute a tensor named '{name}'.")
@@ -120,14 +183,18 @@ class OnnxFile:
         """The original graph, and the values of its initializers."""
         model, tensors = onnx.ModelProto(), {**self.tensors, **new}
         model.CopyFrom(self.model)
+        others = set(self.sources) - {*self.embedded, *self.copies}
+        embedded.put_back(model.graph, others, {k: new[k] for k in self.embedded if k in new})
         for name, source in self.copies.items():
             if np.array_equal(tensors[name], tensors[source]):
                 del tensors[name]
             else:
                 model.graph.node.remove(next(n for n in model.graph.node if name in n.output))
-        return model, tensors
+        return model, {k: x for k, x in tensors.items() if k not in self.embedded}
 
     def _check_opset(self) -> None:
+        if all(map(domain_of, self.model.graph.node)) and not self.model.functions:  # any will do
+            self.opsets[""] = max(self.opsets.get("", 0), OLDEST_OPSET)
         version, newest = self.opsets.setdefault("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
         if version > newest:
             raise UnsupportedError(
@@ -140,13 +207,17 @@ class OnnxFile:
             )
 
     def _inlined(self) -> onnx.ModelProto:
+        """A copy. It becomes the model if a function holds what may be a weight."""
         if not self.model.functions:
-            return self.model
+            return copy.deepcopy(self.model)
         try:  # onnx's own inliner loses the defaults of attributes
             model = ir.to_proto(InlinePass()(ir.from_proto(self.model)).model)
         except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise Error(f"The functions of {self.name} are malformed: {error}") from None
         self.opsets = opsets_of(model) | self.opsets
+        inner = (node for f in self.model.functions for node in all_nodes(f.node))
+        if any(_is_float_array(x) for node in inner for x in attributes_of(node).values()):
+            self.model = copy.deepcopy(model)
         return model
 
     def _untie_equal_tensors(self) -> dict[str, str]:
@@ -160,8 +231,18 @@ class OnnxFile:
         return copies
 
 
+def _is_float_array(x: object) -> bool:
+    return isinstance(x, onnx.TensorProto) and bool(x.dims) and x.data_type in embedded.FLOAT_CODES
+
+
+def _widened(x: Value) -> Value:
+    if x.dtype not in FLOATS or (wide := widened(x.dtype)) == x.dtype:
+        return x
+    return Fixed(x.data.astype(wide)) if isinstance(x, Fixed) and not x.ndim else x.cast(wide)
+
+
 def _read(
-    source: Source, folder: Path | None, name: str
+    source: Source, path: Path | None, name: str
 ) -> tuple[onnx.ModelProto, dict[str, NDArray]]:
     model = onnx.ModelProto()
     try:
@@ -175,7 +256,7 @@ def _read(
             )
         if model.graph.sparse_initializer:
             raise UnsupportedError(f"{name} has sparse initializers. Store them as dense ones.")
-        tensors = take_tensors(model, folder, name)
+        tensors = take_tensors(model, path, name)
         model = onnx.ModelProto.FromString(model.SerializeToString())  # frees the tensors' bytes
     except (DecodeError, RecursionError):
         raise Error(

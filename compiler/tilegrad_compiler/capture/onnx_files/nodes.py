@@ -4,12 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from typing import Any
 
 import onnx
 from onnx.defs import OpSchema
 
 Nodes = Sequence[onnx.NodeProto]
 Opsets = Mapping[str, int]
+
+LAYOUT = frozenset(
+    {"Identity", "Cast", "CastLike", "Dropout", "ZipMap", "QuantizeDequantize"}
+    | {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice"}
+)
+"""They pass on the elements of their first input, at most rounded."""
+_OF_TYPES_ALONE = {"Shape": 0, "Size": 0, "CastLike": 1, "EyeLike": 0}
+"""The input of which each reads only the shape or the element type."""
 
 
 def domain_of(item: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
@@ -55,6 +64,11 @@ def defaults_of(schema: OpSchema | None) -> dict[str, onnx.AttributeProto]:
     return {name: a.default_value for name, a in attributes if a.default_value.type}
 
 
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    given = (a for a in node.attribute if not a.ref_attr_name)
+    return {a.name: onnx.helper.get_attribute_value(a) for a in given}
+
+
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [a.g for a in node.attribute if a.type == a.GRAPH]
 
@@ -71,6 +85,11 @@ def reads(node: onnx.NodeProto) -> list[str]:
     inner = list(all_nodes([node]))
     returned = [y.name for n in inner for graph in subgraphs(n) for y in graph.output]
     return [*(name for n in inner for name in n.input), *returned]
+
+
+def elements_read(node: onnx.NodeProto) -> list[str]:
+    unread = _OF_TYPES_ALONE.get(node.op_type)
+    return [name for i, name in enumerate(reads(node)) if name and i != unread]
 
 
 def needed_for(nodes: Nodes, outputs: Iterable[str]) -> list[onnx.NodeProto]:

@@ -1,8 +1,10 @@
 """What ONNX's operators mean. Those that ONNX defines by a function need nothing here."""
 
 from tilegrad_compiler.capture.onnx_files.meanings import (  # noqa: F401  (these fill the table)
+    classical,
     control_flow,
     elementwise,
+    fused,
     indexing,
     layers,
     layout,

@@ -13,7 +13,7 @@ from tilegrad_compiler.capture.onnx_files.meanings.table import meaning
 from tilegrad_compiler.capture.onnx_files.sizes import SizeFollower, dims, elements, integers
 from tilegrad_compiler.core.dtypes import INT64
 from tilegrad_compiler.core.shapes import axis_of, fixed
-from tilegrad_compiler.core.values import Value, constant, current_interpreter, interpreting
+from tilegrad_compiler.core.values import Value, constant, current_interpreter, full, interpreting
 from tilegrad_compiler.functions import shaping
 from tilegrad_compiler.interrupts import Scoped
 from tilegrad_compiler.operators.branching import branch
@@ -40,7 +40,12 @@ def _if(condition: Value, then_branch: Subgraph, else_branch: Subgraph) -> list[
 
 @meaning("Loop")
 def _loop(
-    limit: Value | None, going: Value | None, *state: Any, body: Subgraph, can_break: bool
+    limit: Value | None,
+    going: Value | None,
+    *state: Any,
+    body: Subgraph,
+    can_break: bool,
+    outputs: int,
 ) -> list[Any]:
     """Unrolled, since its turns may differ in their shapes."""
     is_conditional, going, turns = going is not None, going or constant(True), []
@@ -53,6 +58,13 @@ def _loop(
             going, *results = body(constant(turn, INT64), going, *state)
         state = tuple(results[: len(state)])
         turns.append(results[len(state) :])
+    if not turns:  # a turn that is thrown away tells the types of the stacked results
+        rows = (
+            body(constant(0, INT64), going, *state)[1 + len(state) :]
+            if outputs > len(state)
+            else []
+        )
+        return [*state, *(full((0, *row.shape), 0, row.dtype) for row in rows)]
     return [*state, *map(shaping.stack, zip(*turns, strict=True))]
 
 

@@ -12,13 +12,14 @@ from tilegrad_compiler.core.values import Value, apply, full, op
 from tilegrad_compiler.functions import activations, arithmetic, random
 
 _AS_OURS = """
-    Identity Neg Abs Exp Log Sqrt Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh Erf
+    Neg Abs Exp Log Sqrt Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh Erf
     Sigmoid Relu Sign Floor Ceil Round Not And Or Xor BitwiseNot BitwiseAnd BitwiseOr BitwiseXor
     Equal Less LessOrEqual IsNaN Add Sub Mul Div Where
 """
 for _name in _AS_OURS.split():
     meaning(_name)(partial(lambda name, *inputs: apply(name, *inputs), _name))
 
+meaning("Identity")(lambda x: [x] if isinstance(x, list) else op.Identity(x))
 meaning("Greater")(lambda a, b: a > b)
 meaning("GreaterOrEqual")(lambda a, b: a >= b)
 meaning("Sum")(lambda *inputs: reduce(op.Add, inputs))
@@ -81,10 +82,11 @@ def _dropout(
     seed: int = 0,
     training: bool,
     outputs: int,
+    opset: int,
 ) -> Sequence[Value]:
     """The executor's seed takes the place of the node's, here and below."""
     if not (training and training_mode and elements(training_mode)):
-        return x, full(x.shape, 1, BOOL)
+        return x, full(x.shape, 1, BOOL if opset >= 10 else x.dtype)
     rate = 0.5 if ratio is None else float(elements(ratio).item())
     return random.native_dropout(x, rate, True) if outputs > 1 else [random.dropout(x, rate, True)]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilegrad_compiler.capture.onnx_files import limits
-from tilegrad_compiler.capture.onnx_files.meanings.table import covers, meaning
-from tilegrad_compiler.core.dtypes import FLOATS, widened
+from tilegrad_compiler.capture.onnx_files.meanings.table import covers, element_type, meaning
+from tilegrad_compiler.core.dtypes import FLOAT64, FLOATS, widened
 from tilegrad_compiler.core.shapes import axis_of
 from tilegrad_compiler.core.values import Value, apply, constant, op
 from tilegrad_compiler.functions import (
@@ -110,6 +110,7 @@ def _layer_norm(
     y = _normalized(x, scale, bias or constant(0, x.dtype), axes, epsilon)[0]
     if outputs == 1:
         return [y]
+    x = x.cast(FLOAT64 if x.dtype == FLOAT64 else element_type(stash_type))
     centered = x - (mean := x.mean(axes))
     return y, mean, 1 / op.Sqrt((centered * centered).mean(axes) + epsilon)
 

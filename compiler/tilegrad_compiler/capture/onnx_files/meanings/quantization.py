@@ -41,7 +41,7 @@ def _saturated(steps: Value, zero: Value | None, dtype: DType) -> Value:
 
 
 @meaning("QuantizeLinear")
-def _quantize(
+def quantize(
     x: Value,
     scale: Value,
     zero: Value | None = None,
@@ -56,11 +56,33 @@ def _quantize(
 
 
 @meaning("DequantizeLinear")
-def _dequantize(
+def dequantize(
     x: Value, scale: Value, zero: Value | None = None, axis: int = 1, block_size: int = 0
 ) -> Value:
     factor = _spread(scale, x, axis, block_size).cast(FLOAT32)
     return (_centred(x, zero, axis, FLOAT32, block_size) * factor).cast(scale.dtype)
+
+
+@meaning("tilegrad.QuantizeDequantize")
+def _round_to_steps(
+    x: Value,
+    scale: Value,
+    zero: Value | None,
+    scale_back: Value,
+    zero_back: Value | None = None,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    """The gradient goes straight through the rounding, and is zero where the range is left."""
+    whole = quantize(op.StopGradient(x), scale, zero, axis, block_size)
+    y = dequantize(whole, scale_back, zero_back, axis, block_size)
+    steps = x.cast(scale.dtype) / _spread(scale, x, axis, block_size)
+    is_inside = op.Equal(
+        op.Round(steps).cast(FLOAT32), _centred(whole, zero, axis, FLOAT32, block_size)
+    )
+    smooth = op.Where(is_inside, steps * _spread(scale_back, x, axis, block_size), 0)
+    return y + (smooth - op.StopGradient(smooth))
 
 
 @meaning("DynamicQuantizeLinear")
@@ -69,7 +91,7 @@ def _quantize_dynamically(x: Value) -> Sequence[Value]:
     low, high = op.Min(reductions.amin(x), 0), op.Max(reductions.amax(x), 0)
     scale = op.Where(op.Equal(low, high), 1, (high - low) / 255)
     zero = _saturated(-low / scale, None, UINT8)
-    return _quantize(x, scale, zero), scale, zero
+    return quantize(x, scale, zero), scale, zero
 
 
 @meaning("MatMulInteger")

@@ -107,7 +107,7 @@ def _resize(
     opset: int,
 ) -> Value:
     covers(mode == "nearest" or x.dtype in FLOATS, "interpolating integers")
-    roi, scales = (None, roi) if opset < 11 else (roi, scales)
+    roi, scales = (None, roi or scales) if opset < 11 else (roi, scales)
     axes = [axis_of(axis, x.ndim) for axis in axes or range(x.ndim)]
     targets = _targets(x, axes, scales, sizes, keep_aspect_ratio_policy)
     crops = coordinate_transformation_mode == _CROP
