@@ -5,19 +5,29 @@ cd "$(dirname "$0")/.."
 
 export TILEGRAD_KERNELS="$PWD/build/sanitized"
 mkdir -p "$TILEGRAD_KERNELS"
-for name in $(.venv/bin/python -c 'from tilegrad.native._native import *; print(*instruction_sets())'); do
+compile="g++ -std=c++17 -O1 -g -fPIC -fvisibility=hidden -Iruntime/csrc
+    -fsanitize=address,undefined -fno-sanitize-recover=all"
+avx512="-mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma"
+# Narrowest first, so that those which only add bfloat16 products reuse avx512's other kernels.
+for name in $(.venv/bin/python -c 'from tilegrad.native._native import *; print(*instruction_sets()[::-1])'); do
     case $name in
-        avx512) flags="-mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma" ;;
+        amx) flags="$avx512 -mavx512bf16 -mamx-tile -mamx-bf16" ;;
+        avx512_bf16) flags="$avx512 -mavx512bf16" ;;
+        avx512) flags=$avx512 ;;
         avx2) flags="-mavx2 -mfma" ;;
         *) flags="" ;;
     esac
-    g++ -std=c++17 -O1 -g -shared -fPIC -fvisibility=hidden $flags -Iruntime/csrc \
-        -fsanitize=address,undefined -fno-sanitize-recover=all \
-        runtime/csrc/arena.cpp runtime/csrc/custom_ops.cpp runtime/csrc/kernels/*.cpp \
+    case $flags in
+        *bf16*) ;;
+        *) $compile $flags -r runtime/csrc/arena.cpp runtime/csrc/custom_ops.cpp \
+            runtime/csrc/kernels/*.cpp -o "$TILEGRAD_KERNELS/kernels.o" ;;
+    esac
+    $compile $flags -shared runtime/csrc/multipliers/multipliers.cpp "$TILEGRAD_KERNELS/kernels.o" \
         -o "$TILEGRAD_KERNELS/kernels_$name.so"
 done
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
     ASAN_OPTIONS=detect_leaks=0 .venv/bin/pytest -q -s tests/runtime/test_kernels.py \
+    tests/runtime/test_bfloat16.py \
     tests/runtime/test_any_size.py tests/runtime/test_host_calls.py tests/scripts/test_sizes.py \
     tests/fuzz/test_programs.py \
     tests/runtime/test_memory_plan.py::test_forgetting_and_bundling_give_the_same_bits

@@ -76,6 +76,9 @@ class Arena {
   void grow(size_t size) {
     size = rounded(size, kGranule);
     if (const uintptr_t start = map(top_, size, PROT_READ | PROT_WRITE)) {
+#ifdef MADV_HUGEPAGE  // a matrix's rows would each need a page's address translated
+      madvise(reinterpret_cast<void*>(start), size, MADV_HUGEPAGE);
+#endif
       free_.add({start, start + size});
       top_ = start + size;
     }

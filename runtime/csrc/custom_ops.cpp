@@ -41,12 +41,15 @@ std::string text_of(const ort::KernelInfo* info) {
 // say how many of its first operands onnxruntime holds to one shape, and asks about those once.
 struct Node {
   Node(const NodeOperator& op, const ort::KernelInfo* info) : kernel(op.make(text_of(info))) {
-    ort::Status* absent = ort::integer_attribute(api, info, "fixed_operands", &fixed_operands);
-    if (absent) ort::release_status(api, absent);
+    for (auto [name, value] :
+         {std::pair{"fixed_operands", &fixed_operands}, {"threads", &threads}}) {
+      ort::Status* absent = ort::integer_attribute(api, info, name, value);
+      if (absent) ort::release_status(api, absent);
+    }
   }
 
   Kernel kernel;
-  Index fixed_operands = 0;
+  Index fixed_operands = 0, threads = 1;
   std::vector<Tensor> operands;
 };
 
@@ -68,7 +71,8 @@ struct Tasks {
 
 class NodeCall final : public Call {
  public:
-  NodeCall(ort::Context* context, Node& node) : context_(context), operands_(node.operands) {
+  NodeCall(ort::Context* context, Node& node)
+      : context_(context), operands_(node.operands), threads_(node.threads) {
     size_t count;
     check(ort::input_count(api, context_, &count));
     for (size_t position = 0; position < count; ++position) {
@@ -90,6 +94,8 @@ class NodeCall final : public Call {
     require(position < operands_.size(), "an operand is missing");
     return operands_[position];
   }
+
+  Index threads() const override { return threads_; }
 
   void parallel(Index count, const std::function<void(Index)>& task) const override {
     if (count == 1) task(0);
@@ -124,6 +130,7 @@ class NodeCall final : public Call {
 
   ort::Context* context_;
   const std::vector<Tensor>& operands_;
+  Index threads_;
 };
 
 // Each operator declares variadic inputs and outputs of any types; kernels check their own

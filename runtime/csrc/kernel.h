@@ -18,12 +18,15 @@ using Index = int64_t;
 using Shape = std::vector<Index>;
 
 // ONNX's numbers for element types.
-enum class Type { kFloat = 1, kInt64 = 7, kBool = 9, kDouble = 11 };
+enum class Type { kFloat = 1, kInt64 = 7, kBool = 9, kDouble = 11, kBFloat16 = 16 };
+
+enum class BFloat16 : uint16_t {};
 
 template <typename T>
-constexpr Type kTypeOf = std::is_same_v<T, float>    ? Type::kFloat
-                         : std::is_same_v<T, double> ? Type::kDouble
-                                                     : Type::kInt64;
+constexpr Type kTypeOf = std::is_same_v<T, float>      ? Type::kFloat
+                         : std::is_same_v<T, double>   ? Type::kDouble
+                         : std::is_same_v<T, BFloat16> ? Type::kBFloat16
+                                                       : Type::kInt64;
 
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
@@ -72,6 +75,8 @@ class Call {
  public:
   virtual size_t input_count() const = 0;
   virtual const Tensor& input(size_t position) const = 0;
+  // For splitting work. No result may depend on it.
+  virtual Index threads() const = 0;
   // Runs `task(i)` for every i below `count`, on the pool's threads.
   virtual void parallel(Index count, const std::function<void(Index)>& task) const = 0;
 

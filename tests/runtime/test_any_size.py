@@ -245,7 +245,7 @@ def test_a_small_product_that_turns_out_large(flips):
 
     function, random = one("Gemm", transA=flips[0], transB=flips[1]), np.random.default_rng(0)
     image = lowered(function, [*map(type_of, shapes(A, B))], "native")
-    assert b"SmallGemm" in image.model
+    assert b"Product" in image.model
     for sizes in (700, 30), (20, 9000):
         arrays = [drawn(random, shape) for shape in shapes(*sizes)]
         (got,), (want,) = caller(CpuExecutable(image, 2))(*arrays), on_numpy(function, arrays)

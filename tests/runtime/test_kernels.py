@@ -20,7 +20,9 @@ from tilegrad_compiler.operators.windows import Windows
 from tilegrad_compiler.training.program import Program
 
 SEEDS = int(os.environ.get("KERNEL_SEEDS", 8))
-pytestmark = pytest.mark.parametrize("instruction_set", instruction_sets())
+VECTOR_SETS = [x for x in instruction_sets() if x not in ("amx", "avx512_bf16")]
+"""Those two are avx512 but for bfloat16 products, which test_bfloat16.py runs."""
+pytestmark = pytest.mark.parametrize("instruction_set", VECTOR_SETS)
 
 
 def floats(random, *shape):
@@ -107,12 +109,17 @@ def reduce_sum(random):
 def gemm(random):
     (rows, depth, columns), flips = ints(random, 1, 49, 3), ints(random, 0, 2, 2)
     columns = int(random.choice([columns, 32]))
-    if random.integers(2):  # a few rows times a large weight
-        rows, depth, columns = rows + 11, depth + 85, int(random.integers(256, 350))
-        flips = flips[0], 1
+    if random.integers(4):  # in several blocks
+        rows, depth, columns = (int(random.integers(24, most)) for most in (900, 600, 450))
     shapes = [(rows, depth)[:: 1 - 2 * flips[0]], (depth, columns)[:: 1 - 2 * flips[1]], (columns,)]
     arrays = [floats(random, *shape) for shape in shapes[: random.integers(2, 4)]]
     return arrays, {"transA": bool(flips[0]), "transB": bool(flips[1])}
+
+
+def matmul(random):
+    batch, (rows, depth, columns) = ints(random, 1, 5, 2), ints(random, 24, 130, 3)
+    left, right = [(batch, batch), (batch, ()), ((), batch)][random.integers(3)]
+    return [floats(random, *left, rows, depth), floats(random, *right, depth, columns)], {}
 
 
 def cross_entropy(with_gradient):
@@ -141,7 +148,7 @@ def normalization(with_gradient):
 
 def attention(with_gradient):
     def make(random):
-        (queries, keys), (width, value_width) = ints(random, 1, 70, 2), ints(random, 1, 40, 2)
+        (queries, keys), (width, value_width) = ints(random, 1, 140, 2), ints(random, 1, 40, 2)
         shapes = [(queries, value_width)] * with_gradient + [
             (queries, width),
             (keys, width),
@@ -176,6 +183,7 @@ MAKERS = {
     "Gather": gather,
     "GatherGrad": gather_grad,
     "Gemm": gemm,
+    "MatMul": matmul,
     "MaxPooling": max_pooling,
     "MaxPoolingGrad": max_pooling_grad,
     "Conv": convolution(transposed=False),

@@ -47,7 +47,7 @@ def test_forgetting_and_bundling_give_the_same_bits(monkeypatch):
     ours = trained(model, x)
     check_training(copy.deepcopy(model), x, x, steps=1)
     monkeypatch.setattr(forgetting, "_WORTHWHILE", 2**60)
-    monkeypatch.setattr(cpu, "bundled", lambda model, one_by_one: bundled(model, True))
+    monkeypatch.setattr(cpu, "bundled", lambda *given, one_by_one: bundled(*given, True))
     torch.testing.assert_close(ours, trained(model, x), rtol=0, atol=0)
 
 

@@ -1,16 +1,17 @@
-// Scaled dot-product attention and its gradient, a few queries of one head at a time.
-// The weights never leave the cache: the gradient computes them again, and their dropout mask.
+// Scaled dot-product attention and its gradient, a block of queries of one head at a time.
+// The weights are never stored whole: the gradient computes them again, and their dropout mask.
 
 #include <utility>
 
 #include "functions.h"
 #include "generator.h"
-#include "products.h"
+#include "multiplier.h"
+#include "transposing.h"
 
 namespace tilegrad {
 namespace {
 
-constexpr Index kQueries = 24;
+constexpr Index kStrip = Multiplier::kStrip, kMostQueries = Multiplier::kRowUnit;
 
 struct Settings {
   explicit Settings(const Attributes& attributes)
@@ -25,24 +26,11 @@ struct Settings {
   Index stream;
 };
 
-// Hands out scratch memory piece by piece.
-class Workspace {
- public:
-  explicit Workspace(Index size) : memory_(size), next_(memory_.data()) {}
-
-  float* take(Index size) { return std::exchange(next_, next_ + size); }
-  Packed pack(Strided from, Index rows, Index columns) {
-    return Packed(take(Packed::size(rows, columns)), from, rows, columns);
-  }
-
- private:
-  Scratch memory_;
-  float* next_;
-};
-
 // The operands from `first` on: query, key, value, then the bias and the random state if any.
+// With bfloat16 ones, the products round their operands, and the results are bfloat16.
 struct Attention : Settings {
-  Attention(const Settings& settings, Call& call, size_t first) : Settings(settings) {
+  Attention(const Settings& settings, Call& call, size_t first)
+      : Settings(settings), multiplier(Multiplier::of(call.input(first).type == Type::kBFloat16)) {
     const Tensor query = call.input(first), key = call.input(first + 1),
                  value = call.input(first + 2);
     const size_t rank = query.shape.size();
@@ -51,9 +39,12 @@ struct Attention : Settings {
     heads = product(query.shape, 0, rank - 2), queries = query.shape[rank - 2],
     width = query.shape.back();
     keys = key.shape[rank - 2], value_width = value.shape.back();
-    q = query.as<float>(heads * queries * width), k = key.as<float>(heads * keys * width);
-    v = value.as<float>(heads * keys * value_width);
-    step = round_up(keys, kPanel) + kPanel, narrow = round_up(std::max(width, value_width), kPanel);
+    q = Matrix::of(query, heads * queries * width, width);
+    k = Matrix::of(key, heads * keys * width, width);
+    v = Matrix::of(value, heads * keys * value_width, value_width);
+    step = round_up(keys, kStrip) + kLanes;  // not a power of two, whose rows would collide
+    widest = round_up(std::max(width, value_width), kStrip);
+    block = causal && keys <= 512 ? round_up(24, multiplier.tile_rows) : kMostQueries;
     if (has_bias) find_bias_rows(call.input(first + 3), query.shape);
     if (rate > 0) generator = Generator(call.input(first + 3 + has_bias), stream);
   }
@@ -76,127 +67,178 @@ struct Attention : Settings {
     }
   }
 
+  Matrix output(Call& call, size_t position, const Shape& shape) const {
+    return {call.output<void>(position, shape), q.type, shape.back(), 1};
+  }
+
   Index visible(Index end) const { return causal ? std::min(keys, end) : keys; }
 
-  // The softmax for `count` queries from `row` on. Rows are zero up to the end of their last
-  // vector.
-  void weigh(const Packed& key_columns, Index head, Index row, Index count, float* weights) const {
-    const Index seen = visible(row + count), first = head * queries + row;
-    multiply({q + first * width, width, 1}, key_columns, count, seen, width, weights, step);
-    for (Index i = 0; i < count; ++i, weights += step) {
-      const Index own = visible(row + i + 1), padded = round_up(own, kLanes);
-      const float* added = has_bias ? bias + bias_rows[first + i] * keys : nullptr;
-      for (Index j = 0; j < own; j += kLanes) {
-        const Floats score =
-            load(weights + j) * scale + (added ? load(added + j, own - j) : Floats{});
-        store(weights + j,
-              lane_numbers() < static_cast<int32_t>(own - j) ? score : splat(-kInfinity));
-      }
-      const float share = 1 / exponentiate(weights, padded, weights).sum;
-      for (Index j = 0; j < seen; j += kLanes)
-        store(weights + j, j < own ? load(weights + j) * share : Floats{});
-    }
+  // Turns a row of scores into weights that are not yet shares of 1, and gives the factor for that.
+  // The row is zero from its last visible key to the end of the vector that holds `seen`.
+  float weigh(Index head, Index row, Index seen, float* weights) const {
+    const Index own = visible(row + 1), padded = round_up(own, kLanes);
+    const float* added = has_bias ? bias + bias_rows[head * queries + row] * keys : nullptr;
+    fill_row(weights, padded, [=, factor = scale](Index j, Index) {
+      const Floats score =
+          load(weights + j) * factor + (added ? load(added + j, own - j) : Floats{});
+      return lane_numbers() < static_cast<int32_t>(own - j) ? score : splat(-kInfinity);
+    });
+    for (Index j = padded; j < seen; j += kLanes) store(weights + j, Floats{});
+    return 1 / exponentiate(weights, padded, weights).sum;
   }
 
   Floats kept(Index query, Index j) const {
     return rate > 0 ? generator.dropout(query * keys + j, rate) : splat(1);
   }
 
-  Index room() const { return 3 * narrow * step + 2 * kQueries * step + kQueries * narrow; }
-
-  Index heads, queries, keys, width, value_width, step, narrow;
-  const float *q, *k, *v, *bias = nullptr;
+  const Multiplier& multiplier;
+  Index heads, queries, keys, width, value_width, step, widest, block;
+  Matrix q, k, v;
+  const float* bias = nullptr;
   Shape bias_rows;
   Generator generator;
 };
+
+// A right operand, packed.
+struct Right {
+  Right(const Multiplier& multiplier, Matrix b, Index its_depth, Index columns)
+      : words(multiplier.right_size(its_depth, columns)), depth(its_depth) {
+    multiplier.pack_right(b, depth, columns, words.data());
+  }
+
+  Scratch words;
+  Index depth;
+};
+
+// Float32 results, with room for whole tiles.
+struct Sums {
+  Sums(const Multiplier& used, Index rows, Index row_step)
+      : multiplier(used),
+        size(round_up(rows, used.tile_rows) * row_step),
+        step(row_step),
+        memory(size) {}
+
+  void multiply(Matrix a, const Right& b, Index rows, Index columns, Index depth,
+                bool adds = false) const {
+    const Scratch left(multiplier.left_size(rows, depth));
+    multiplier.pack_left(a, rows, depth, left.data());
+    multiplier.multiply(left.data(), b.words.data(), rows, columns, depth, b.depth, row(0), step,
+                        adds);
+  }
+
+  float* row(Index i) const { return memory.data() + i * step; }
+  Matrix matrix() const { return {row(0), Type::kFloat, step, 1}; }
+
+  void write(Index i, Index columns, Matrix to) const {
+    to.typed([&](auto* place) { convert(row(i), columns, place); });
+  }
+
+  const Multiplier& multiplier;
+  Index size, step;
+  Scratch memory;
+};
+
+// Takes every `stride`th block from `first` on, which evens out a causal mask's work.
+void attend_in_head(const Attention& a, Index head, Index first, Index stride, Matrix y) {
+  const Right key_columns(a.multiplier, a.k.from(head * a.keys, 0).transposed(), a.width, a.keys);
+  const Right values(a.multiplier, a.v.from(head * a.keys, 0), a.keys, a.value_width);
+  const Sums weights(a.multiplier, a.block, a.step), mixed(a.multiplier, a.block, a.widest);
+  for (Index row = first * a.block; row < a.queries; row += stride * a.block) {
+    const Index count = std::min(a.block, a.queries - row), seen = a.visible(row + count),
+                query = head * a.queries + row;
+    weights.multiply(a.q.from(query, 0), key_columns, count, seen, a.width);
+    for (Index i = 0; i < count; ++i) {
+      float* own = weights.row(i);
+      const float share = a.weigh(head, row + i, seen, own);
+      for (Index j = 0; j < seen; j += kLanes)
+        store(own + j, load(own + j) * share * a.kept(query + i, j));
+    }
+    mixed.multiply(weights.matrix(), values, count, a.value_width, seen);
+    for (Index i = 0; i < count; ++i) mixed.write(i, a.value_width, y.from(query + i, 0));
+  }
+}
 
 void attend(Call& call, const Settings& settings) {
   const Attention a(settings, call, 0);
   Shape shape = call.input(0).shape;
   shape.back() = a.value_width;
-  float* y = call.output<float>(0, shape);
-  if (!a.keys) return clear(y, product(shape));
-  call.in_ranges(a.heads, a.queries * a.keys, [&](Index begin, Index end) {
+  const Matrix y = a.output(call, 0, shape);
+  const Index parts =
+      std::min(ceil_div(2 * call.threads() - 1, a.heads), ceil_div(a.queries, a.block));
+  call.in_ranges(a.heads * parts, a.queries * a.keys / parts, [&](Index begin, Index end) {
     [[maybe_unused]] const FlushDenormals flush;
-    for (Index head = begin; head < end; ++head) {
-      Workspace space(a.room());
-      const Packed key_columns =
-          space.pack({a.k + head * a.keys * a.width, 1, a.width}, a.width, a.keys);
-      const Packed values = space.pack({a.v + head * a.keys * a.value_width, a.value_width, 1},
-                                       a.keys, a.value_width);
-      float* weights = space.take(kQueries * a.step);
-      for (Index row = 0; row < a.queries; row += kQueries) {
-        const Index count = std::min(kQueries, a.queries - row), seen = a.visible(row + count),
-                    first = head * a.queries + row;
-        a.weigh(key_columns, head, row, count, weights);
-        for (Index i = 0; i < count && a.rate > 0; ++i) {
-          float* own = weights + i * a.step;
-          for (Index j = 0; j < seen; j += kLanes)
-            store(own + j, load(own + j) * a.kept(first + i, j));
-        }
-        multiply({weights, a.step, 1}, values, count, a.value_width, seen,
-                 y + first * a.value_width, a.value_width);
-      }
-    }
+    const Multiplier::Turn turn(a.multiplier);
+    for (Index i = begin; i < end; ++i) attend_in_head(a, i / parts, i % parts, parts, y);
   });
 }
 
-// Turns the weights into the dropped ones, and their gradient into that of the scores.
-void through_softmax(const Attention& a, Index query, Index seen, float* weights, float* slopes) {
+// Turns the weights into the dropped shares, and their gradient into that of the scores.
+void through_softmax(const Attention& a, Index query, Index seen, float share, float* weights,
+                     float* slopes) {
   const float mean = sum_over(round_up(seen, kLanes), [&](Index j, Index) {
-    const Floats factor = a.kept(query, j), weight = load(weights + j);
+    const Floats factor = a.kept(query, j), weight = load(weights + j) * share;
     const Floats slope =
         lane_numbers() < static_cast<int32_t>(seen - j) ? load(slopes + j) * factor : Floats{};
     store(slopes + j, slope);
     store(weights + j, factor == 0 ? -weight : weight);  // the sign remembers the mask
     return slope * weight;
   });
-  const float gain = 1 / (1 - a.rate);
+  const float gain = 1 / (1 - a.rate), scale = a.scale;
   for (Index j = 0; j < seen; j += kLanes) {
     const Floats weight = load(weights + j);
-    store(slopes + j, (load(slopes + j) - mean) * magnitude(weight) * a.scale);
-    store(weights + j, relu(weight) * gain);
+    store(slopes + j, (load(slopes + j) - mean) * magnitude(weight) * scale);
+    if (a.rate > 0) store(weights + j, relu(weight) * gain);
   }
+}
+
+void write_transposed(const Attention& a, const Sums& sums, Index width, Matrix to) {
+  const Sums turned(a.multiplier, kLanes, a.widest);
+  for (Index key = 0; key < a.keys; key += kLanes) {
+    const Index count = std::min<Index>(kLanes, a.keys - key);
+    transpose(sums.row(0) + key, sums.step, width, count, turned.row(0), turned.step, width);
+    for (Index i = 0; i < count; ++i) turned.write(i, width, to.from(key + i, 0));
+  }
+}
+
+// The gradients of the keys and values are summed transposed, so the weights need not be.
+void gradients_in_head(const Attention& a, Index head, Matrix g, const Matrix* results) {
+  const Multiplier& m = a.multiplier;
+  const Matrix k = a.k.from(head * a.keys, 0), v = a.v.from(head * a.keys, 0);
+  const Right key_rows(m, k, a.keys, a.width), key_columns(m, k.transposed(), a.width, a.keys);
+  const Right value_columns(m, v.transposed(), a.value_width, a.keys);
+  const Sums weights(m, a.block, a.step), slopes(m, a.block, a.step),
+      of_queries(m, a.block, a.widest);
+  const Sums of_keys(m, a.width, a.step), of_values(m, a.value_width, a.step);
+  clear(of_keys.row(0), of_keys.size), clear(of_values.row(0), of_values.size);
+  for (Index row = 0; row < a.queries; row += a.block) {
+    const Index count = std::min(a.block, a.queries - row), seen = a.visible(row + count),
+                query = head * a.queries + row;
+    const Matrix of_y = g.from(query, 0), q = a.q.from(query, 0);
+    weights.multiply(q, key_columns, count, seen, a.width);
+    slopes.multiply(of_y, value_columns, count, seen, a.value_width);
+    for (Index i = 0; i < count; ++i) {
+      const float share = a.weigh(head, row + i, seen, weights.row(i));
+      through_softmax(a, query + i, seen, share, weights.row(i), slopes.row(i));
+    }
+    of_values.multiply(of_y.transposed(), {m, weights.matrix(), count, seen}, a.value_width, seen,
+                       count, true);
+    of_keys.multiply(q.transposed(), {m, slopes.matrix(), count, seen}, a.width, seen, count, true);
+    of_queries.multiply(slopes.matrix(), key_rows, count, a.width, seen);
+    for (Index i = 0; i < count; ++i) of_queries.write(i, a.width, results[0].from(query + i, 0));
+  }
+  write_transposed(a, of_keys, a.width, results[1].from(head * a.keys, 0));
+  write_transposed(a, of_values, a.value_width, results[2].from(head * a.keys, 0));
 }
 
 void attention_gradients(Call& call, const Settings& settings) {
   const Attention a(settings, call, 1);
-  const float* g = call.input(0).as<float>(a.heads * a.queries * a.value_width);
-  float* results[3];
-  for (size_t i = 0; i < 3; ++i) results[i] = call.output<float>(i, call.input(i + 1).shape);
-  if (!a.keys) return clear(results[0], call.input(1).size());
+  const Matrix g = Matrix::of(call.input(0), a.heads * a.queries * a.value_width, a.value_width);
+  Matrix results[3];
+  for (size_t i = 0; i < 3; ++i) results[i] = a.output(call, i, call.input(i + 1).shape);
   call.in_ranges(a.heads, a.queries * a.keys, [&](Index begin, Index end) {
     [[maybe_unused]] const FlushDenormals flush;
-    for (Index head = begin; head < end; ++head) {
-      Workspace space(a.room());
-      const Strided k{a.k + head * a.keys * a.width, a.width, 1};
-      const Packed key_rows = space.pack(k, a.keys, a.width),
-                   key_columns = space.pack(k.transposed(), a.width, a.keys);
-      const Packed value_columns = space.pack(
-          {a.v + head * a.keys * a.value_width, 1, a.value_width}, a.value_width, a.keys);
-      float *weights = space.take(kQueries * a.step), *slopes = space.take(kQueries * a.step);
-      float* block = space.take(kQueries * a.narrow);
-      float *of_keys = results[1] + head * a.keys * a.width,
-            *of_values = results[2] + head * a.keys * a.value_width;
-      std::fill_n(of_keys, a.keys * a.width, 0.0f);
-      std::fill_n(of_values, a.keys * a.value_width, 0.0f);
-      for (Index row = 0; row < a.queries; row += kQueries) {
-        const Index count = std::min(kQueries, a.queries - row), seen = a.visible(row + count),
-                    first = head * a.queries + row;
-        const Strided of_y{g + first * a.value_width, a.value_width, 1},
-            q{a.q + first * a.width, a.width, 1};
-        a.weigh(key_columns, head, row, count, weights);
-        multiply(of_y, value_columns, count, seen, a.value_width, slopes, a.step);
-        for (Index i = 0; i < count; ++i)
-          through_softmax(a, first + i, seen, weights + i * a.step, slopes + i * a.step);
-        multiply({weights, 1, a.step}, Packed(block, of_y, count, a.value_width), seen,
-                 a.value_width, count, of_values, a.value_width, {of_values, a.value_width, 1});
-        multiply({slopes, 1, a.step}, Packed(block, q, count, a.width), seen, a.width, count,
-                 of_keys, a.width, {of_keys, a.width, 1});
-        multiply({slopes, a.step, 1}, key_rows, count, a.width, seen, results[0] + first * a.width,
-                 a.width);
-      }
-    }
+    const Multiplier::Turn turn(a.multiplier);
+    for (Index head = begin; head < end; ++head) gradients_in_head(a, head, g, results);
   });
 }
 

@@ -96,6 +96,8 @@ class MemberCall final : public Call {
     return number < operands ? whole_.input(number) : values_.at(number - operands).tensor;
   }
 
+  Index threads() const override { return whole_.threads(); }
+
   void parallel(Index count, const std::function<void(Index)>& task) const override {
     whole_.parallel(count, task);
   }

@@ -3,8 +3,7 @@
 
 #include <limits>
 
-#include "kernel.h"
-#include "simd.h"
+#include "bfloat16.h"
 
 namespace tilegrad {
 
@@ -23,9 +22,13 @@ inline Floats exponential(Floats x) {
   Floats series = r * (1.f / 5040) + 1.f / 720;
   for (const float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
     series = series * r + term;
+#if defined(__AVX512F__)
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-87.3f), _CMP_NLT_UQ), series, n);
+#else
   const Ints exponent = Ints(shifted) - Ints(splat(kRounder)), half = exponent >> 1;
   const Floats power = series * Floats(Words(half + 127) << 23);
   return x < -87.3f ? splat(0) : power * Floats(Words(exponent - half + 127) << 23);
+#endif
 }
 
 inline Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
@@ -70,7 +73,8 @@ double sum_over(Index count, const Term& term) {
   return all;
 }
 
-inline double row_sum(const float* x, Index count) {
+template <typename T>
+double row_sum(const T* x, Index count) {
   return sum_over(count, [=](Index i, Index left) { return load(x + i, left); });
 }
 

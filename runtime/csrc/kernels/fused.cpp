@@ -11,7 +11,7 @@ namespace {
 constexpr Index kBlock = 512;
 constexpr float kGeluScale = 0.797884561f, kGeluCubic = 0.044715f;
 
-// Inside a chain, a boolean is the float 0 or 1.
+// Inside a chain, all are floats, and a boolean is 0 or 1.
 using Function = void (*)(const float*, const float*, const float*, float*, Index);
 
 template <Floats (*Element)(Floats, Floats)>
@@ -34,6 +34,8 @@ Floats equal(Floats a, Floats b) { return truth(a == b); }
 Floats opposite(Floats x, Floats) { return 1 - x; }
 Floats either(Floats a, Floats b) { return truth(a + b > 0); }
 Floats same(Floats x, Floats) { return x; }
+
+Floats narrowed(Floats x, Floats) { return rounded(x); }
 
 Floats gelu_gate(Floats x) { return sigmoid((x + x * x * x * kGeluCubic) * (2 * kGeluScale)); }
 
@@ -61,32 +63,24 @@ Floats tanh_gelu_grad(Floats g, Floats x) {
   return g * gate * (1 + x * gelu_gate(-x) * slope);
 }
 
-// In the order of INSTRUCTIONS in backends/fusion.py. The first ones give booleans.
-constexpr Index kPredicates = 6;
+// In the order of INSTRUCTIONS in backends/cpu/fusion.py. The first ones give booleans, and the
+// next bfloat16.
+constexpr Index kPredicates = 6, kNarrowing = 6;
 constexpr Function kFunctions[] = {
-    over_block<less>,
-    over_block<at_most>,
-    over_block<equal>,
-    over_block<opposite>,
-    over_block<multiply>,
-    over_block<either>,
-    select,
-    over_block<same>,
-    over_block<add>,
-    over_block<subtract>,
-    over_block<multiply>,
-    over_block<divide>,
-    over_block<negate>,
-    over_block<root>,
-    over_block<rectify>,
-    over_block<relu_grad>,
-    over_block<logistic>,
-    over_block<squash>,
-    over_block<gelu>,
-    over_block<gelu_grad>,
-    over_block<tanh_gelu>,
-    over_block<tanh_gelu_grad>,
+    over_block<less>,      over_block<at_most>,   over_block<equal>,          over_block<opposite>,
+    over_block<multiply>,  over_block<either>,    over_block<narrowed>,       select,
+    over_block<same>,      over_block<add>,       over_block<subtract>,       over_block<multiply>,
+    over_block<divide>,    over_block<negate>,    over_block<root>,           over_block<rectify>,
+    over_block<relu_grad>, over_block<logistic>,  over_block<squash>,         over_block<gelu>,
+    over_block<gelu_grad>, over_block<tanh_gelu>, over_block<tanh_gelu_grad>,
 };
+
+template <typename T>
+void widen(const T* from, Index count, float* to) {
+  std::copy_n(from, count, to);
+}
+
+void widen(const BFloat16* from, Index count, float* to) { convert(from, count, to); }
 
 // Element i of the result reads element (i / inner) % count of an operand.
 template <typename T>
@@ -94,11 +88,12 @@ void broadcast(const T* from, Index count, Index inner, Index start, Index lengt
   Index at = start / inner % count;
   for (Index done = 0, run; done < length; done += run) {
     if (inner == 1 && count > 1) {
-      std::copy_n(from + at, run = std::min(count - at, length - done), to + done);
+      widen(from + at, run = std::min(count - at, length - done), to + done);
       at = 0;
     } else {
       run = count == 1 ? length : std::min(inner - (start + done) % inner, length - done);
-      std::fill_n(to + done, run, from[at]);
+      widen(from + at, 1, to + done);
+      std::fill_n(to + done, run, float{to[done]});
       at = (at + 1) % count;
     }
   }
@@ -108,6 +103,7 @@ void broadcast(const T* from, Index count, Index inner, Index start, Index lengt
 struct Slot {
   float* floats = nullptr;
   uint8_t* booleans = nullptr;
+  BFloat16* halves = nullptr;
   Index count = 0;
 };
 
@@ -138,6 +134,8 @@ struct Fused {
       require((slots[i].count = operand.size()) > 0, "an operand is empty");
       if (operand.type == Type::kBool) {
         slots[i].booleans = static_cast<uint8_t*>(operand.data);
+      } else if (operand.type == Type::kBFloat16) {
+        slots[i].halves = operand.as<BFloat16>(operand.size());
       } else {
         slots[i].floats = operand.as<float>(operand.size());
       }
@@ -148,7 +146,9 @@ struct Fused {
       slot.count = product(shape);
       if (output >= 0 && program[i] < kPredicates)
         slot.booleans = call.output<uint8_t>(output, shape);
-      if (output >= 0 && program[i] >= kPredicates) slot.floats = call.output<float>(output, shape);
+      if (output >= 0 && program[i] == kNarrowing)
+        slot.halves = call.output<BFloat16>(output, shape);
+      if (output >= 0 && program[i] > kNarrowing) slot.floats = call.output<float>(output, shape);
     }
   }
 
@@ -164,15 +164,17 @@ struct Fused {
                                                            : blocks.data() + i * kBlock;
         };
         for (Index i = 0; i < operands; ++i) {
-          const auto& [floats, booleans, count] = slots[i];
+          const auto& [floats, booleans, halves, count] = slots[i];
           if (count == 1 && start > begin) continue;
           if (booleans) broadcast(booleans, count, inners[i], start, length, place(i));
+          if (halves) broadcast(halves, count, inners[i], start, length, place(i));
           if (floats && count != size) broadcast(floats, count, inners[i], start, length, place(i));
         }
         for (Index i = operands; i < values; ++i) {
           const Index* words = &program[(i - operands) * kWords];
           float* result = place(i);
           kFunctions[words[0]](place(words[1]), place(words[2]), place(words[3]), result, length);
+          if (slots[i].halves) convert(result, length, slots[i].halves + start);
           if (uint8_t* booleans = slots[i].booleans) {
             for (Index j = 0; j < length; ++j) booleans[start + j] = result[j] != 0;
           }

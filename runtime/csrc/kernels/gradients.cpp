@@ -6,9 +6,10 @@ namespace tilegrad {
 namespace {
 
 // Adds up the first and last axis of [outer, kept, inner].
+template <typename T>
 void sum(Call& call, Index outer, Index inner, const Shape& shape) {
   const Index kept = product(shape);
-  const float* x = call.input(0).as<float>(outer * kept * inner);
+  const T* x = call.input(0).as<T>(outer * kept * inner);
   float* result = call.output<float>(0, shape);
   if (inner != 1) {
     return call.in_ranges(kept, outer * inner, [&](Index begin, Index end) {
@@ -29,7 +30,7 @@ void sum(Call& call, Index outer, Index inner, const Shape& shape) {
       for (Index start = 0; start < outer; start += kRows) {
         float part[kColumns] = {};
         for (Index o = start; o < std::min(outer, start + kRows); ++o) {
-          for (Index k = 0; k < width; ++k) part[k] += x[o * kept + first + k];
+          for (Index k = 0; k < width; ++k) part[k] += as_float(x[o * kept + first + k]);
         }
         for (Index k = 0; k < width; ++k) all[k] += part[k];
       }
@@ -97,7 +98,10 @@ const Operator kOperators[] = {
        Shape shape = attributes.integers("shape");
        require(!shape.empty(), "the shape is missing");
        shape.erase(shape.begin());  // a list cannot be empty, so it starts with a filler
-       return [=](Call& call) { sum(call, outer, inner, shape); };
+       return [=](Call& call) {
+         (call.input(0).type == Type::kBFloat16 ? sum<BFloat16> : sum<float>)(call, outer, inner,
+                                                                              shape);
+       };
      }},
     {"GatherColumns", [](const Attributes&) { return Kernel(gather_columns); }},
     {"GatherGrad",

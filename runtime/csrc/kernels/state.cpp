@@ -5,8 +5,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "kernel.h"
-#include "simd.h"
+#include "bfloat16.h"
 
 namespace tilegrad {
 namespace {
@@ -18,7 +17,8 @@ void give_token(Call& call) { *call.output<float>(0, {}) = 0; }
 struct Update {
   Update(Call& node, size_t hyperparameters) : call(node), size(call.input(1).size()) {
     weight = call.input(1).as<float>(size);
-    gradient = call.input(2).as<float>(size);
+    if (call.input(2).type == Type::kBFloat16) narrow_gradient = call.input(2).as<BFloat16>(size);
+    if (call.input(2).type != Type::kBFloat16) gradient = call.input(2).as<float>(size);
     float& count = *call.input(3).as<float>(1);
     for (size_t i = 0; i < hyperparameters; ++i) settings.at(i) = *call.input(4 + i).as<double>(1);
     moment_count = call.input_count() - 4 - hyperparameters;
@@ -34,7 +34,10 @@ struct Update {
   void each(float decay, Element element) const {
     call.in_ranges(size, 1, [&](Index begin, Index end) {
       [[maybe_unused]] const FlushDenormals flush;
-      sweep(weight, gradient, decay, element, begin, end);
+      const Scratch widened(narrow_gradient ? end - begin : 0);
+      if (narrow_gradient) convert(narrow_gradient + begin, end - begin, widened.data());
+      sweep(weight, narrow_gradient ? widened.data() : gradient + begin, decay, element, begin,
+            end);
     });
   }
 
@@ -42,12 +45,13 @@ struct Update {
   template <typename Element>
   static void sweep(float* w, const float* g, float decay, Element element, Index i, Index end) {
 #pragma GCC ivdep
-    for (; i < end; ++i) w[i] = element(i, w[i], decay == 0 ? g[i] : g[i] + decay * w[i]);
+    for (; i < end; ++i, ++g) w[i] = element(i, w[i], decay == 0 ? *g : *g + decay * w[i]);
   }
 
   Call& call;
   Index size;
-  float *weight, *gradient;
+  float *weight, *gradient = nullptr;
+  const BFloat16* narrow_gradient = nullptr;
   double step;
   std::array<double, 5> settings;
   std::array<float*, 3> moments;

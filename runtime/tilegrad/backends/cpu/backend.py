@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from tilegrad.backends.cpu import host_calls
 from tilegrad.backends.cpu.bundling import supply_sizes
+from tilegrad.backends.cpu.casts import move_casts, widen_at_readers
 from tilegrad.backends.cpu.executable import CpuExecutable
 from tilegrad.backends.cpu.forgetting import forget_cheap_values
 from tilegrad.backends.cpu.fusion import fuse_elementwise, is_fusable
@@ -58,7 +59,11 @@ def lower_for_cpu(graph: ir.Graph, native: bool, observe: Observer) -> None:
     def lower_loops(graph: ir.Graph) -> None:
         loops.lower_loops(graph, lambda body: run_passes(body, for_bodies, lambda *_: None))
 
-    ours = [forget_cheap_values, use_native_kernels, fuse_elementwise]
+    def place_casts(graph: ir.Graph) -> None:
+        move_casts(graph)  # again, to cancel those after the kernels that narrow
+        widen_at_readers(graph, is_fusable)
+
+    ours = [forget_cheap_values, move_casts, use_native_kernels, place_casts, fuse_elementwise]
     guard_kernels = guarding(lambda step: native and has_native_form(step))
     passes = [*passes_for(Cpu(native=native).has_kernel, guard_kernels), *ours * native]
     for_bodies = [*passes, lower_loops, supply_sizes]

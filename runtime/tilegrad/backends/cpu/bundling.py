@@ -40,11 +40,13 @@ def supply_sizes(graph: ir.Graph) -> None:
             node.meta["operator"] = kernel(node.op_type, lambda *_, y=step.outputs, **__: y)
 
 
-def bundled(model: bytes, one_by_one: bool = False) -> bytes:
+def bundled(model: bytes, threads: int, one_by_one: bool = False) -> bytes:
     """Done at loading, so that a profile can still see each node."""
     loaded = onnx.ModelProto.FromString(model)
     fixed = {x.name for x in loaded.graph.input if not any(d.dim_param for d in _dims(x.type))}
     _bundle_all(loaded.graph, fixed, one_by_one)
+    for node in filter(_is_native, all_nodes(loaded.graph)):
+        node.attribute.append(onnx.helper.make_attribute("threads", threads))
     return bytes(loaded.SerializeToString())
 
 

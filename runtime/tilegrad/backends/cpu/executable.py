@@ -72,7 +72,9 @@ class CpuExecutable:
         options.enable_cpu_mem_arena = not is_tiny
         options.enable_profiling, options.profile_file_prefix = bool(record_in), f"{record_in}/step"
         try:
-            model = bundled(self.image.model, one_by_one=bool(record_in))
+            model = bundled(
+                self.image.model, options.intra_op_num_threads, one_by_one=bool(record_in)
+            )
             session = open_with_library(model, options, instruction_set=self._instruction_set)
         except _REFUSALS as error:
             raise self._explained("onnxruntime cannot load this step", error) from None

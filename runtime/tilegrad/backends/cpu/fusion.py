@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from tilegrad.backends.cpu.native import NATIVE, SMALL, kernel
-from tilegrad_compiler.core.dtypes import BOOL, FLOAT32
+from tilegrad_compiler.core.dtypes import BFLOAT16, BOOL, FLOAT32
 from tilegrad_compiler.core.shapes import Dim, Shape, numel
 from tilegrad_compiler.core.symbols import typical
 from tilegrad_compiler.core.values import Step, Value
@@ -18,12 +18,14 @@ from tilegrad_compiler.graph.nodes import hand_over, removing, step_of, value_of
 
 _LOGIC = ("Less", "LessOrEqual", "Equal", "Not", "And", "Or")  # these give booleans
 INSTRUCTIONS = (
-    *(*_LOGIC, "Where", "Cast"),
+    *(*_LOGIC, "Cast bfloat16", "Where", "Cast"),
     *("Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Relu", "ReluGrad", "Sigmoid", "Tanh"),
     *("Gelu", "GeluGrad", "Gelu tanh", "GeluGrad tanh"),
 )
+_RESULTS = {**dict.fromkeys(_LOGIC, BOOL), "Cast bfloat16": BFLOAT16}
+_CASTS = ((BOOL, FLOAT32), (BFLOAT16, FLOAT32), (FLOAT32, BFLOAT16))
 _COPIES = ("Reshape", "Expand")  # as a Cast that changes nothing
-_BOOLEAN_OPERANDS = {"Not": 1, "And": 2, "Or": 2, "Where": 1, "Cast": 1}  # these come first
+_BOOLEAN_OPERANDS = {"Not": 1, "And": 2, "Or": 2, "Where": 1}  # these come first
 _LONGEST = 24  # instructions, so that a chain's blocks fit in the cache
 _SHORTEST_RUN = 8  # of a broadcast operand; shorter ones are filled in too slowly
 
@@ -42,9 +44,7 @@ class _Instruction(NamedTuple):
 def _fused_types(*_: Value, shape: Shape, program: Sequence[int], **__: Any) -> list[Value]:
     width = len(_Instruction._fields)
     instructions = (_Instruction(*program[i : i + width]) for i in range(0, len(program), width))
-    types = (
-        BOOL if INSTRUCTIONS[x.code] in _LOGIC else FLOAT32 for x in instructions if x.output >= 0
-    )
+    types = (_RESULTS.get(INSTRUCTIONS[x.code], FLOAT32) for x in instructions if x.output >= 0)
     return [Value(shape[1:], dtype) for dtype in types]
 
 
@@ -70,12 +70,13 @@ def is_fusable(step: Step) -> bool:
         return False
     if name not in INSTRUCTIONS + _COPIES or (name == "Reshape" and typical(y.size) > SMALL):
         return False  # onnxruntime reshapes without a copy
+    if name == "Cast":
+        return (step.inputs[0] and step.inputs[0].dtype, y.dtype) in _CASTS
     types = [BOOL] * _BOOLEAN_OPERANDS.get(name, 0) + [FLOAT32] * 3
     pairs = zip(step.inputs, types, strict=False)
-    fits = all(
+    return all(
         x and x.dtype == dtype and _inner(x.shape, y.shape) is not None for x, dtype in pairs
     )
-    return fits and (name != "Cast" or y.dtype == FLOAT32)
 
 
 def fuse_elementwise(graph: ir.Graph) -> None:
@@ -145,11 +146,15 @@ def _fuse(builder: GraphBuilder, chain: list[ir.Node]) -> None:
     results = [y for y in made if y.is_graph_output() or not set(y.consumers()) <= set(chain)]
     inner = list(map(value_of, made))
     operands = list(dict.fromkeys(x for step in steps for x in step.inputs if x and x not in inner))
-    numbers: dict[Value | None, int] = {x: i for i, x in enumerate((*operands, *inner))}
+    numbers: dict[Value | None, int] = {x: i for i, x in enumerate(operands)}
     program: list[int] = []
     for step, y in zip(steps, made, strict=True):
         first, second, third = islice(cycle(numbers[x] for x in step.inputs), 3)  # spares go unread
         output = results.index(y) if y in results else -1
+        if step.operator.name == "Cast" and step.outputs[0].dtype == FLOAT32 and output < 0:
+            numbers[value_of(y)] = first  # a chain holds all its values as floats
+            continue
+        numbers[value_of(y)] = len(operands) + len(program) // len(_Instruction._fields)
         program += _Instruction(_code(step), first, second, third, output)
     shape = inner[0].shape
     inners = tuple(_inner(x.shape, shape) for x in operands)
@@ -160,5 +165,7 @@ def _fuse(builder: GraphBuilder, chain: list[ir.Node]) -> None:
 
 def _code(step: Step) -> int:
     name = "Cast" if step.operator.name in _COPIES else step.operator.name
+    if step.outputs[0].dtype == BFLOAT16:
+        return INSTRUCTIONS.index("Cast bfloat16")
     is_approximate = step.attributes.get("approximate") == "tanh"
     return INSTRUCTIONS.index(f"{name} tanh" if is_approximate else name)

@@ -10,6 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from tilegrad.backends.cpu.casts import before_widening
 from tilegrad.backends.cpu.native import kernel
 from tilegrad_compiler.core.dtypes import FLOAT32
 from tilegrad_compiler.core.values import Array, Origin, Value, interpreting, op
@@ -45,7 +46,7 @@ def write_state_in_place(graph: ir.Graph) -> None:
             for y in graph.outputs
             if y.name in state and getattr(y.producer(), "op_type", None) not in UPDATES
         }
-        gradients = [_unshared(step.inputs[1]) for step in updates]
+        gradients = [_unshared(before_widening(g) or g) for g in (x.inputs[1] for x in updates)]
     if not (updates or assignments):
         return
     awaited = [*map(value_of, results), *gradients, *assignments.values()]

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from tilegrad_compiler.core.dtypes import BOOL, FLOAT32, INT64
+from tilegrad.backends.cpu.casts import before_narrowing, before_widening, is_only_narrowed
+from tilegrad_compiler.core.dtypes import BFLOAT16, BOOL, FLOAT32, INT64
 from tilegrad_compiler.core.shapes import Dim, Shape, numel
 from tilegrad_compiler.core.symbols import typical
 from tilegrad_compiler.core.values import (
@@ -78,7 +79,7 @@ def use_native_kernels(graph: ir.Graph) -> None:
             return None
         inputs, attributes = form
         results = current_interpreter().apply(operator, list(filter(None, inputs)), attributes)
-        return results[: len(step.outputs)]
+        return [y.cast(like.dtype) for y, like in zip(results, step.outputs, strict=False)]
 
     rewrite(graph, take_over, lambda node: node.op_type in NATIVE)
 
@@ -124,15 +125,30 @@ def _convolution(
     return inputs, {**attributes, "sizes": sizes, "transposed": transposed}
 
 
-@_row("SmallGemm", OPERATORS["Gemm"].infer, "Gemm")
-def _gemm(step: Step, a: Value, b: Value, bias: Value | None = None, **flips: bool) -> Form | None:
-    rows, columns = map(typical, shape := step.outputs[0].shape)
-    depth = typical(a.shape[not flips.get("transA")])
-    is_small = (rows + -rows % 16) * (columns + -columns % 16) * depth <= _SMALL_PRODUCT
-    is_thin = flips.get("transB") and 12 <= rows <= 256 <= columns and depth <= 4096
-    if not (is_small or is_thin) or (bias and bias.shape not in (shape[1:], (1, shape[1]))):
+def _multiplied(a: Value, b: Value, *_: Value, narrow: bool, **flips: bool) -> list[Value]:
+    batch = max(a.shape[:-2], b.shape[:-2], key=len)
+    rows, columns = a.shape[flips["transA"] - 2], b.shape[-1 - flips["transB"]]
+    return [Value((*batch, rows, columns), BFLOAT16 if narrow else FLOAT32)]
+
+
+@_row("Product", _multiplied, "Gemm", "MatMul")
+def _product(
+    step: Step, a: Value, b: Value, bias: Value | None = None, **flips: bool
+) -> Form | None:
+    """onnxruntime keeps what is too thin to repay packing, and batches that are broadcast."""
+    y, flips = step.outputs[0], {"transA": False, "transB": False, **flips}
+    if any(x.shape[:-2] not in ((), y.shape[:-2]) for x in (a, b)):
         return None
-    return [a, b, bias], flips
+    if bias and bias.shape not in (y.shape[1:], (1, y.shape[1])):
+        return None
+    if (left := before_widening(a)) and (right := before_widening(b)):
+        operands = [before_narrowing(left), before_narrowing(right), before_widening(bias) or bias]
+        return operands, {**flips, "rounds": True, "narrow": is_only_narrowed(y)}
+    rows, columns = map(typical, y.shape[-2:])
+    is_small = typical(y.size) * typical(a.shape[-1 - flips["transA"]]) <= _SMALL_PRODUCT
+    if not is_small and (rows < 4 or columns < 24):
+        return None
+    return [a, b, bias], {**flips, "rounds": False, "narrow": False}
 
 
 @_row("EqualsInteger", OPERATORS["Equal"].infer, "Equal")
@@ -157,7 +173,11 @@ def _sum(step: Step, x: Value, *, axes: Sequence[int], keepdims: bool) -> Form |
     outer, inner = numel(shape[:first]), numel(shape[end:])
     if typical(x.size) > SMALL and 1 < typical(inner) < 16:
         return None
-    return [x], {"outer": outer, "inner": inner, "shape": (0, *step.outputs[0].shape)}
+    return [before_widening(x) or x], {
+        "outer": outer,
+        "inner": inner,
+        "shape": (0, *step.outputs[0].shape),
+    }
 
 
 def _norm_layout(x: Value, scale: Value, axes: Sequence[int]) -> tuple[Dim, ...] | None:
@@ -194,7 +214,7 @@ def _norm_backward(
     return ([g, x, scale], {"sizes": sizes, "epsilon": epsilon}) if sizes else None
 
 
-@_row("ScaledAttention", lambda q, k, v, *_, **__: _floats(q.shape[:-1] + v.shape[-1:]))
+@_row("ScaledAttention", lambda q, k, v, *_, **__: Value(q.shape[:-1] + v.shape[-1:], q.dtype))
 def _attention(
     step: Step,
     query: Value,
@@ -208,7 +228,11 @@ def _attention(
         return None
     if bias and (bias.shape[-1:] != key.shape[-2:-1] or bias.ndim > query.ndim):
         return None
-    return step.inputs, {**attributes, "has_bias": bias is not None}
+    count = 3 if len(step.outputs) == 1 else 4  # a gradient's own operand comes first
+    narrow = list(map(before_widening, step.inputs[:count]))
+    is_narrow = all(narrow) and all(map(is_only_narrowed, step.outputs))
+    operands = [*narrow, *step.inputs[count:]] if is_narrow else step.inputs
+    return operands, {**attributes, "has_bias": bias is not None}
 
 
 @_row("ScaledAttentionGrad", OPERATORS["ScaledAttentionGrad"].infer)

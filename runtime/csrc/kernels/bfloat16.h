@@ -1,0 +1,55 @@
+// Vectors of floats that are stored as bfloat16, the upper half of each.
+#pragma once
+
+#include "kernel.h"
+#include "simd.h"
+
+namespace tilegrad {
+
+using Halves = uint16_t __attribute__((vector_size(sizeof(Floats) / 2)));
+
+// To the nearest bfloat16, and to the even one at a tie.
+inline Floats rounded(Floats x) {
+  const Words bits = Words(x), nearest = bits + 0x7FFF + (bits >> 16 & 1);
+  return Floats((x == x ? nearest : bits | 0x400000) & 0xFFFF0000);
+}
+
+inline Floats load(const BFloat16* from, Index count = kLanes) {
+#if defined(__AVX512F__)
+  const __m256i halves = _mm256_maskz_loadu_epi16(count < kLanes ? (1u << count) - 1 : ~0u, from);
+  return Floats(Words(_mm512_maskz_cvtepu16_epi32(~0, halves)) << 16);
+#else
+  Halves halves{};
+  count < kLanes ? std::copy_n(from, count, reinterpret_cast<BFloat16*>(&halves))
+                 : std::memcpy(&halves, from, sizeof halves);
+  return Floats(__builtin_convertvector(halves, Words) << 16);
+#endif
+}
+
+inline void store(BFloat16* to, Floats vector, Index count = kLanes) {
+  const Halves halves = __builtin_convertvector(Words(rounded(vector)) >> 16, Halves);
+#if defined(__AVX512F__)
+  _mm256_mask_storeu_epi16(to, count < kLanes ? (1u << count) - 1 : ~0u, __m256i(halves));
+#else
+  count < kLanes ? std::memcpy(to, &halves, count * sizeof *to)
+                 : std::memcpy(to, &halves, sizeof halves);
+#endif
+}
+
+inline float as_float(float x) { return x; }
+
+inline float as_float(BFloat16 x) {
+  const uint32_t bits = static_cast<uint32_t>(x) << 16;
+  float wide;
+  std::memcpy(&wide, &bits, sizeof wide);
+  return wide;
+}
+
+template <typename From, typename To>
+void convert(const From* from, Index count, To* to) {
+  Index i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
+  if (i < count) store(to + i, load(from + i, count - i), count - i);
+}
+
+}  // namespace tilegrad

@@ -1,0 +1,148 @@
+// Packs a product's operands, of either type and either way round, as multiplier.h describes.
+#pragma once
+
+#include "kernels/multiplier.h"
+#include "kernels/transposing.h"
+
+namespace tilegrad {
+
+// A format reads a vector of words `along` the depth, or `across` it at one word's depth.
+// It also puts a strip's row of results in its place.
+template <bool Rounds>
+struct Singles {
+  static constexpr Index kPerWord = 1;
+
+  template <typename T>
+  static Floats along(const T* from, Index count) {
+    return Rounds && std::is_same_v<T, float> ? rounded(load(from, count)) : load(from, count);
+  }
+
+  template <typename T>
+  static Floats across(const T* from, Index, Index, Index count) {
+    return along(from, count);
+  }
+
+  template <typename T>
+  static void put(T* to, Floats first, Floats second, Index count) {
+    store(to, first, count);
+    if (count > kLanes) store(to + kLanes, second, count - kLanes);
+  }
+};
+
+#if defined(__AVX512BF16__)
+struct Pairs {
+  static constexpr Index kPerWord = 2;
+
+  static Floats along(const BFloat16* from, Index count) {
+    return Floats(_mm512_maskz_loadu_epi16(mask(count), from));
+  }
+
+  static Floats along(const float* from, Index count) {
+    const Floats later = count > kLanes ? load(from + kLanes, count - kLanes) : Floats{};
+    return Floats(_mm512_cvtne2ps_pbh(later, load(from, count)));
+  }
+
+  static Floats across(const BFloat16* from, Index step, Index depth, Index count) {
+    const Floats later = depth > 1 ? load(from + step, count) : Floats{};
+    return Floats(Words(load(from, count)) >> 16 | Words(later));
+  }
+
+  static Floats across(const float* from, Index step, Index depth, Index count) {
+    const Floats later = depth > 1 ? load(from + step, count) : Floats{};
+    const Ints in_turns = lane_numbers() * 0x10001 + (kLanes << 16);
+    const __m512i both = __m512i(_mm512_cvtne2ps_pbh(later, load(from, count)));
+    return Floats(_mm512_permutexvar_epi16(__m512i(in_turns), both));
+  }
+
+  static void put(BFloat16* to, Floats first, Floats second, Index count) {
+    _mm512_mask_storeu_epi16(to, mask(count), __m512i(_mm512_cvtne2ps_pbh(second, first)));
+  }
+
+  static void put(float* to, Floats first, Floats second, Index count) {
+    Singles<false>::put(to, first, second, count);
+  }
+
+  static __mmask32 mask(Index count) { return count < 32 ? (1u << count) - 1 : ~0u; }
+};
+#endif
+
+template <typename Format, Index TileRows>
+class Packing : public Multiplier {
+ public:
+  constexpr Packing() : Multiplier(TileRows, kChunk) {}
+
+  void pack_left(Matrix a, Index rows, Index depth, float* to) const final {
+    pack<true>(a, rows, depth, to);
+  }
+
+  void pack_right(Matrix b, Index depth, Index columns, float* to) const final {
+    pack<false>(b.transposed(), columns, depth, to);
+  }
+
+  void store_tile(const float* sums, Floats first, Floats second, Index rows, Index columns,
+                  Matrix result) const final {
+    result.typed([=](auto* to) {
+      const auto all_rows = [=](Index width) __attribute__((always_inline)) {
+        for (Index i = 0; i < rows; ++i) {
+          const float* row = sums + i * kStrip;
+          Format::put(to + i * result.row_step, load(row) + first, load(row + kLanes) + second,
+                      width);
+        }
+      };
+      columns == kStrip ? all_rows(kStrip) : all_rows(columns);
+    });
+  }
+
+ private:
+  static constexpr Index kChunk = kLanes * Format::kPerWord;
+
+  // A line is a row of the left operand, or a column of the right one.
+  template <bool IsLeft>
+  static void pack(Matrix by_lines, Index lines, Index depth, float* to) {
+    by_lines.typed([&](const auto* from) {
+      by_lines.column_step == 1
+          ? in_squares<IsLeft, true>(from, by_lines.row_step, lines, depth, to)
+          : in_squares<IsLeft, false>(from, by_lines.column_step, lines, depth, to);
+    });
+  }
+
+  template <bool IsLeft, bool IsAlong, typename T>
+  static void in_squares(const T* from, Index step, Index lines, Index depth, float* to) {
+    const Index chunks = ceil_div(depth, kChunk),
+                room = round_up(lines, IsLeft ? TileRows : kStrip);
+    const auto square = [=](Index line, Index chunk, Index height,
+                            Index length) __attribute__((always_inline)) {
+      Floats words[kLanes];
+#pragma GCC unroll 16
+      for (Index i = 0; i < kLanes; ++i) {
+        const Index k = chunk * kChunk, deeper = i * Format::kPerWord;
+        words[i] = Floats{};
+        if (IsAlong && i < height) words[i] = Format::along(from + (line + i) * step + k, length);
+        if (!IsAlong && height > 0 && deeper < length)
+          words[i] =
+              Format::across(from + (k + deeper) * step + line, step, length - deeper, height);
+      }
+      if (IsAlong != IsLeft) swap_blocks<kLanes / 2>(words, std::make_index_sequence<kLanes>());
+      constexpr Index kGroup = IsLeft ? TileRows : kStrip;
+      Index within = line % kGroup, at = (line - within) * chunks + chunk * kGroup;
+#pragma GCC unroll 16
+      for (Index i = 0; i < kLanes; ++i) {
+        if (!IsLeft) store(to + at * kLanes + i * kStrip + within, words[i]);
+        if (!IsLeft || line + i >= room) continue;
+        store(to + (at + within) * kLanes, words[i]);
+        if (++within == kGroup) within = 0, at += kGroup * chunks;
+      }
+    };
+    const Index groups = ceil_div(room, kLanes);
+    for (Index outer = 0; outer < (IsAlong ? groups : chunks); ++outer) {
+      for (Index inner = 0; inner < (IsAlong ? chunks : groups); ++inner) {
+        const Index line = (IsAlong ? outer : inner) * kLanes, chunk = IsAlong ? inner : outer;
+        const Index height = lines - line, length = depth - chunk * kChunk;
+        height >= kLanes&& length >= kChunk ? square(line, chunk, kLanes, kChunk)
+                                            : square(line, chunk, height, length);
+      }
+    }
+  }
+};
+
+}  // namespace tilegrad
