@@ -5,13 +5,16 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from graphs import build, caller, on_cpu, on_numpy, program_of
+from tilegrad.backends.cpu import unfolding
 from tilegrad.backends.cpu.backend import Cpu, lower_for_cpu
 from tilegrad.backends.cpu.executable import CpuExecutable
 from tilegrad.native._native import instruction_sets
+from tilegrad_compiler.autodiff.walk import pull_back_function
 from tilegrad_compiler.core.dtypes import BFLOAT16, FLOAT32
 from tilegrad_compiler.core.symbols import Symbol
 from tilegrad_compiler.core.values import Array, Value, apply, op
 from tilegrad_compiler.graph.nodes import value_of
+from tilegrad_compiler.operators.windows import Windows
 
 pytestmark = pytest.mark.parametrize("instruction_set", instruction_sets())
 
@@ -124,3 +127,36 @@ def test_attention_and_its_gradient(sizes, causal, instruction_set):
     for got, want in zip(on_cpu(function, arrays, True, instruction_set), exact, strict=True):
         # The weights and the result are each rounded once, by at most 2**-8.
         assert_allclose(got.astype(np.float64), want, rtol=0, atol=2**-7 * np.abs(want).max())
+
+
+@pytest.mark.parametrize(
+    ("windows", "sizes"),
+    [
+        (Windows((3, 3), (1, 1), (1, 1, 1, 1), (1, 1)), (19, 21)),
+        (Windows((3, 5), (1, 1), (2, 1, 2, 3), (2, 1)), (2, 3)),
+        (Windows((3, 2), (2, 3), (1, 0, 1, 1), (1, 2)), (10, 9)),
+        (Windows((2, 1, 3), (1, 2, 1), (0,) * 6, (1, 1, 1)), (3, 4, 5)),
+    ],
+)
+def test_a_convolution_and_its_gradients_as_products(windows, sizes, instruction_set, monkeypatch):
+    monkeypatch.setattr(unfolding, "multiplies_bfloat16", lambda: True)
+    shapes = (4, *sizes), (6, 4, *windows.kernel_shape), (6,), (6, *windows.counts(sizes))
+
+    def convolve(xs):
+        return [op.Conv(*xs, group=1, **vars(windows))]
+
+    def function(x, w, bias, g):
+        y = convolve([x, w, bias])
+        return [*y, *pull_back_function(convolve, [x, w], [g], [True, True])]
+
+    def shaped(batch):
+        return (batch, *shapes[0]), *shapes[1:3], (batch, *shapes[3])
+
+    types = [Value(shape, BFLOAT16) for shape in shaped(Symbol.named("a"))]
+    image = Cpu().lower(program_of(function, types), lambda *_: None)
+    assert image.model.count(b"node_Product_") >= 3 and b"Conv" not in image.model
+    step, random = caller(CpuExecutable(image, 2, instruction_set)), np.random.default_rng(0)
+    for batch in 5, 0, 1:
+        arrays = [whole_numbers(random, *shape) for shape in shaped(batch)]
+        for got, want in zip(step(*arrays), on_numpy(function, arrays), strict=True):
+            assert_same(got, want)
