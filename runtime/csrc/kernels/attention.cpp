@@ -1,17 +1,16 @@
 // Scaled dot-product attention and its gradient, a block of queries of one head at a time.
 // The weights are never stored whole: the gradient computes them again, and their dropout mask.
 
-#include <utility>
-
 #include "functions.h"
 #include "generator.h"
 #include "multiplier.h"
-#include "transposing.h"
+#include "products.h"
 
 namespace tilegrad {
 namespace {
 
-constexpr Index kStrip = Multiplier::kStrip, kMostQueries = Multiplier::kRowUnit;
+constexpr Index kStrip = Multiplier::kStrip, kLeastQueries = 24,
+                kMostQueries = Multiplier::kRowUnit;
 
 struct Settings {
   explicit Settings(const Attributes& attributes)
@@ -44,7 +43,8 @@ struct Attention : Settings {
     v = Matrix::of(value, heads * keys * value_width, value_width);
     step = round_up(keys, kStrip) + kLanes;  // not a power of two, whose rows would collide
     widest = round_up(std::max(width, value_width), kStrip);
-    block = causal && keys <= 512 ? round_up(24, multiplier.tile_rows) : kMostQueries;
+    const bool is_brief = q.type == Type::kFloat || (causal && keys <= 512);
+    block = is_brief ? round_up(kLeastQueries, multiplier.tile_rows) : kMostQueries;
     if (has_bias) find_bias_rows(call.input(first + 3), query.shape);
     if (rate > 0) generator = Generator(call.input(first + 3 + has_bias), stream);
   }
@@ -120,6 +120,11 @@ struct Sums {
 
   void multiply(Matrix a, const Right& b, Index rows, Index columns, Index depth,
                 bool adds = false) const {
+    if (&multiplier == &Multiplier::of(false)) {  // in the cache, floats do not repay packing
+      const Packed right(b.words.data(), round_up(b.depth, kLanes));
+      return tilegrad::multiply(a.floats(), right, rows, columns, depth, row(0), step,
+                                {adds ? row(0) : nullptr, step, 1});
+    }
     const Scratch left(multiplier.left_size(rows, depth));
     multiplier.pack_left(a, rows, depth, left.data());
     multiplier.multiply(left.data(), b.words.data(), rows, columns, depth, b.depth, row(0), step,
@@ -129,8 +134,10 @@ struct Sums {
   float* row(Index i) const { return memory.data() + i * step; }
   Matrix matrix() const { return {row(0), Type::kFloat, step, 1}; }
 
-  void write(Index i, Index columns, Matrix to) const {
-    to.typed([&](auto* place) { convert(row(i), columns, place); });
+  void write(Index rows, Index columns, Matrix to) const {
+    to.typed([&](auto* place) {
+      for (Index i = 0; i < rows; ++i) convert(row(i), columns, place + i * to.row_step);
+    });
   }
 
   const Multiplier& multiplier;
@@ -154,7 +161,7 @@ void attend_in_head(const Attention& a, Index head, Index first, Index stride, M
         store(own + j, load(own + j) * share * a.kept(query + i, j));
     }
     mixed.multiply(weights.matrix(), values, count, a.value_width, seen);
-    for (Index i = 0; i < count; ++i) mixed.write(i, a.value_width, y.from(query + i, 0));
+    mixed.write(count, a.value_width, y.from(query, 0));
   }
 }
 
@@ -191,16 +198,6 @@ void through_softmax(const Attention& a, Index query, Index seen, float share, f
   }
 }
 
-void write_transposed(const Attention& a, const Sums& sums, Index width, Matrix to) {
-  const Sums turned(a.multiplier, kLanes, a.widest);
-  for (Index key = 0; key < a.keys; key += kLanes) {
-    const Index count = std::min<Index>(kLanes, a.keys - key);
-    transpose(sums.row(0) + key, sums.step, width, count, turned.row(0), turned.step, width);
-    for (Index i = 0; i < count; ++i) turned.write(i, width, to.from(key + i, 0));
-  }
-}
-
-// The gradients of the keys and values are summed transposed, so the weights need not be.
 void gradients_in_head(const Attention& a, Index head, Matrix g, const Matrix* results) {
   const Multiplier& m = a.multiplier;
   const Matrix k = a.k.from(head * a.keys, 0), v = a.v.from(head * a.keys, 0);
@@ -208,7 +205,7 @@ void gradients_in_head(const Attention& a, Index head, Matrix g, const Matrix* r
   const Right value_columns(m, v.transposed(), a.value_width, a.keys);
   const Sums weights(m, a.block, a.step), slopes(m, a.block, a.step),
       of_queries(m, a.block, a.widest);
-  const Sums of_keys(m, a.width, a.step), of_values(m, a.value_width, a.step);
+  const Sums of_keys(m, a.keys, a.widest), of_values(m, a.keys, a.widest);
   clear(of_keys.row(0), of_keys.size), clear(of_values.row(0), of_values.size);
   for (Index row = 0; row < a.queries; row += a.block) {
     const Index count = std::min(a.block, a.queries - row), seen = a.visible(row + count),
@@ -220,14 +217,15 @@ void gradients_in_head(const Attention& a, Index head, Matrix g, const Matrix* r
       const float share = a.weigh(head, row + i, seen, weights.row(i));
       through_softmax(a, query + i, seen, share, weights.row(i), slopes.row(i));
     }
-    of_values.multiply(of_y.transposed(), {m, weights.matrix(), count, seen}, a.value_width, seen,
-                       count, true);
-    of_keys.multiply(q.transposed(), {m, slopes.matrix(), count, seen}, a.width, seen, count, true);
+    of_values.multiply(weights.matrix().transposed(), {m, of_y, count, a.value_width}, seen,
+                       a.value_width, count, true);
+    of_keys.multiply(slopes.matrix().transposed(), {m, q, count, a.width}, seen, a.width, count,
+                     true);
     of_queries.multiply(slopes.matrix(), key_rows, count, a.width, seen);
-    for (Index i = 0; i < count; ++i) of_queries.write(i, a.width, results[0].from(query + i, 0));
+    of_queries.write(count, a.width, results[0].from(query, 0));
   }
-  write_transposed(a, of_keys, a.width, results[1].from(head * a.keys, 0));
-  write_transposed(a, of_values, a.value_width, results[2].from(head * a.keys, 0));
+  of_keys.write(a.keys, a.width, results[1].from(head * a.keys, 0));
+  of_values.write(a.keys, a.value_width, results[2].from(head * a.keys, 0));
 }
 
 void attention_gradients(Call& call, const Settings& settings) {

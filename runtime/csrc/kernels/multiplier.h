@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bfloat16.h"
+#include "products.h"
 
 namespace tilegrad {
 
@@ -25,6 +26,11 @@ struct Matrix {
   }
   Matrix from(Index row, Index column) const {
     return after(row * row_step + column * column_step);
+  }
+
+  Strided floats() const {
+    require(!data || type == Type::kFloat, "an operand has the wrong type");
+    return {static_cast<const float*>(data), row_step, column_step};
   }
 
   // Calls `action` with a pointer of the right type.
@@ -66,7 +72,7 @@ class Lookahead {
 // Sums are float32, and their order depends on the depth alone.
 class Multiplier {
  public:
-  static constexpr Index kStrip = 2 * kLanes;
+  static constexpr Index kStrip = kPanel;
   static constexpr Index kRowUnit = 96;  // every tile's rows and every vector's lanes divide it
 
   // One that `rounds` takes its operands to bfloat16.

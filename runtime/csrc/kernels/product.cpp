@@ -72,15 +72,12 @@ class Product : Settings {
 
   // Packing the left operand would be most of a small product's time.
   void directly() const {
-    const auto strided = [](Matrix x) {
-      return Strided{static_cast<float*>(x.data), x.row_step, x.column_step};
-    };
     const Scratch memory(Packed::size(depth_, columns_));
     for (Index i = 0; i < batch_; ++i) {
-      const Packed b(memory.data(), strided(b_.after(i * b_step_)), depth_, columns_);
-      tilegrad::multiply(strided(a_.after(i * a_step_)), b, rows_, columns_, depth_,
+      const Packed b(memory.data(), b_.after(i * b_step_).floats(), depth_, columns_);
+      tilegrad::multiply(a_.after(i * a_step_).floats(), b, rows_, columns_, depth_,
                          static_cast<float*>(result_.from(i * rows_, 0).data), columns_,
-                         strided(bias_));
+                         bias_.floats());
     }
   }
 

@@ -1,4 +1,4 @@
-// Matrix products on one thread, for kernels whose matrices fit in its cache.
+// Float32 products on one thread that read the left operand in place, for matrices in the cache.
 #pragma once
 
 #include <array>
@@ -24,6 +24,9 @@ struct Strided {
 class Packed {
  public:
   static Index size(Index rows, Index columns) { return rows * round_up(columns, kPanel); }
+
+  // Of panels that are packed already.
+  Packed(const float* panels, Index rows) : data_(panels), rows_(rows) {}
 
   Packed(float* memory, Strided matrix, Index rows, Index columns) : data_(memory), rows_(rows) {
     for (Index first = 0; first < columns; first += kPanel, memory += rows * kPanel) {
