@@ -181,7 +181,18 @@ def test_minilm_gets_a_head_and_keeps_its_frozen_layers(is_fused, tmp_path):
         optimized.save_model_to_file(path := str(tmp_path / "fused.onnx"))
     inputs, labels = sentences(by_word_order=True)
     np.savez(data := tmp_path / "data.npz", **{k: x[:48] for k, x in inputs.items()}, t=labels[:48])
-    flags = "--head", 2, "--lr", 1e-4, "--batch-size", 16, "--freeze", "encoder.layer.[0-2].*"
+    flags = (
+        "--head",
+        2,
+        "--lr",
+        1e-4,
+        "--batch-size",
+        8,
+        "--epochs",
+        5,
+        "--freeze",
+        "encoder.layer.[0-2].*",
+    )
     result = command(path, data, *flags, "-o", tmp_path / "trained.onnx")
     before, after = (
         {x.name: onnx.numpy_helper.to_array(x) for x in onnx.load(file).graph.initializer}
@@ -191,10 +202,10 @@ def test_minilm_gets_a_head_and_keeps_its_frozen_layers(is_fused, tmp_path):
     same = sum(x.size for name, x in matrices.items() if (x == after[name]).all())
     assert same == 3 * (4 * 384 * 384 + 2 * 384 * 1536)
     types = {x.name: x.type[7:-1] for x in onnxruntime.InferenceSession(path).get_inputs()}
-    (logits,) = served(result["output"], **{k: x[48:].astype(types[k]) for k, x in inputs.items()})
-    check_accuracy(
-        "MiniLM", result["before"]["validation_accuracy"], logits.argmax(1) == labels[48:], 0.9
-    )
+    unseen = {name: x[48:].astype(types[name]) for name, x in inputs.items()}
+    start = command(path, data, *flags, "--lr", 0, "--epochs", 1, "-o", tmp_path / "start.onnx")
+    hits = (served(x["output"], **unseen)[0].argmax(1) == labels[48:] for x in (start, result))
+    check_accuracy("MiniLM", *hits, 0.9)
 
 
 def test_the_manuals_recipe_runs(tmp_path, monkeypatch, capsys):

@@ -87,8 +87,13 @@ def test_a_sigmoid_is_applied_once(ending, labels, scores):
     assert scores("data.npz", x=X, t=labels[t]) == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_saturated_softmax_keeps_its_loss(scores):
-    write("p = Softmax(s)  y = Flatten(p)", W * 100)
+@pytest.mark.parametrize("last", ["Flatten(p)", "DequantizeLinear(q, step)"])
+def test_a_saturated_softmax_keeps_its_loss(last, scores):
+    write(
+        f"p = Softmax(s)  q = QuantizeLinear(p, step)  y = {last}",
+        W * 100,
+        step=np.float32(1 / 255),
+    )
     expected = (SCORES.max(1) - SCORES[range(24), LABELS]).mean() * 100
     assert scores("data.npz", x=X, t=LABELS)[0] == pytest.approx(expected, rel=1e-3)
 
@@ -183,6 +188,16 @@ def test_the_best_epoch_is_kept_across_a_resumption(train):
     assert later["epochs"][-1]["validation_loss"] > first["epochs"][0]["validation_loss"]
     assert later["best_epoch"] == 1
     assert_same(arrays(OnnxModule("m.trained.onnx")), arrays(OnnxModule("first.onnx")))
+
+
+@pytest.mark.parametrize(("flags", "read"), [("", "'z'"), ("--prediction s", "'s'")])
+def test_a_head_reads_scores_or_any_inner_value(flags, read, train):
+    write("z = Tanh(s)  y = Softmax(z)")
+    found = train(f"data.npz --head 2 --epochs 1 {flags}", x=X, t=LABELS % 2)
+    assert found["plan"]["head_on"] == read and run("m.trained.onnx", x=X)["logits"].shape == (
+        24,
+        2,
+    )
 
 
 def test_a_head_pools_under_the_mask(train):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -29,6 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
     options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper) and options.command != "run":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label may not be in the locale
     try:
         status: int = COMMANDS[options.command].main(options)
     except (tilegrad.Error, MemoryError) as error:

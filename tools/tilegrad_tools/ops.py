@@ -28,10 +28,10 @@ def survey(path: Path) -> dict[str, Any]:
     from tilegrad_compiler.capture.onnx_files import roles
     from tilegrad_compiler.capture.onnx_files.evaluation import has_rule
     from tilegrad_compiler.capture.onnx_files.file import OnnxFile
-    from tilegrad_compiler.capture.onnx_files.nodes import all_nodes, kind_of
+    from tilegrad_compiler.capture.onnx_files.nodes import all_nodes, kind_of, needed_for
 
     file, counts = OnnxFile(path), Counter[tuple[str, str]]()
-    for node in all_nodes(file.nodes):
+    for node in all_nodes(needed_for(file.nodes, file.outputs)):
         gradient = "zero" if roles.gives_only_indices(node, file.opsets) else "yes"
         if roles.cuts_gradient(node, file.opsets):
             gradient = "quantises" if has_rule(node, file.opsets) else "no rule"

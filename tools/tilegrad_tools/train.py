@@ -140,13 +140,15 @@ def _in_words(plan: Mapping[str, Any]) -> str:
             f"{len(weights)} weights, with {sum(weights.values()):,} elements: {some([*weights])}"
         )
 
+    classes = [f"{i} is {x}" for i, x in enumerate(plan["classes"]) if x != f"(class {i})"]
     judged = f"'{plan['prediction']}' ({plan['prediction_is']})"
     lines = [
         plan["head_on"] and f"A new head reads {plan['head_on']}.",
         f"Training {counted(plan['trained'])}",
         plan["frozen"] and f"Frozen are {counted(plan['frozen'])}",
+        f"Inputs, in this order: {some(plan['inputs'])}",
         f"Loss: {plan['loss']} of {judged} against '{plan['target']}'.",
-        plan["classes"] and f"Classes, in the output's order: {some(plan['classes'])}",
+        plan["classes"] and f"Classes: {some(classes)}",
         f"Samples: {plan['samples']:,} to train on, {plan['validation_samples']:,} to validate.",
     ]
     return "\n".join(filter(None, lines))

@@ -26,17 +26,16 @@ def lower_for_serving(graph: ir.Graph) -> None:
 
 
 def _keep_nans(pool: ir.Node) -> None:
-    """ONNX's pooling may pass over one, so a second pooling finds the windows that hold any."""
+    """ONNX's pooling may pass over one, but a mean of squares is NaN for just those windows."""
     graph, (x, *_), y = pool.graph, pool.inputs, pool.outputs[0]
     assert graph is not None
     if len(pool.outputs) > 1 or y.dtype != ir.DataType.FLOAT:
         return
-    nodes = [ir.Node("", "MaxPool", [x], pool.attributes.values()), ir.node("IsNaN", [x])]
-    nodes.append(ir.node("Cast", nodes[-1].outputs, {"to": ir.DataType.FLOAT}))
-    nodes.append(ir.Node("", "MaxPool", nodes[-1].outputs, pool.attributes.values()))
-    nodes.append(ir.node("Neg", nodes[-1].outputs))
-    nodes.append(ir.node("Sqrt", nodes[-1].outputs))  # zero, or NaN
-    nodes.append(ir.node("Add", [nodes[0].outputs[0], nodes[-1].outputs[0]]))
+    largest, squares = ir.Node("", "MaxPool", [x], pool.attributes.values()), ir.node("Mul", [x, x])
+    means = ir.Node("", "AveragePool", squares.outputs, pool.attributes.values())
+    is_nan = ir.node("IsNaN", means.outputs)
+    nodes = [largest, squares, means, is_nan]
+    nodes.append(ir.node("Where", [node.outputs[0] for node in (is_nan, means, largest)]))
     ir.convenience.replace_nodes_and_values(graph, pool, [pool], nodes, [y], nodes[-1].outputs)
 
 

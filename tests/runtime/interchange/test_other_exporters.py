@@ -107,6 +107,24 @@ TRAINED = {
         b=(12,),
         mask=np.int32([[1, 1, 0], [1, 1, 1]]),
     ),
+    "rotations": file_of(
+        """h = MatMul(x, w)  r = ms.RotaryEmbedding <interleaved = 1> (h, at, cos, sin)
+        y, k, v = ms.GroupQueryAttention <num_heads = 2, kv_num_heads = 1, do_rotary = 1> (
+            r, "", "", "", "", last, total, cos, sin)""",
+        SEQUENCE,
+        w=(4, 64),
+        cos=(5, 8),
+        sin=(5, 8),
+        at=[[1, 2, 4], [0, 1, 2]],
+        last=np.int32([2, 2]),
+        total=np.int32(3),
+    ),
+    "a function's constant": model_of(
+        f"""g (float[3,2] x) => (float[] y) {{ h = own.Layer(x) y = own.Layer(h) }}
+        <domain: "own", opset_import: ["": 17]>
+        Layer (x) => (y) {{ w = {constant(2, 2)} y = MatMul(x, w) }}""",
+        domains=', "own": 1',
+    ),
     "fused layers": file_of(
         """c = ms.FusedConv <activation = "Tanh"> (x, w, b)  f = Flatten(c)
         y = ms.FusedGemm <activation = "LeakyRelu", activation_alpha = 0.1> (f, v, b)""",
@@ -164,6 +182,12 @@ def test_arithmetic_constants_are_no_weights(name):
     body, shape, k = FIXED[name]
     model = file_of(body, shape, k=k, w=(2, 3, 1, 1) if shape == IMAGE else (4, 4))
     assert list(dict(OnnxModule(model).named_parameters())) == ["w"]
+
+
+def test_a_shift_that_a_mean_is_subtracted_from_is_a_weight():
+    body = "p = MatMul(x, w) m = ReduceMean(p) d = Sub(b, m) y = Add(p, d)"
+    model = file_of(body, (3, 4), w=(4, 4), b=np.zeros(4, np.float32))
+    assert list(dict(OnnxModule(model).named_parameters())) == ["w", "b"]
 
 
 def test_the_bias_of_one_feature_is_a_weight():

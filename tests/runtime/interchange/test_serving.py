@@ -57,13 +57,34 @@ def test_batch_norms_fold_or_are_one_node(path):
     np.testing.assert_allclose(run(path, input=x.numpy())["output"], net(x).detach(), 1e-4, 1e-4)
 
 
-def test_pooling_keeps_nans_and_infinities(path):
+@pytest.mark.parametrize(
+    "pool", [nn.MaxPool2d(2), nn.MaxPool2d(2, 2, 1, 2), nn.MaxPool2d(3, 2, ceil_mode=True)]
+)
+def test_pooling_keeps_nans_and_infinities(pool, path):
     x = torch.randn(6, 1, 4, 4)
     x[range(6), 0, [0, 0, 1, 1, 2, 2], [0, 1, 0, 1, 2, 2]] = torch.tensor(
         [*[np.nan] * 4, np.inf, -np.inf]
     )
-    tilegrad.inferenceModel(pool := nn.MaxPool2d(2)).exportOnnx(path, x)
+    tilegrad.inferenceModel(pool).exportOnnx(path, x)
     np.testing.assert_array_equal(run(path, input=x.numpy())["output"], pool(x))
+
+
+class Decoder(nn.Linear):
+    def forward(self, x, cache):
+        keys, values = (torch.cat([old, super(Decoder, self).forward(x)], 1) for old in cache)
+        return nn.functional.scaled_dot_product_attention(x, keys, values), (keys, values)
+
+
+def test_a_decoder_takes_and_gives_its_cache(path):
+    model, past = Decoder(4, 4), ["keys", "values"]
+    example = torch.ones(2, 3, 4), (torch.randn(2, 5, 4), torch.randn(2, 5, 4))
+    tilegrad.inferenceModel(model).exportOnnx(path, *example, input_names=["x", *past])
+    cache = torch.randn(1, 1, 4), torch.randn(1, 1, 4)
+    served = [x.numpy() for x in cache]
+    for x in torch.randn(3, 1, 1, 4):
+        y, cache = model(x, cache)
+        got, *served = run(path, x=x.numpy(), **dict(zip(past, served, strict=True))).values()
+        np.testing.assert_allclose(got, y.detach(), atol=1e-5)
 
 
 def test_data_stays_while_a_copy_of_the_old_file_names_it(path, monkeypatch):

@@ -148,7 +148,9 @@ def _side_by_side(parts: Sequence[NDArray], keys: Sequence[str], name: str, like
 def _converted(column: Column, name: str, like: Value) -> NDArray:
     x = column.values
     if x.dtype.kind in "US":
-        column.refuse(np.ones(x.shape, bool), f"but the input '{name}' needs numbers")
+        is_word = np.strings.strip(x.astype(str), "+-.0123456789") != ""
+        cause = f"but the input '{name}' needs plain numbers. Convert it, or choose with --input"
+        column.refuse(is_word | ~is_word.any(), cause)
     if x.dtype.kind == "f":  # a mask may add -inf
         column.refuse(
             np.isnan(x) | np.isposinf(x),

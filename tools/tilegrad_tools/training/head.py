@@ -13,6 +13,20 @@ from tilegrad import Error
 from tilegrad_compiler.capture.onnx_files.file import OnnxFile
 from tilegrad_compiler.core.dtypes import FLOAT32, NDArray
 from tilegrad_compiler.memory import require_memory
+from tilegrad_tools.training.prediction import output_of
+
+_ENDINGS = ("Identity", "ZipMap", "Softmax", "LogSoftmax", "Sigmoid")
+
+
+def features_of(file: OnnxFile, wanted: str | None) -> str:
+    """Any value that is `wanted`, or else the output, from before a last softmax or sigmoid."""
+    makers = {name: node for node in file.model.graph.node for name in node.output}
+    if wanted in makers and wanted not in file.outputs:
+        return wanted
+    name = output_of(file, wanted)
+    while (node := makers.pop(name, None)) and node.op_type in _ENDINGS:
+        name = node.input[0]
+    return name
 
 
 def add(file: OnnxFile, features: str, shape: Sequence[int], width: int, seed: int) -> str:

@@ -22,7 +22,6 @@ from tilegrad_compiler.core.dtypes import FLOATS, NDArray
 
 CLASSES = "classes"
 """The key of the model's metadata that has the labels of its classes, as a JSON list."""
-_REARRANGING = LAYOUT - {"Dropout", "QuantizeDequantize"}
 
 
 class Prediction(NamedTuple):
@@ -80,22 +79,17 @@ def examined(model: eager.nn.OnnxModule, inputs: Sequence[NDArray]) -> Predictio
     ).astype(float)
     if not (tried.min() > -1e-3 and tried.max() < 1 + 1e-3):
         return Prediction(name, y.shape[1:], "scores", None, None)
-    axes = [
-        a for a in range(1, y.ndim) if y.shape[a] > 1 and np.allclose(tried.sum(a), 1, atol=0.02)
-    ]
-    if axes:
-        return Prediction(
-            name,
-            y.shape[1:],
-            "distribution",
-            axes[-1],
-            _before(model.file, name, "Softmax", "LogSoftmax"),
-        )
-    if tried.max() < 0.9 or (tried == 0).mean() > 0.9:  # as of a unit vector
-        return Prediction(name, y.shape[1:], "scores", None, None)
-    return Prediction(
-        name, y.shape[1:], "probabilities", None, _before(model.file, name, "Sigmoid", "Identity")
+    softmax, sigmoid = (
+        _before(model.file, name, "Softmax", "LogSoftmax"),
+        _before(model.file, name, "Sigmoid", "Identity"),
     )
+    errors = {a: np.abs(tried.sum(a) - 1).max() for a in range(1, y.ndim) if y.shape[a] > 1}
+    axis = min(errors, key=errors.__getitem__, default=None)
+    if axis and errors[axis] < (0.5 if softmax else 0.02):  # quantising may have rounded it
+        return Prediction(name, y.shape[1:], "distribution", axis, softmax)
+    if not sigmoid and (tried.max() < 0.9 or (tried == 0).mean() > 0.9):  # as of a unit vector
+        return Prediction(name, y.shape[1:], "scores", None, None)
+    return Prediction(name, y.shape[1:], "probabilities", None, sigmoid)
 
 
 def _last_layer(model: eager.nn.OnnxModule, output: str) -> str:
@@ -116,12 +110,14 @@ def _before(file: OnnxFile, output: str, kind: str, instead: str) -> str | None:
     """Adds nodes that make the output with `instead` for its last `kind`, which would saturate."""
     makers = {name: node for node in file.nodes for name in node.output[:1]}
     chain = [makers.get(output)]
-    while (node := chain[0]) and node.op_type in _REARRANGING:
+    while (node := chain[0]) and node.op_type in LAYOUT:
         chain.insert(0, makers.get(node.input[0]))
     if not node or node.op_type != kind:
         return None
     name: str = node.input[0]
-    for i, old in enumerate(filter(None, chain)):
+    for i, old in enumerate(
+        n for n in chain if n and n.op_type not in ("Dropout", "QuantizeDequantize")
+    ):
         new = onnx.NodeProto()
         new.CopyFrom(old)
         new.op_type = old.op_type if i else instead
@@ -154,4 +150,7 @@ def classes_of(file: OnnxFile) -> list[Any]:
 
 def note_classes(file: OnnxFile, classes: Sequence[str]) -> None:
     notes = {entry.key: entry.value for entry in file.model.metadata_props}
-    onnx.helper.set_model_props(file.model, notes | {CLASSES: json.dumps(classes)})
+    notes.pop(CLASSES, None)
+    onnx.helper.set_model_props(
+        file.model, notes | ({CLASSES: json.dumps(classes)} if classes else {})
+    )

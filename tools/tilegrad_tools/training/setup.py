@@ -31,11 +31,8 @@ def trainer_for(options: argparse.Namespace) -> tuple[Trainer, dict[str, Any]]:
     if fixed and size % fixed:
         raise Error(f"The model takes {fixed} samples at a time. Make --batch-size a multiple.")
     few = [x[np.arange(fixed or 2) % len(x)] for x in samples.inputs]
-    output, known, pooling = (
-        prediction.output_of(file, options.prediction),
-        prediction.classes_of(file),
-        None,
-    )
+    choose = head.features_of if options.head else prediction.output_of
+    output, known, pooling = choose(file, options.prediction), prediction.classes_of(file), None
     if options.head:
         (features,) = prediction.example(OnnxModule(file, outputs=[output]), few, output)
         pooling = head.add(file, output, features.shape, options.head, options.seed)
@@ -53,7 +50,7 @@ def trainer_for(options: argparse.Namespace) -> tuple[Trainer, dict[str, Any]]:
         return np.concatenate([y for (y,) in each])[: len(rows)]
 
     job = task.chosen(options.loss, prediction.examined(model, few), samples.target, known, answers)
-    if job.classes and job.classes is not known:
+    if options.head or (job.classes and job.classes is not known):
         prediction.note_classes(file, job.classes)
 
     columns = [*samples.inputs, job.encoded(samples.target)]
@@ -80,6 +77,7 @@ def trainer_for(options: argparse.Namespace) -> tuple[Trainer, dict[str, Any]]:
         "head_on": pooling,
         "prediction": output,
         "prediction_is": job.prediction.kind,
+        "inputs": samples.keys,
         "target": samples.target.name,
         "loss": job.loss,
         "classes": list(job.classes),

@@ -57,7 +57,8 @@ class Task(NamedTuple):
 
     def _numbers(self, column: Column) -> NDArray:
         x, count = column.values, self.class_count
-        if self.classes and (_is_text(x) or not isinstance(self.classes[0], str)):
+        are_words = any(isinstance(k, str) and not k.lstrip("-").isdecimal() for k in self.classes)
+        if self.classes and (_is_text(x) or not are_words):
             numbers = {_key(label): i for i, label in enumerate(self.classes)}
             exact = {label: i for i, label in enumerate(self.classes)}
             labels, where = np.unique(x, return_inverse=True)
@@ -141,7 +142,7 @@ def _key(label: Any) -> str:
     """Labels that differ only as people's typing does are one."""
     label = label.decode(errors="replace") if isinstance(label, bytes) else label
     label = int(label) if not isinstance(label, str) and label % 1 == 0 else label
-    return str(label).strip().casefold()
+    return " ".join(str(label).split()).casefold()
 
 
 def _classes(column: Column, known: Sequence[Any], count: int) -> Sequence[Any]:

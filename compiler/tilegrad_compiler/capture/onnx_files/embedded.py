@@ -15,7 +15,7 @@ from tilegrad_compiler.capture.onnx_files.nodes import describe, kind_of, subgra
 from tilegrad_compiler.core.dtypes import FLOATS, NDArray
 from tilegrad_compiler.errors import Error
 
-FLOAT_CODES = frozenset(map(helper.np_dtype_to_tensor_dtype, FLOATS))
+_FLOAT_CODES = frozenset(map(helper.np_dtype_to_tensor_dtype, FLOATS))
 
 
 class _Place(NamedTuple):
@@ -57,11 +57,17 @@ def take_out(graph: onnx.GraphProto, taken: Collection[str]) -> dict[str, NDArra
     return tensors
 
 
+def names_in(graph: onnx.GraphProto, taken: Collection[str]) -> set[str]:
+    return {place.name for place in _places(graph, taken)}
+
+
 def put_back(graph: onnx.GraphProto, taken: Collection[str], new: dict[str, NDArray]) -> None:
     """Into a graph as `take_out` found it."""
-    for place in list(_places(graph, taken)):
-        if place.name in new:
-            place.write(new[place.name])
+    places = {place.name: place for place in _places(graph, taken)}
+    for name, x in new.items():
+        if name not in places:
+            raise Error(f"'{name}' is a constant of a function. Inline the functions to train it.")
+        places[name].write(x)
 
 
 def _places(top: onnx.GraphProto, taken: Collection[str]) -> Iterator[_Place]:
@@ -81,14 +87,14 @@ def _places(top: onnx.GraphProto, taken: Collection[str]) -> Iterator[_Place]:
 
     for graph in (top, *inner):
         for x in graph.initializer if graph is not top else ():
-            if x.data_type in FLOAT_CODES and all(x.name != y.name for y in graph.input):
+            if x.data_type in _FLOAT_CODES and all(x.name != y.name for y in graph.input):
                 yield _Place(unique(x.name, 1), graph, x, *_accessors(x))
         for node in graph.node:
             if kind_of(node) == "Constant" and len(node.attribute) == len(node.output) == 1:
                 name, (a,) = node.output[0], node.attribute
                 if a.name == "value_floats":
                     access = partial(np.array, a.floats, np.float32), partial(_set_floats, a)
-                elif a.name == "value" and a.t.data_type in FLOAT_CODES:
+                elif a.name == "value" and a.t.data_type in _FLOAT_CODES:
                     access = _accessors(a.t)
                 else:
                     continue

@@ -24,8 +24,6 @@ from tilegrad_compiler.capture.onnx_files import (
 from tilegrad_compiler.capture.onnx_files.evaluation import Evaluation
 from tilegrad_compiler.capture.onnx_files.meanings.table import Fixed, element_type
 from tilegrad_compiler.capture.onnx_files.nodes import (
-    all_nodes,
-    attributes_of,
     domain_of,
     needed_for,
     opsets_of,
@@ -63,6 +61,10 @@ class OnnxFile:
             needed = needed_for(graph.node, self.outputs)
             structure.check_order(needed, self.outputs, ChainMap(dict.fromkeys(self.sources)))
             taken_out = embedded.take_out(graph, self.sources)
+            if self.model.functions:
+                inside = taken_out.keys() - embedded.names_in(self.model.graph, self.sources)
+                if any(taken_out[name].ndim for name in inside):  # each call may train its own
+                    self.model = self._inlined()
         self.tensors, self.embedded = self.tensors | taken_out, frozenset(taken_out)
         self.nodes = list(graph.node)
         rewriting.join_quantising_pairs(self.nodes, self.tensors)
@@ -207,7 +209,7 @@ class OnnxFile:
             )
 
     def _inlined(self) -> onnx.ModelProto:
-        """A copy. It becomes the model if a function holds what may be a weight."""
+        """A copy."""
         if not self.model.functions:
             return copy.deepcopy(self.model)
         try:  # onnx's own inliner loses the defaults of attributes
@@ -215,9 +217,6 @@ class OnnxFile:
         except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise Error(f"The functions of {self.name} are malformed: {error}") from None
         self.opsets = opsets_of(model) | self.opsets
-        inner = (node for f in self.model.functions for node in all_nodes(f.node))
-        if any(_is_float_array(x) for node in inner for x in attributes_of(node).values()):
-            self.model = copy.deepcopy(model)
         return model
 
     def _untie_equal_tensors(self) -> dict[str, str]:
@@ -229,10 +228,6 @@ class OnnxFile:
                 copies[node.output[0]], self.tensors[node.output[0]] = node.input[0], x.copy()
         self.nodes = [node for node in self.nodes if copies.keys().isdisjoint(node.output)]
         return copies
-
-
-def _is_float_array(x: object) -> bool:
-    return isinstance(x, onnx.TensorProto) and bool(x.dims) and x.data_type in embedded.FLOAT_CODES
 
 
 def _widened(x: Value) -> Value:

@@ -29,7 +29,12 @@ _WITH_BIAS = _PRODUCTS - {"Einsum"} | {"Attention", "LayerNormalization", "Batch
 STARTS = frozenset({"initial_h", "initial_c", "grid", "theta", "window"})
 """Inputs that can be learned, though their schemas call them non-differentiable."""
 _FIRST_SETTING = {"Range": 0, "Upsample": 1, "QuantizeDequantize": 1, "RotaryEmbedding": 1}
-_SETTINGS = {"MatMulNBits": (2, 3), "QuantizeLinear": (1,), "DequantizeLinear": (1,)}
+_SETTINGS = {
+    "GroupQueryAttention": (7, 8),
+    "MatMulNBits": (2, 3),
+    "QuantizeLinear": (1,),
+    "DequantizeLinear": (1,),
+}
 _NAMED_AS_WEIGHT = re.compile(r"(^|[._/])(weight|bias|gamma|beta|(cls|class|mask)_token)(:0)?$")
 _ATTENTION = re.compile(r".*att(entio)?n\.")
 _NAMED_AS_STATISTIC = re.compile(r"(^|[._/])(mean|std|var|variance)(:0)?$")
@@ -213,6 +218,7 @@ class Usage:
         maker, kind = self._makers.get(self._origin(other)), node.op_type
         if _is_mask(x, kind):
             return False
+        kind = "Add" if kind == "Sub" and not position else kind  # as Keras shifts a norm
         if kind == "Add" and maker and maker.op_type in _PRODUCTS:
             matrices = [self._tensors.get(self._origin(k)) for k in maker.input[:2]]
             if widths := [_widths(w, maker) for w in matrices if w is not None]:

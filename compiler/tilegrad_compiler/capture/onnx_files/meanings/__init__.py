@@ -5,6 +5,7 @@ from tilegrad_compiler.capture.onnx_files.meanings import (  # noqa: F401  (thes
     control_flow,
     elementwise,
     fused,
+    fused_attention,
     indexing,
     layers,
     layout,

@@ -11,16 +11,15 @@ from tilegrad_compiler.capture.onnx_files.meanings import quantization
 from tilegrad_compiler.capture.onnx_files.meanings.table import MEANINGS, covers, meaning
 from tilegrad_compiler.capture.onnx_files.meanings.windows import convolution
 from tilegrad_compiler.capture.onnx_files.sizes import positions
-from tilegrad_compiler.core.dtypes import INT32, INT64, UINT8
+from tilegrad_compiler.core.dtypes import INT32, UINT8
 from tilegrad_compiler.core.shapes import fixed
 from tilegrad_compiler.core.values import Value, constant, op
 from tilegrad_compiler.functions import activations, normalization
-from tilegrad_compiler.functions.attention import scaled_dot_product_attention
 from tilegrad_compiler.functions.linear import linear, matmul
-from tilegrad_compiler.functions.shaping import slice_, split
+from tilegrad_compiler.functions.shaping import slice_
 
 
-def _plus(x: Value, *others: Value | None) -> Value:
+def plus(x: Value, *others: Value | None) -> Value:
     for other in filter(None, others):
         x = x + other
     return x
@@ -28,7 +27,7 @@ def _plus(x: Value, *others: Value | None) -> Value:
 
 meaning("com.microsoft.Gelu")(lambda x: activations.gelu(x))
 meaning("com.microsoft.BiasGelu")(lambda x, bias: activations.gelu(x + bias))
-meaning("com.microsoft.FastGelu")(lambda x, bias=None: activations.gelu(_plus(x, bias), "tanh"))
+meaning("com.microsoft.FastGelu")(lambda x, bias=None: activations.gelu(plus(x, bias), "tanh"))
 meaning("com.microsoft.QuickGelu")(lambda x, alpha=1.702: x * op.Sigmoid(x * alpha))
 meaning("com.microsoft.BiasAdd")(lambda x, bias, skip: x + bias + skip)
 meaning("com.microsoft.QuantizeLinear")(quantization.quantize)
@@ -55,7 +54,7 @@ def _skip_norm(
     bias: Value | None = None,
     epsilon: float = 1e-12,
 ) -> Sequence[Value | None]:
-    total = _plus(x, skip, bias)
+    total = plus(x, skip, bias)
     return _layer_norm(total, gain, shift, epsilon), None, None, total
 
 
@@ -63,7 +62,7 @@ def _skip_norm(
 def _skip_rms_norm(
     x: Value, skip: Value, gain: Value, bias: Value | None = None, epsilon: float = 1e-12
 ) -> Sequence[Value | None]:
-    total = _plus(x, skip, bias)
+    total = plus(x, skip, bias)
     return _rms_norm(total, gain, epsilon=epsilon), None, None, total
 
 
@@ -88,78 +87,6 @@ def _embed(
     total = total + rows(kinds, segments) if kinds and segments else total
     lengths = (op.Equal(mask, 1).cast(INT32) if mask else ids * 0).sum((1,), keepdims=False)
     return _layer_norm(total, gain, shift, epsilon), lengths, total
-
-
-def _attend(
-    parts: Sequence[Value],
-    mask: Value | None,
-    bias: Value | None,
-    heads: int,
-    is_causal: int,
-    scale: float,
-    hidden: float,
-) -> Value:
-    """`hidden` is added to the scores of padding."""
-    query, key, value = (x.reshape(*x.shape[:2], heads, x.shape[2] // heads) for x in parts)
-    rows, length = key.shape[:2]
-    if mask is not None:
-        if mask.ndim == 1:
-            covers(mask.shape[0] == rows, "a mask of starts and ends")
-            mask = positions(length) < mask.cast(INT64).reshape(rows, 1)
-        else:
-            covers(mask.ndim <= 3, "a mask of four dimensions")
-            mask = mask > 0
-        seen = mask.reshape(rows, 1, mask.shape[1] if mask.ndim == 3 else 1, length)
-        bias = _plus(op.Where(seen, 0, constant(hidden, query.dtype)), bias)
-    y = scaled_dot_product_attention(
-        query.swap(1, 2), key.swap(1, 2), value.swap(1, 2), bias, 0, bool(is_causal), scale or None
-    )
-    return y.swap(1, 2).reshape(*query.shape[:2], parts[2].shape[2])
-
-
-@meaning("com.microsoft.Attention")
-def _attention(
-    x: Value,
-    weight: Value,
-    bias: Value | None = None,
-    mask: Value | None = None,
-    past: Value | None = None,
-    of_scores: Value | None = None,
-    *others: Value | None,
-    num_heads: int,
-    unidirectional: int = 0,
-    qkv_hidden_sizes: Sequence[int] = (),
-    scale: float = 0,
-    mask_filter_value: float = -10000,
-    do_rotary: int = 0,
-    outputs: int,
-) -> Value:
-    covers(not (past or any(others) or do_rotary) and outputs == 1, "a cache or rotations here")
-    parts = split(_plus(matmul(x, weight), bias), qkv_hidden_sizes or weight.shape[1] // 3, 2)
-    return _attend(parts, mask, of_scores, num_heads, unidirectional, scale, mask_filter_value)
-
-
-@meaning("com.microsoft.MultiHeadAttention")
-def _multi_head_attention(
-    query: Value,
-    key: Value | None = None,
-    value: Value | None = None,
-    bias: Value | None = None,
-    mask: Value | None = None,
-    of_scores: Value | None = None,
-    *others: Value | None,
-    num_heads: int,
-    unidirectional: int = 0,
-    scale: float = 0,
-    mask_filter_value: float = -10000,
-    outputs: int,
-) -> Value:
-    parts = [x for x in (query, key, value) if x and x.ndim == 3]
-    covers(len(parts) == 3 and not any(others) and outputs == 1, "a cache or packed heads here")
-    if bias:
-        biases = split(bias, [x.shape[2] for x in parts])
-        parts = [x + own for x, own in zip(parts, biases, strict=True)]
-    return _attend(parts, mask, of_scores, num_heads, unidirectional, scale, mask_filter_value)
 
 
 @meaning("com.microsoft.FusedMatMul")
@@ -212,7 +139,7 @@ def _fused_convolution(
     **given: Any,
 ) -> Any:
     y = convolution(x, weight, bias, auto_pad=auto_pad, group=group, **given)
-    return _activated(_plus(y, skip), activation, activation_params)
+    return _activated(plus(y, skip), activation, activation_params)
 
 
 def _unpacked(packed: Value, rows: int, bits: int) -> Value:
