@@ -21,7 +21,7 @@ _ENDINGS = ("Identity", "ZipMap", "Softmax", "LogSoftmax", "Sigmoid")
 def features_of(file: OnnxFile, wanted: str | None) -> str:
     """Any value that is `wanted`, or else the output, from before a last softmax or sigmoid."""
     makers = {name: node for node in file.model.graph.node for name in node.output}
-    if wanted in makers and wanted not in file.outputs:
+    if wanted and wanted in makers and wanted not in file.outputs:
         return wanted
     name = output_of(file, wanted)
     while (node := makers.pop(name, None)) and node.op_type in _ENDINGS:
