@@ -229,6 +229,13 @@ def test_steps_below_a_float16_weights_rounding_add_up(tmp_path):
     assert y.dtype == np.float16 and y.item() == pytest.approx(0.9999**50, abs=5e-4)
 
 
+def test_a_cast_to_float16_rounds_values_but_not_gradients():
+    body = "h = Mul(x, first) n = Cast <to = 10> (h) p = MatMul(n, w) y = Cast <to = 1> (p)"
+    net = OnnxModule(file_of(body, (1, 2), first=np.ones(2, "f"), w=np.float16([1, 2])))
+    ((y := net(np.float32([[1.0001, 1]]))) * 1e-9).sum().backward()
+    assert y.item() == 3 and net.first.grad.tolist() == pytest.approx([1.0001e-9, 2e-9], abs=1e-14)
+
+
 def test_a_checkpoint_of_the_first_releases_choice_of_weights_loads(tmp_path):
     """It trained the scale, and not the constant."""
     file = file_of(

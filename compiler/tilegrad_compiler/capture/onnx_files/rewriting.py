@@ -33,10 +33,12 @@ def join_quantising_pairs(nodes: Nodes, tensors: Mapping[str, NDArray]) -> None:
 
 
 def widen(nodes: Nodes) -> None:
-    """Has them make float32 wherever they name a 16-bit float."""
+    """Has them make float32 wherever they name a 16-bit float. A `Cast` still rounds."""
     for node in all_nodes(nodes):
         for a in node.attribute:
-            if a.name in ("to", "dtype", "output_dtype") and a.i in NARROW:
+            if node.op_type == "Cast" and a.name == "to" and a.i in NARROW:
+                node.domain = "tilegrad"
+            elif a.name in ("dtype", "output_dtype") and a.i in NARROW:
                 a.i = onnx.TensorProto.FLOAT
             elif a.t.data_type in NARROW:
                 wide = widened(helper.tensor_dtype_to_np_dtype(a.t.data_type))

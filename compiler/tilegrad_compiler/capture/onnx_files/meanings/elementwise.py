@@ -47,6 +47,13 @@ meaning("ThresholdedRelu")(lambda x, alpha: activations.threshold(x, alpha, 0))
 meaning("HardSigmoid")(lambda x, alpha, beta: activations.hardtanh(x * alpha + beta, 0, 1))
 
 
+@meaning("tilegrad.Cast")
+def _round_to_16_bits(x: Value, to: int, saturate: int = 1) -> Value:
+    """Stays float32, so that no small gradient is lost."""
+    rounded = op.StopGradient(x).cast(element_type(to)).cast(FLOAT32)
+    return op.StraightThrough(rounded, x.cast(FLOAT32))
+
+
 @meaning("Pow")
 def _pow(base: Value, exponent: Value) -> Value:
     if base.dtype not in FLOATS and exponent.dtype in FLOATS:
