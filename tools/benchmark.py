@@ -29,7 +29,8 @@ from workloads import WORKLOADS, Classifier, Residual, Workload, adamw
 
 Step = Callable[[Any, Any], Any]
 ROUNDS = 5
-MATRIX_KERNELS = ("Conv", "Gemm", "MatMul", "Attention", "Recurrence")  # parts of their names
+# Parts of their names.
+MATRIX_KERNELS = ("Conv", "Gemm", "MatMul", "Product", "Attention", "Recurrence")
 
 
 class LoraClassifier(nn.Module):

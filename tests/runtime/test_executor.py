@@ -283,7 +283,7 @@ def test_a_profile_names_layers_and_kernels_and_changes_nothing():
     before, profile = copy.deepcopy(model.state_dict()), step.profile()
     assert {"body.0, forward", "body.0, backward", "body.1.weight, update"} <= profile.layers.keys()
     assert sum(profile.layers.values()) == pytest.approx(sum(profile.kernels.values()))
-    assert profile.kernels["Gemm"] > 0 and "Gemm" in str(profile)
+    assert profile.kernels["Product"] > 0 and "Product" in str(profile)
     assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
