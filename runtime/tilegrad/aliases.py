@@ -35,8 +35,9 @@ class Finder:
         sys.modules[module.__name__] = import_module(_real(module.__name__))
 
 
-def alias(other: str, ours: str) -> None:
+def alias(other: str, ours: str) -> ModuleType:
     _REAL_NAMES[other], sys.modules[other] = ours, import_module(ours)
+    return sys.modules[other]
 
 
 sys.meta_path.insert(0, Finder())

@@ -32,9 +32,15 @@ def register_host_operator(name: str) -> None:
     ON_HOST.add(_existing(name))
 
 
-def custom_operator(domain: str, name: str) -> Callable[..., Any]:
+def custom_operator(
+    domain: str, name: str, default: Callable[..., Any] | None
+) -> Callable[..., Any]:
     """The function that `custom_op` calls for this name."""
-    if found := _CUSTOM.get(f"{domain}::{name}") or _pytorch_operator(f"{domain}::{name}"):
+    if (
+        found := _CUSTOM.get(f"{domain}::{name}")
+        or _pytorch_operator(f"{domain}::{name}")
+        or default
+    ):
         return found
     raise Error(
         f"No operator {domain}::{name} is registered, and PopART's C++ operators cannot be loaded. "

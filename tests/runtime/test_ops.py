@@ -261,7 +261,7 @@ def in_two_blocks(x):
             "must be a factor of the slicing dimension",
         ),
         (
-            lambda x: tilegrad.dynamic_update(x, x[:3] * 2, 0, x[0], 3),
+            lambda x: tilegrad.dynamic_slice(x, 0, x[0], 3, 1),
             batched(2).useOfflineIpuTarget(),
             "must be a factor of the slicing dimension",
         ),

@@ -7,6 +7,8 @@ import os
 import sys
 from pathlib import Path
 
+from tilegrad.poptorch import sdk
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -18,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     """The search path is inherited, so child processes find the same stand-ins."""
-    paths = [str(Path(__file__).with_name("stand_ins")), os.environ.get("PYTHONPATH", "")]
+    paths = [str(Path(sdk.__file__).parent), os.environ.get("PYTHONPATH", "")]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
     command = [sys.executable, *["-m"] * options.is_module, options.script, *options.arguments]
     os.execve(sys.executable, command, environment)

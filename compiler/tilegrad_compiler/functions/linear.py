@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilegrad_compiler.core.shapes import numel
-from tilegrad_compiler.core.values import Value, op
+from tilegrad_compiler.core.values import Value, constant, op
 from tilegrad_compiler.functions.promotion import Number, is_number, promoting
 from tilegrad_compiler.functions.registry import function
 from tilegrad_compiler.operators.table import require
@@ -35,9 +35,17 @@ def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
     return y.reshape(*x.shape[:-1], weight.shape[0])
 
 
-@function("addmm", "addmv", "baddbmm")
+@function("addmm", "addmv")
 @promoting(3)
 def addmm(x: Value, a: Value, b: Value, beta: Number = 1, alpha: Number = 1) -> Value:
+    if is_number(alpha, 0):  # which ignores NaN in the product, as BLAS does
+        a, b = (op.Where(constant(False), y, 0) for y in (a, b))
+    return baddbmm(x, a, b, beta, alpha)
+
+
+@function()
+@promoting(3)
+def baddbmm(x: Value, a: Value, b: Value, beta: Number = 1, alpha: Number = 1) -> Value:
     if is_number(alpha, 1) and is_number(beta, 1) and a.ndim == b.ndim == 2:
         return op.Gemm(a, b, x, transA=False, transB=False)
     product = matmul(a, b) * alpha

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tilegrad_compiler.core.conventions import as_on_ipu
 from tilegrad_compiler.core.dtypes import FLOATS, INT64, widened
 from tilegrad_compiler.core.shapes import Dim, Symbol, agree, numel, replaced
 from tilegrad_compiler.core.values import Value, full, op
@@ -132,7 +133,10 @@ class _Labels:
             return losses.reshape(*self.shape)
         if reduction == SUM:
             return sum_(losses)
-        return (sum_(losses, dtype=widened(losses.dtype)) / self.total_weight()).cast(losses.dtype)
+        total = self.total_weight()
+        if as_on_ipu.get():
+            total = op.Where(op.Equal(total, 0), 1, total)
+        return (sum_(losses, dtype=widened(losses.dtype)) / total).cast(losses.dtype)
 
 
 @function("nll_loss_forward", "nll_loss2d_forward")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,13 +11,16 @@ from tilegrad_compiler.core.dtypes import FLOATS, INT64, DType, widened
 from tilegrad_compiler.core.routines import Routine
 from tilegrad_compiler.core.values import Value, constant, current_interpreter, full, op
 from tilegrad_compiler.errors import UsageError
-from tilegrad_compiler.functions.random import randn
+from tilegrad_compiler.functions.random import rand, randn
 from tilegrad_compiler.operators.control_flow import Body, scan
 from tilegrad_compiler.operators.random import folded_in
 from tilegrad_compiler.training.collectives import Peers
 from tilegrad_compiler.training.step import ALL, Keeping, TracedStep
 
 Named = dict[str, Value]
+Synthetic = Literal["zeros", "normal", "uniform"]
+REPLICA = "<replica>"
+"""State of this name holds the replica's number."""
 
 
 class Batching(NamedTuple):
@@ -28,7 +31,8 @@ class Batching(NamedTuple):
     is_mean: bool = True
     is_running_mean: bool = False
     shares_buffers: bool = True
-    is_synthetic: bool = False
+    synthetic: Synthetic | None = None
+    """What takes the place of float arguments. The others are zeros."""
     keeping: Keeping = ALL
     """For the results."""
     peers: Peers | None = None
@@ -98,13 +102,12 @@ class MicroBatches:
         self, arguments: Sequence[Value], changed: Sequence[Value], number: Value | None
     ) -> Outcome:
         step = self._step
-        if self._batching.is_synthetic:
-            arguments = [
-                randn(x.shape, x.dtype) if x.dtype in FLOATS else full(x.shape, 0, x.dtype)
-                for x in arguments
-            ]
+        if mode := self._batching.synthetic:
+            arguments = [_synthetic(mode, x) for x in arguments]
         given = {**self._inputs, **dict(zip(step.arguments.values(), arguments, strict=True))}
         given.update(zip((step.state[name].value for name in step.changed), changed, strict=True))
+        if REPLICA in step.state and number:
+            given[step.state[REPLICA].value] = op.Mod(number - 1, self._batching.replicas)
         if step.random_state and number:
             given[step.random_state] = folded_in(given[step.random_state], number)
         results = iter(self._routine(*(given.get(x, x) for x in self._routine.inputs)))
@@ -177,6 +180,12 @@ class MicroBatches:
             if self._batching.is_mean and self._batching.is_running_mean:
                 change = (change - total.cast(wide)) / count.cast(wide)
             return (total.cast(wide) + change).cast(total.dtype)
+
+
+def _synthetic(mode: Synthetic, like: Value) -> Value:
+    if mode == "zeros" or like.dtype not in FLOATS:
+        return full(like.shape, 0, like.dtype)
+    return (randn if mode == "normal" else rand)(like.shape, like.dtype)
 
 
 def _split(values: Sequence[Value], *lengths: int) -> list[list[Value]]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
@@ -17,7 +18,7 @@ from tilegrad_compiler.capture.recorder import Recorder, Source
 from tilegrad_compiler.capture.tracing import Traced, capture
 from tilegrad_compiler.capture.trees import flatten, tensor_names
 from tilegrad_compiler.core.dtypes import FLOAT32
-from tilegrad_compiler.core.values import Origin, Value, current_interpreter, full
+from tilegrad_compiler.core.values import Origin, Value, current_interpreter, full, op
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.graph.nodes import steps_of
 from tilegrad_compiler.passes.pipeline import Observer
@@ -81,7 +82,8 @@ class TracedStep(Traced):
 class StepFunction:
     """Forward, the choice of the loss, and backward. Without `training`, only the first.
 
-    `anchors` are tensors to give too, by the names that they are to have.
+    `anchors` are tensors to give too, by the names that they are to have. The model is called in
+    the context that `around` makes.
     """
 
     def __init__(
@@ -92,10 +94,11 @@ class StepFunction:
         observe: Observer,
         anchors: Mapping[str, str] = {},
         names_have_modules: bool = True,
+        around: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         self._recorder, self._builder, self._model = recorder, recorder.builder, model
         self._training, self._observe, self._anchors = training, observe, anchors
-        self._names_have_modules = names_have_modules
+        self._names_have_modules, self._around = names_have_modules, around
         self._marks: list[LossMark] = []
         self._loss: Value | None = None
         self._anchorable: list[str] = []
@@ -127,7 +130,7 @@ class StepFunction:
         recorder, model = self._recorder, self._model
         _ = [*model.parameters(), *model.buffers()]  # so that all members are guarded
         before = dict(member_names(model))
-        with noting_losses(self._mark), recorder.gradient_mode(has_gradients):
+        with noting_losses(self._mark), recorder.gradient_mode(has_gradients), self._around():
             returned = model(*args, **kwargs)
         with recorder.watcher.running(False):
             recorder.raise_unsupported()
@@ -221,6 +224,7 @@ class StepFunction:
         seed = full(loss.shape, 1, loss.dtype)
         if training.scales_loss:
             self._found["loss_scale"] = scale = builder.input("loss_scale", Value((), FLOAT32))
+            names["finalLossScale"] = op.Identity(scale)
             seed = scale.cast(loss.dtype).expand(*loss.shape)
         found = self._recorder.gradients([(loss, seed)], [*weights.values(), *watched.values()])
         gradients = {name: found[x] for name, x in weights.items() if x in found}

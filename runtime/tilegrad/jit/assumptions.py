@@ -34,6 +34,8 @@ def guards_of(scheduled: Scheduled, state: State, arguments: Arguments) -> Itera
         yield _on_probes(traced.effects.probes)
     if state.link:
         yield _on_optimizer(state)
+    if state.held_modes:
+        yield _on_held_modes(state)
 
 
 def _on_chance(effects: Effects, what: str, location: str) -> Guard:
@@ -124,6 +126,13 @@ def _on_modes(state: State) -> Guard:
         },
         watched,
     )
+
+
+def _on_held_modes(state: State) -> Guard:
+    def is_held() -> bool:
+        return bool(state.held_modes)
+
+    return Guard(lambda: {Fact("Value", "the executor's eval mode"): is_held()}, lambda: is_held)
 
 
 def _on_optimizer(state: State) -> Guard:

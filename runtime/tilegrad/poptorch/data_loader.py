@@ -178,6 +178,10 @@ class DataLoader(data.DataLoader[Any]):
         whole, rest = divmod(len(source), int(self.combinedBatchSize))
         return whole + bool(rest and not self._drops_last)
 
+    @property
+    def _combined_batch_size(self) -> int | None:
+        return self.combinedBatchSize
+
     def terminate(self) -> None:
         """Ends the workers that stay between epochs. Iterating again starts new ones."""
         self._iterator = None

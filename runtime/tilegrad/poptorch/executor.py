@@ -29,7 +29,7 @@ if TYPE_CHECKING:  # these bring in onnx, which is slow to import
 
 _CHAINING = frozenset(
     {"apply", "bfloat16", "cpu", "cuda", "double", "eval", "float", "half", "ipu"}
-    | {"requires_grad_", "share_memory", "to", "to_empty", "train", "type"}
+    | {"requires_grad_", "share_memory", "to", "to_empty", "type"}
 )
 
 
@@ -44,7 +44,10 @@ def trainingModel(
 
 
 def inferenceModel(model: Any, options: Options | None = None) -> PoplarExecutor:
-    """Wraps a model for forward passes, in whichever of train and eval mode it is in."""
+    """Wraps a model for forward passes, in the model's mode.
+
+    If that is eval mode now, the executor stays in it until its own `train()`.
+    """
     return PoplarExecutor(model, options, training=False)
 
 
@@ -108,6 +111,12 @@ class PoplarExecutor(Locked, Timed):
                     raise Error("The model has no parameters to train. Use inferenceModel.")
                 state.follow(state.frontend.library.optim.SGD(parameters, lr=0.01))
             claims.claim(self._model, self, options.use_model)
+        elif not self._model.training:
+            state.held_modes = {path: x.training for path, x in self._model.named_modules()}
+        if options.replication_factor > 1:
+            from tilegrad.poptorch import replica_groups
+
+            replica_groups.offer(self, state.frontend.library.nn.Parameter)
         self._options = frozen(options, training)
         self._may_run = options.connection_type != ConnectionType.Never
         self._rounds = options.device_iterations * options.Training.gradient_accumulation
@@ -121,6 +130,21 @@ class PoplarExecutor(Locked, Timed):
     def options(self) -> Options:
         """A frozen copy of the options."""
         return self._options
+
+    # PopTorch's private names that libraries read.
+    _user_model = model
+
+    @property
+    def _optimizer(self) -> Any:
+        return self._state.link and self._state.link.optimizer
+
+    @property
+    def _executable(self) -> Jitted | None:
+        return self._jitted if self.isCompiled() else None
+
+    @property
+    def _executable_inputs(self) -> Any:
+        return getattr(self._executable, "example", None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the steps of one batch, and returns what `forward` returns before each update."""
@@ -147,6 +171,12 @@ class PoplarExecutor(Locked, Timed):
         member = getattr(self._model, name)
         return partial(self._chained, member) if name in _CHAINING else member
 
+    def train(self, mode: bool = True) -> Any:
+        """Sets the model's mode, which the executor follows from then on."""
+        if mode:
+            self._state.held_modes = None
+        return self._chained(self._model.train, mode)
+
     def _chained(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """So that `step = step.to(device)` still trains."""
         result = method(*args, **kwargs)
@@ -158,16 +188,14 @@ class PoplarExecutor(Locked, Timed):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy goes on as this one would, random numbers too, and compiles for itself."""
         state = self._state
-        arguments = (
-            self._model,
-            self._options,
-            bool(state.link),
-            state.link and state.link.optimizer,
-        )
-        return PoplarExecutor, arguments, self._jitted and (state.random_state, state.own)
+        arguments = self._model, self._options, bool(state.link), self._optimizer
+        random_state = state.random_state if self._jitted else None
+        return PoplarExecutor, arguments, (random_state, state.own, state.held_modes)
 
-    def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
-        self._state.random_state[:] = state[0]
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        if state[0] is not None:
+            self._state.random_state[:] = state[0]
+        self._state.held_modes = state[2] if len(state) > 2 else None  # which older pickles lack
         self._state.own.update({name: array.copy() for name, array in state[1].items()})
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
@@ -310,12 +338,12 @@ class PoplarExecutor(Locked, Timed):
         from tilegrad.jit.disk_cache import sealed
 
         self._require_compiled()
-        with self._lock:
+        with self._lock, self._state.in_held_modes():
             state, jitted = self._state, self._open()
             program, rng_state = jitted.cache.given, self.rng_state if save_rng_state else None
             for latest in jitted.programs[:1]:
                 program = sealed(latest.key, latest.loaded.executable.image)
-            parts = self._model, state.link and state.link.optimizer, self._options, state.own
+            parts = self._model, self._optimizer, self._options, state.own
             saved_executables.write(filename, program, rng_state, export_model and parts)
 
     def compileAndExport(

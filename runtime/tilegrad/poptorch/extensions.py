@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
 
 from tilegrad_compiler.capture.trees import PARSERS
 from tilegrad_compiler.errors import Error, UsageError
@@ -37,6 +38,31 @@ def registerPreCompileHook(hook: Hook) -> HookHandle:
 def registerPostCompileHook(hook: Hook) -> HookHandle:
     """Calls `hook()` just after any model is traced."""
     return HookHandle(POST_COMPILE_HOOKS, hook)
+
+
+class Substitution(Protocol):
+    """Swaps a library's layers for ones that an IPU can run."""
+
+    def replace(self) -> None: ...
+
+    def restore(self) -> None: ...
+
+
+SUBSTITUTIONS: list[type[Substitution]] = []
+
+
+@contextmanager
+def extended() -> Iterator[None]:
+    """Around each trace."""
+    for hook in list(PRE_COMPILE_HOOKS.values()):
+        hook()
+    with ExitStack() as stack:
+        for manager in (kind() for kind in SUBSTITUTIONS):
+            stack.callback(manager.restore)
+            manager.replace()
+        yield
+    for hook in list(POST_COMPILE_HOOKS.values()):
+        hook()
 
 
 class ICustomArgParser(ABC):

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from tilegrad.poptorch import sdk
+from tilegrad.poptorch.options import Options
 from tilegrad_compiler.errors import UsageError
+
+_MK1_TILES = 1216
 
 
 def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:
@@ -11,5 +15,10 @@ def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:
 
 
 def ipuHardwareVersion() -> int:
-    """Always raises, as PopTorch does without hardware."""
-    raise UsageError("Hardware not available. Ask ipuHardwareIsAvailable() first.")
+    """The default target's 1, 2 or 21 under `tilegrad run`. Elsewhere it raises."""
+    from tilegrad_sim.targets.target import Target
+
+    if not sdk.is_present():
+        raise UsageError("Hardware not available. Ask ipuHardwareIsAvailable() first.")
+    target = Target.load(Options().ipu_target)
+    return 21 if target.quarter_macs else 1 if target.tiles == _MK1_TILES else 2

@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +19,19 @@ from tilegrad.jit.disk_cache import DiskCache
 from tilegrad.jit.function import Jitted
 from tilegrad.jit.guards import Change
 from tilegrad.jit.variant import Variant
-from tilegrad.poptorch import strict
+from tilegrad.poptorch import replica_groups, sdk, strict
 from tilegrad.poptorch.enums import CommGroupType, MeanReductionStrategy, OutputMode, ReductionType
-from tilegrad.poptorch.extensions import POST_COMPILE_HOOKS, PRE_COMPILE_HOOKS
+from tilegrad.poptorch.extensions import extended
 from tilegrad.poptorch.in_forward.context import Trace, current_trace
-from tilegrad.poptorch.options import Options
+from tilegrad.poptorch.options import Options, synthetic_mode
 from tilegrad.poptorch.progress import showing_progress
 from tilegrad.poptorch.settings.groups import process_in_group, require_still_alone
 from tilegrad.poptorch.simulator_settings import formats_of, settings_of
 from tilegrad.training.state import State
 from tilegrad_compiler.capture.freedom import Freedom
 from tilegrad_compiler.capture.tracing import tracing_lock
+from tilegrad_compiler.capture.trees import with_tensors
+from tilegrad_compiler.core.conventions import as_on_ipu
 from tilegrad_compiler.errors import UsageError
 from tilegrad_compiler.files import write_whole
 from tilegrad_compiler.interrupts import holding_signals
@@ -40,8 +43,11 @@ from tilegrad_compiler.training.step import FINAL, Keeping, StepFunction, Traced
 class ModelStep:
     """A model's step, with the blocks, hints and anchors of PopTorch."""
 
-    def __init__(self, state: State, options: Options, is_strict: bool = False) -> None:
-        self.state, self._options, self._is_strict = state, options, is_strict
+    def __init__(
+        self, state: State, options: Options, is_on_ipu: bool = False, is_strict: bool = False
+    ) -> None:
+        self.state, self._options = state, options
+        self._is_on_ipu, self._is_strict = is_on_ipu, is_strict
         self.name = getattr(options, "model_name", type(state.model).__name__)
         self.signature = inspect.signature(state.model.forward)
 
@@ -50,27 +56,31 @@ class ModelStep:
         self, call: inspect.BoundArguments, observe: Observer, is_whole: bool, freedom: Freedom
     ) -> TracedStep:
         state, options = self.state, self._options
-        for hook in list(PRE_COMPILE_HOOKS.values()):
-            hook()
-        with tracing_lock:
+        with extended(), tracing_lock, state.in_held_modes():
             state.frontend.prepare(state.model, call)
             state.tell_names()
             adapts_scale = options.Training.automatic_loss_scaling
             training = state.link.training(adapts_scale) if state.link else None
             context = Trace(state.frontend.recorder(), state.frontend, options)
             anchors = {name: anchor.tensor for name, anchor in options.anchored_tensors.items()}
+            grouped = replica_groups.grouped_weights(state.model)
             function = StepFunction(
-                context.recorder, state.model, training, observe, anchors, options.module_namescope
+                context.recorder,
+                state.model,
+                training,
+                observe,
+                anchors,
+                options.module_namescope,
+                partial(replica_groups.sliced, grouped, state, context) if grouped else nullcontext,
             )
-            token = current_trace.set(context)
+            tokens = current_trace.set(context), as_on_ipu.set(self._is_on_ipu or sdk.is_present())
             try:
                 step = function.trace(
                     call, state.frontend.library.is_grad_enabled(), is_whole, freedom
                 )
             finally:
-                current_trace.reset(token)
-        for hook in list(POST_COMPILE_HOOKS.values()):
-            hook()
+                current_trace.reset(tokens[0])
+                as_on_ipu.reset(tokens[1])
         for name, (_, mode, period) in options.anchored_tensors.items():
             if mode not in (None, OutputMode.Default):
                 step.keeping[step.anchors[name]] = _keeping(mode, period)
@@ -106,7 +116,7 @@ def batching_of(options: Options) -> Batching:
         options.Training.accumulation_and_replication_reduction_type == ReductionType.Mean,
         strategy == MeanReductionStrategy.Running,
         options.broadcast_buffers,
-        options.synthetic_data,
+        synthetic_mode(options),
         _keeping(options.output_mode, options.output_return_period),
     )
 
@@ -118,6 +128,9 @@ def simulator_of(options: Options, host: Backend, trains: bool, rounds: bool = T
 
 class JittedModel(Jitted):
     """Compiles as an executor with these options does."""
+
+    example: inspect.BoundArguments | None = None
+    """The latest call that was traced, with zeros for its data."""
 
     def __init__(self, state: State, options: Options) -> None:
         self._options, threads = options, state.frontend.threads
@@ -134,7 +147,7 @@ class JittedModel(Jitted):
                 peers=peers_of(state, options.Distributed.processId, processes)
             )
         self._trains_alone = bool(state.link) and processes == 1
-        step = ModelStep(state, options, is_for_ipu)
+        step = ModelStep(state, options, is_for_ipu, is_strict=is_for_ipu)
         super().__init__(
             step, backend, batching._replace(stores=True), DiskCache(options.cache_path)
         )
@@ -150,6 +163,13 @@ class JittedModel(Jitted):
                 self.arguments.bound(), self.function.state.frontend.library.Tensor, causes
             )
         super().add_trace(tensors, causes)
+        library = self.function.state.frontend.library
+        self.example = with_tensors(
+            self.arguments.bound(),
+            library.Tensor,
+            lambda x, _: library.zeros((), dtype=x.dtype).expand(x.shape),
+        )
+        self.example.apply_defaults()
         if path := os.environ.get("POPTORCH_EXPORT_PROTO_FILE"):
             write_whole(Path(path), self.traces[0].program.loaded.executable.image.model)
 

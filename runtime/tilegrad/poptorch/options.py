@@ -6,7 +6,7 @@ import copy
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tilegrad.frontends import seed_hosts
 from tilegrad.poptorch.enums import CommGroupType, ConnectionType, OutputMode, SyncPattern
@@ -15,6 +15,9 @@ from tilegrad.poptorch.settings import groups
 from tilegrad.poptorch.settings.base import Settings, proportion, strings, typed
 from tilegrad.poptorch.settings.files import apply_file, apply_json
 from tilegrad_compiler.errors import Error, InvalidValueError, UsageError
+
+if TYPE_CHECKING:
+    from tilegrad_compiler.training.batching import Synthetic
 
 Folder = str | os.PathLike[str]
 _TARGETS = {"ipu1": "mk1", "ipu2": "mk2", "ipu21": "c600"}
@@ -103,9 +106,22 @@ class Options(Settings):
 
     def clone(self) -> Self:
         """An editable copy."""
-        twin = copy.deepcopy(self)
-        twin._set_frozen(False)
-        return twin
+        return copy.deepcopy(self)
+
+    @property
+    def _popart(self) -> groups.PopartOptions:
+        return self._Popart
+
+    def toDict(self) -> dict[str, Any]:
+        """Every value by its name, with those of the groups and of `_Popart.set`."""
+        groups = self.Training, self.Precision, self.TensorLocations
+        found = {k: x for k, x in self._values.items() if not isinstance(x, Settings)}
+        found |= {k: x for group in groups for k, x in group._values.items()}
+        processes = {
+            "distributed_process_id": self.Distributed.processId,
+            "num_distributed_processes": self.Distributed.numProcesses,
+        }
+        return copy.deepcopy(found | processes | dict(self._Popart.options))
 
     def loadFromFile(self, filepath: Folder) -> Self:
         """Calls each line's setter, such as `deviceIterations(4)`. A bad file changes nothing."""
@@ -179,7 +195,7 @@ class Options(Settings):
 
     def enableSyntheticData(self, enabled: bool) -> Self:
         """Replaces float inputs with normal noise and others with zeros."""
-        return self._set("synthetic_data", enabled, bool)
+        return self._set("synthetic_data", bool(enabled))
 
     def useNativeKernels(self, use: bool) -> Self:
         """With False, standard ONNX operators do all the arithmetic. Slower; for comparing."""
@@ -311,6 +327,15 @@ def frozen(options: Options, training: bool | None = None) -> Options:
     for each in (options, twin):
         each._set_frozen(True)
     return twin
+
+
+def synthetic_mode(options: Options) -> Synthetic | None:
+    """PopART's key outranks `enableSyntheticData`."""
+    modes: dict[int, Synthetic | None] = {0: None, 1: "zeros", 2: "normal", 3: "uniform"}
+    number = options._Popart.options.get("syntheticDataMode", 2 * options.synthetic_data)
+    if number not in modes:
+        raise InvalidValueError(f"syntheticDataMode must be 0, 1, 2 or 3, not {number!r}.")
+    return modes[number]
 
 
 def with_values(options: Options, **values: Any) -> Options:

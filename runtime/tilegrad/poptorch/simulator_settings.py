@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilegrad.poptorch.enums import Liveness, OutputMode
-from tilegrad.poptorch.options import Options
+from tilegrad.poptorch.options import Options, synthetic_mode
 from tilegrad.poptorch.placement import (
     ParallelPhasedExecution,
     SerialPhasedExecution,
@@ -77,6 +77,6 @@ def settings_of(options: Options, training: bool) -> Settings:
         locations={role: at for role, at in locations.items() if at.off_chip or at.sharded},
         io_tiles=io_tiles,
         overlapped=overlapped,
-        synthetic_data=options.synthetic_data,
+        synthetic_data=bool(synthetic_mode(options)),
         dithering=options.Training.convolution_dithering,
     )

@@ -19,7 +19,7 @@ from tilegrad_compiler.training.program import Program
 def lowered(
     model: Any, inputs: tuple[Any, ...], named: dict[str, Any], optimizer: Any, options: Options
 ) -> tuple[Ipu, Program]:
-    step = ModelStep(state_of(model, options, optimizer), options)
+    step = ModelStep(state_of(model, options, optimizer), options, is_on_ipu=True)
     if optimizer is None and options.Training.gradient_accumulation != 1:
         raise Error("Without an optimizer there are no gradients: set gradientAccumulation to 1.")
     simulator = simulator_of(options, Cpu(), optimizer is not None)

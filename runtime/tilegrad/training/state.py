@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -28,7 +30,21 @@ class State:
     replicas: int = 1
     own: dict[str, NDArray] = field(default_factory=dict)
     """What no object of the user's has a place for."""
+    held_modes: dict[str, bool] | None = None
+    """Whether each layer trains, by its path. They hold while the model is in train mode."""
     _has_claimed: bool = False
+
+    @contextmanager
+    def in_held_modes(self) -> Iterator[None]:
+        held = self.held_modes if self.model.training else None
+        layers = [(k, x, x.training) for k, x in self.model.named_modules()] if held else []
+        try:
+            for path, layer, _ in layers:
+                layer.training = bool(held and held.get(path))
+            yield
+        finally:
+            for _, layer, was in layers:
+                layer.training = was
 
     @cached_property
     def random_state(self) -> NDArray:

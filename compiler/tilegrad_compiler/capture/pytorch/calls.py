@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils.hooks import RemovableHandle
 
-from tilegrad_compiler.capture.pytorch import packed, private
+from tilegrad_compiler.capture.pytorch import lenient, packed, private
 from tilegrad_compiler.capture.pytorch.coarse import COARSE, record_whole, stays_whole
 from tilegrad_compiler.capture.pytorch.custom_gradients import inner_gradients
 from tilegrad_compiler.capture.pytorch.fast_path import KERNELS
@@ -57,6 +57,7 @@ class CallMode(TorchFunctionMode):
             args = *selecting(args[0], with_numbers(recorder, args[1])), *args[2:]
         elif func is private.pad and len(args) > 1:
             args = args[0], with_numbers(recorder, tuple(args[1])), *args[2:]
+        args, kwargs = lenient.acceptable(recorder, func, args, kwargs)
         if func in KERNELS:
             with self:
                 return KERNELS[func](*args, **kwargs)
@@ -259,6 +260,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     torch.autograd.backward: _backward,
     functional.one_hot: _one_hot,
     torch.max_pool1d: _max_pool1d,
+    **{f: partial(lenient.bincount, f) for f in (torch.bincount, Tensor.bincount)},
     **packed.CALLS,
     torch.autograd.grad: inner_gradients,
 }

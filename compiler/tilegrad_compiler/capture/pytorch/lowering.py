@@ -52,6 +52,9 @@ _METADATA = (
     aten._has_same_storage_numel,
 )
 
+_IN_TYPE_OF_OUT = {aten.cumprod, aten.cumsum, aten.mean, aten.nansum, aten.prod, aten.sum}
+"""They convert their input to the type of `out`, and not only their result."""
+
 
 @dataclass
 class Call:
@@ -132,6 +135,8 @@ class LoweringMode(private.TorchDispatchMode):
         if written and not (function and function.writes):
             call.targets = [kwargs[name] for name in written if name in kwargs] or args[:1]
             call.kwargs = {key: value for key, value in kwargs.items() if key not in written}
+            if func.overloadpacket in _IN_TYPE_OF_OUT and not kwargs.get("dtype"):
+                call.kwargs["dtype"] = call.targets[0].dtype
         is_random = torch.Tag.nondeterministic_seeded in func.tags
         if is_random and (drawn := self.recorder.chance.drawn(func, args, kwargs)):
             return self._deliver(call, [drawn])

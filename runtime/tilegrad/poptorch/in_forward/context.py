@@ -30,6 +30,7 @@ class Trace:
     placement: Placement | None = field(default_factory=Placement)
     """None after a block has ended."""
     hints: tuple[tuple[str, Any], ...] = ()
+    pushed_scopes: list[Hinting] = field(default_factory=list)
     overlapped_inputs: list[Value] = field(default_factory=list)
     overlapped_outputs: list[Value] = field(default_factory=list)
 

@@ -72,21 +72,20 @@ def cond(
     return body(*inputs)
 
 
-def _window(tensor: Tensor, dim: int, start: Tensor, size: int, step: int) -> Tensor:
+def _window(tensor: Tensor, start: Tensor, size: int, step: int) -> Tensor:
     if size < 1 or step < 1:
         raise Error("The start and end of a slice must be different, and its step at least 1.")
-    is_strict = (trace := current_trace.get()) and (
-        trace.options.use_model or trace.options.offline_target
-    )
-    if is_strict and tensor.shape[dim] % size:
-        raise Error(f"The size of the slice ({size}) must be a factor of the slicing dimension.")
     offset = start.reshape(()).long() if is_tensor(start) else start
     return library_of(tensor).arange(0, size, step) + offset
 
 
 def dynamic_slice(tensor: Tensor, dim: int, start: Tensor, size: int, step: int) -> Tensor:
     """`start : start + size : step` along `dim`, where `start` is a tensor."""
-    return tensor.index_select(dim, _window(tensor, dim, start, size, step))
+    window, trace = _window(tensor, start, size, step), current_trace.get()
+    is_strict = trace and (trace.options.use_model or trace.options.offline_target)
+    if is_strict and tensor.shape[dim] % size:
+        raise Error(f"The size of the slice ({size}) must be a factor of the slicing dimension.")
+    return tensor.index_select(dim, window)
 
 
 def dynamic_update(input: Tensor, src: Tensor, dim: int, start: Tensor, size: int) -> Tensor:
@@ -95,7 +94,7 @@ def dynamic_update(input: Tensor, src: Tensor, dim: int, start: Tensor, size: in
         raise Error(f"input and src must have the same dimensionality: {input.ndim}, {src.ndim}.")
     if input.dtype != src.dtype:
         raise Error(f"input and src must have the same dtype: {input.dtype}, {src.dtype}.")
-    return input.index_copy(dim, _window(input, dim, start, size, 1), src)
+    return input.index_copy(dim, _window(input, start, size, 1), src)
 
 
 def _refusing(name: str, instead: str) -> Callable[..., Sequence[Tensor]]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilegrad.custom_operators import custom_operator
 from tilegrad.poptorch.in_forward.context import current_trace
+from tilegrad.poptorch.in_forward.graphcore_operators import PLAIN
 from tilegrad_compiler.capture.active import around_host_calls
 from tilegrad_compiler.core.dtypes import FLOATS, NDArray
 from tilegrad_compiler.core.values import Value, op
@@ -98,7 +99,7 @@ def custom_op(
             raise InvalidValueError(
                 f"{key} must be a float, int or str, or a list of one of these."
             )
-    results = custom_operator(domain, name)(*inputs, **attributes or {})
+    results = custom_operator(domain, name, PLAIN.get((domain, name)))(*inputs, **attributes or {})
     results = list(results) if isinstance(results, (list, tuple)) else [results]
     found, declared = ([(tuple(y.shape), y.dtype) for y in ys] for ys in (results, example_outputs))
     if found != declared:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 from collections.abc import Iterable
@@ -36,6 +37,12 @@ class Settings:
         type(self).__init__(self)
         self._frozen = state["_frozen"]
         self._values |= state["_values"]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy is in use by no one, so it is editable."""
+        memo[id(self)] = twin = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo), _frozen=False)
+        return twin
 
     def __repr__(self) -> str:
         values = ", ".join(f"{name}={value!r}" for name, value in self._values.items())

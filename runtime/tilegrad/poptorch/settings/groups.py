@@ -56,6 +56,11 @@ class TrainingOptions(Settings):
         name = "mean_accumulation_and_replication_reduction_strategy"
         return self._set(name, mean_reduction_strategy, MeanReductionStrategy)
 
+    @property
+    def meanAccumulationAndReplicationReductionStrategy(self) -> MeanReductionStrategy:
+        """As it was set. A float16 `accum_type` keeps a running mean in any case."""
+        return MeanReductionStrategy(self.mean_accumulation_and_replication_reduction_strategy)
+
     def setAutomaticLossScaling(self, enabled: bool) -> Self:
         """Seeks the largest loss scale that does not overflow, and skips updates that do."""
         return self._set("automatic_loss_scaling", enabled, bool)
@@ -198,6 +203,8 @@ class DistributedOptions(Settings):
     def numProcesses(self) -> int:
         """How many processes train together."""
         return self._identity()[1]
+
+    num_distributed_processes = numProcesses
 
     def _identity(self) -> tuple[int, int]:
         """It is looked up each time, for the group may start after the options were made."""

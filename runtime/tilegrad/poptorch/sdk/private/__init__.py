@@ -1,0 +1,1 @@
+"""PopTorch's private names that optimum-graphcore and `poptorch_geometric` use."""

@@ -1,3 +1,0 @@
-from tilegrad.aliases import alias
-
-alias(__name__, "tilegrad")
