@@ -40,4 +40,9 @@ def alias(other: str, ours: str) -> ModuleType:
     return sys.modules[other]
 
 
+def has_sdk() -> bool:
+    """Whether the script has imported tilegrad by the name `poptorch`."""
+    return sys.modules.get("poptorch") is sys.modules["tilegrad"]
+
+
 sys.meta_path.insert(0, Finder())

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tilegrad.aliases import has_sdk
 from tilegrad.backends.cpu.backend import Cpu
 from tilegrad.backends.interface import Backend
 from tilegrad.backends.ipu import Ipu
@@ -19,7 +20,7 @@ from tilegrad.jit.disk_cache import DiskCache
 from tilegrad.jit.function import Jitted
 from tilegrad.jit.guards import Change
 from tilegrad.jit.variant import Variant
-from tilegrad.poptorch import replica_groups, sdk, strict
+from tilegrad.poptorch import replica_groups, strict
 from tilegrad.poptorch.enums import CommGroupType, MeanReductionStrategy, OutputMode, ReductionType
 from tilegrad.poptorch.extensions import extended
 from tilegrad.poptorch.in_forward.context import Trace, current_trace
@@ -73,7 +74,7 @@ class ModelStep:
                 options.module_namescope,
                 partial(replica_groups.sliced, grouped, state, context) if grouped else nullcontext,
             )
-            tokens = current_trace.set(context), as_on_ipu.set(self._is_on_ipu or sdk.is_present())
+            tokens = current_trace.set(context), as_on_ipu.set(self._is_on_ipu or has_sdk())
             try:
                 step = function.trace(
                     call, state.frontend.library.is_grad_enabled(), is_whole, freedom

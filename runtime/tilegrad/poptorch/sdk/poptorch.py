@@ -1,10 +1,9 @@
 import torch
 
-import tilegrad
 from tilegrad.aliases import alias
 from tilegrad.poptorch.sdk.private import operators
 
-alias(__name__, "tilegrad")
+tilegrad = alias(__name__, "tilegrad")
 for name in ("_impl", "_poplar_executor", "_utils"):
     module = alias(f"{__name__}.{name}", f"tilegrad.poptorch.sdk.private.{name[1:]}")
     setattr(tilegrad, name, module)
