@@ -66,6 +66,8 @@ class Settings:
     recompute: bool = True
     """In a pipeline, and wherever there are checkpoints."""
     locations: Mapping[Role, Location] = field(default_factory=dict)
+    remote_bytes: Mapping[int, int] = field(default_factory=dict)
+    """What the program itself keeps in each IPU's streaming memory."""
     io_tiles: int = 0
     overlapped: Collection[str] = ()
     """The transfers that go on during compute: "FromHost", "ToHost", "Load" or "Store"."""

@@ -72,7 +72,7 @@ def simulate(
     tasks = links.insert_copies(tasks, settings.target)
     if settings.replicas > 1:
         tasks = links.insert_all_reduce(tasks, settings, ipus)
-    streamed: dict[int, int] = {}
+    streamed = dict(settings.remote_bytes)
     if any(location.off_chip or location.sharded for location in settings.locations.values()):
         tasks, streamed = insert_streaming(tasks, settings, ipus)
     if pipeline.overlaps:

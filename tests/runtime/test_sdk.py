@@ -286,3 +286,36 @@ def test_each_group_of_replicas_trains_its_own_slice(kind, groups, simulated):
     assert_close(model.bias, bias - 0.1 * bias.grad)
     with pytest.raises(tilegrad.Error, match="before the model is compiled"):
         step.weight.replicaGrouping(*grouping)
+
+
+def test_a_pipelined_encoder_that_is_configured_through_popart(poptorch):
+    import popart
+
+    def forward(m, tokens):
+        logits = m.head(m.second(m.first(m.embedding(tokens))))
+        return poptorch.identity_loss(F.cross_entropy(logits.mT, tokens), "none")
+
+    def train(recomputation):
+        torch.manual_seed(0)
+        layers = {
+            k: nn.TransformerEncoderLayer(16, 2, 32, 0, batch_first=True)
+            for k in ("first", "second")
+        }
+        model = Model(forward, embedding=nn.Embedding(20, 16), head=nn.Linear(16, 20), **layers)
+        expected = model(tokens := torch.randint(20, (4, 32))[:1].repeat(5, 1))
+        model.second = poptorch.BeginBlock(model.second, ipu_id=1)
+        options = batched(1, 5).useIpuModel(True)
+        schedule = popart.AccumulateOuterFragmentSchedule.OverlapMemoryOptimized
+        options._Popart.set("accumulateOuterFragmentSettings.schedule", int(schedule))
+        options._Popart.set("autoRecomputation", int(recomputation))
+        step = poptorch.trainingModel(model, options, poptorch.optim.LAMB(model.parameters(), 0.01))
+        assert_close(step(tokens), expected)
+        assert step(tokens) < expected
+        return step.report()
+
+    kept, again = map(
+        train, (popart.RecomputationType.NoRecompute, popart.RecomputationType.Pipeline)
+    )
+    assert (
+        kept.ipus == 2 and "recompute" in again.cycles_by_phase.keys() - kept.cycles_by_phase.keys()
+    )

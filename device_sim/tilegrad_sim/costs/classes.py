@@ -26,6 +26,7 @@ class CostClass(Enum):
     """Rounds of comparing or adding elements that lie ever further apart."""
     LOOP = auto()
     HOST = auto()
+    TRANSFER = auto()
 
 
 _RATES_BY_GROUP: dict[str, tuple[float, float]] = {
@@ -73,6 +74,7 @@ _NAMES = {
     CostClass.SWEEP: "CumSum TopK",
     CostClass.LOOP: "Scan",
     CostClass.HOST: "HostCall",
+    CostClass.TRANSFER: "Transfer",
 }
 _CLASSES = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 

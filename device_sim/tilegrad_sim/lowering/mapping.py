@@ -20,6 +20,7 @@ from tilegrad_sim.costs.products import (
     product_of,
     serialized,
 )
+from tilegrad_sim.costs.transfers import transfer
 from tilegrad_sim.lowering.flattening import FlatStep, one_turn
 from tilegrad_sim.lowering.memory import account, passing_bytes
 from tilegrad_sim.lowering.operators import Costs, count, in_turn, operands
@@ -79,6 +80,7 @@ class _Mapper:
             self.views.update({y: View(self._tensor(y, name, Role.CONSTANT)) for y in step.outputs})
             return
         views = [self.view(x) for x in operands(step)]
+        name = step.attributes["kind"] if kind is CostClass.TRANSFER else name
         if kind is CostClass.VIEW or self._is_free_cast(step):
             self.views[y] = _viewed(views[0], step)
             return
@@ -179,6 +181,10 @@ class _Mapper:
     ) -> Kernel:
         if kind is CostClass.PRODUCT:
             return self._product(step, views, writes[0])
+        if kind is CostClass.TRANSFER:  # whose result lies as its first reader likes it
+            size = max(map(self._costs.size, (*operands(step), *step.outputs)))
+            attributes = step.attributes
+            return transfer(self._settings, attributes["kind"], size, attributes["replicas"])
         for tensor in writes:
             tensor.layout = (step.operator.name, tensor.shape)
         if kind is CostClass.LOOP:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from tilegrad_compiler.core.values import Origin
 from tilegrad_sim.costs.kernel import Cycles, Kernel
 from tilegrad_sim.costs.tiles import off_chip
+from tilegrad_sim.costs.transfers import ring
 from tilegrad_sim.lowering.tasks import FORWARD, PERSISTENT, UPDATE, Place, Task, Tensor
 from tilegrad_sim.settings import Role, Settings
 from tilegrad_sim.targets.target import Target
@@ -51,18 +52,6 @@ def insert_copies(tasks: Sequence[Task], target: Target) -> list[Task]:
         result.append(task if reads == task.reads else replace(task, reads=reads))
         homes.update(dict.fromkeys(task.writes, task))
     return result
-
-
-def ring(settings: Settings, size: float, ipus_per_replica: int) -> Cycles:
-    """A reduce-scatter or an all-gather over the replicas, at the pace of the slowest link.
-
-    Each IPU of a replica has its own ring. They run side by side, and so share the links.
-    """
-    target, replicas = settings.target, settings.replicas
-    leaves_pod = replicas * ipus_per_replica > target.pod_ipus
-    rate = target.gateway_bytes_per_second if leaves_pod else target.link_bytes_per_second
-    one_step = ipus_per_replica * off_chip(target, size / replicas, rate, target.link_seconds)
-    return Cycles(links=(replicas - 1) * one_step)
 
 
 def insert_all_reduce(tasks: Sequence[Task], settings: Settings, ipus: int) -> list[Task]:

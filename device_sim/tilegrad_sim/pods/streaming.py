@@ -7,10 +7,9 @@ from dataclasses import replace
 
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.graph.builder import RANDOM_STATE
-from tilegrad_sim.costs.kernel import Cycles, Kernel, divide_up
-from tilegrad_sim.costs.tiles import off_chip
+from tilegrad_sim.costs.kernel import Kernel, divide_up
+from tilegrad_sim.costs.transfers import ring, streamed
 from tilegrad_sim.lowering.tasks import FORWARD, UPDATE, Task, Tensor, readers
-from tilegrad_sim.pods.links import ring
 from tilegrad_sim.settings import Location, Role, Settings
 
 _SHARDABLE = (Role.WEIGHT, Role.OPTIMIZER)
@@ -104,10 +103,9 @@ class _Streaming:
         reads: tuple[Tensor, ...],
         writes: tuple[Tensor, ...],
     ) -> Task:
-        target, size = self._settings.target, self._shard(x.storage).size
+        size = self._shard(x.storage).size
         self.held.setdefault(task.place.ipu, {})[x.storage] = size
-        cycles = off_chip(target, size, target.streaming_bytes_per_second, target.host_seconds)
-        return _beside(task, name, Kernel(Cycles(host=cycles), exchanges=1), reads, writes)
+        return _beside(task, name, streamed(self._settings, size), reads, writes)
 
 
 def _beside(

@@ -47,6 +47,7 @@ class Graph:
         self._names = Names()
         self._scopes: list[str] = []
         self._has_own_gradient = False
+        self._ipu: int | None = None  # of the next operations, unless it is the caller's
 
     def __repr__(self) -> str:
         return f"Graph({self.name})"
@@ -120,4 +121,21 @@ def name_scope(name: str) -> Iterator[None]:
 @contextmanager
 def in_sequence(mode: object = True) -> Iterator[None]:
     """Asks for creation order, which every graph has here."""
+    yield
+
+
+@contextmanager
+def ipu(index: int) -> Iterator[int]:
+    """Puts the current graph's new operations, and the graphs that they call, on this IPU."""
+    graph = gcg()
+    outer, graph._ipu = graph._ipu, int(index)
+    try:
+        yield index
+    finally:
+        graph._ipu = outer
+
+
+@contextmanager
+def io_tiles() -> Iterator[None]:
+    """Has no effect: estimates overlap no transfer with compute."""
     yield

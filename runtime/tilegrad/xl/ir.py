@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from tilegrad.xl import signatures
 from tilegrad.xl.errors import check
 from tilegrad.xl.graph import Graph, Names
+from tilegrad.xl.replicas import ReplicaGrouping
 from tilegrad.xl.tensor import Variable, graph_output
 
 
-@dataclass(frozen=True)
-class ReplicaGrouping:
-    """Groups of `group_size` replicas that are `stride` apart. `Ir.replica_grouping` makes one."""
+class _Popart:
+    """Takes the settings of PopXL's own compiler, which have no effect."""
 
-    stride: int
-    group_size: int
-    num_groups: int
+    def __init__(self) -> None:
+        self._options = SimpleNamespace(engineOptions={}, convolutionOptions={}, gclOptions={})
 
-    @property
-    def assignment(self) -> list[int]:
-        """The group of each replica."""
-        span = self.stride * self.group_size
-        replicas = range(self.num_groups * self.group_size)
-        return [replica // span * self.stride + replica % self.stride for replica in replicas]
+    def getSessionOptions(self) -> SimpleNamespace:
+        return self._options
 
 
 class Ir:
@@ -36,6 +31,7 @@ class Ir:
         self.num_host_transfers = 1
         self.main_graph = Graph(self, "main")
         self._variables: list[Variable] = []
+        self._pb_ir, self._proportions = _Popart(), dict[int, float]()
         self._graph_names = Names()
         self._graph_names.claim("main")
 

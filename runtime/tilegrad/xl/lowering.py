@@ -11,19 +11,32 @@ from tilegrad.xl import nodes
 from tilegrad.xl.graph import Graph
 from tilegrad.xl.ir import Ir
 from tilegrad.xl.ops.collectives import REDUCTIONS
+from tilegrad.xl.remote import RemoteBuffer
+from tilegrad.xl.replicas import ReplicaGrouping
 from tilegrad.xl.streams import DeviceToHostStream, HostToDeviceStream
 from tilegrad.xl.tensor import Constant, Tensor, Variable, type_of
 from tilegrad_compiler.core.dtypes import INT64
 from tilegrad_compiler.core.shapes import fixed, numel
-from tilegrad_compiler.core.values import Value, constant, current_interpreter, interpreting, op
+from tilegrad_compiler.core.values import (
+    Placement,
+    Value,
+    constant,
+    current_interpreter,
+    interpreting,
+    op,
+)
+from tilegrad_compiler.functions.scattering import index_copy
 from tilegrad_compiler.functions.shaping import cat, stack
 from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.operators.control_flow import scan
+from tilegrad_compiler.graph.nodes import GraphValue
+from tilegrad_compiler.operators.control_flow import Body, scan
+from tilegrad_compiler.operators.indexing import without_wraparound
 from tilegrad_compiler.operators.layout import narrow, pad
 from tilegrad_compiler.training.program import NEXT
 
 Replicated = Sequence[Value]
 """A value for each replica."""
+Collective = nodes.AllReduce | nodes.AllGather | nodes.Shard
 
 
 @dataclass
@@ -32,64 +45,80 @@ class Program:
 
     builder: GraphBuilder = field(default_factory=GraphBuilder)
     variables: dict[Variable, list[str]] = field(default_factory=dict)
+    buffers: dict[RemoteBuffer, list[str]] = field(default_factory=dict)
     loads: dict[HostToDeviceStream, str] = field(default_factory=dict)
     stores: dict[DeviceToHostStream, str] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
-class _Cell:
+class Cell:
     """A tensor's storage, which a by-reference input shares with its caller."""
 
     values: Replicated
 
 
-class _Frame(dict[Tensor, _Cell]):
+class _Frame(dict[Tensor, Cell]):
     """The tensors of one execution of a graph."""
 
     def __init__(self, replicas: int) -> None:
         self.replicas = replicas
 
-    def cell(self, t: Tensor) -> _Cell:
-        return _Cell([t._value] * self.replicas) if isinstance(t, Constant) else self[t._storage]
+    def cell(self, t: Tensor) -> Cell:
+        return Cell([t._value] * self.replicas) if isinstance(t, Constant) else self[t._storage]
 
     def read(self, t: Tensor) -> Replicated:
         return self.cell(t).values
 
     def write(self, t: Tensor, values: Replicated) -> None:
-        self.setdefault(t._storage, _Cell(values)).values = values
+        self.setdefault(t._storage, Cell(values)).values = values
 
 
-def lower(ir: Ir) -> Program:
-    program = Program()
-    with interpreting(program.builder):
-        _Lowering(ir, program).lower_main()
-    return program
-
-
-class _Lowering:
-    def __init__(self, ir: Ir, program: Program) -> None:
-        self.ir, self.program, self.builder = ir, program, program.builder
+class Lowering:
+    def __init__(self, ir: Ir) -> None:
+        self.ir, self.program = ir, Program()
+        self.builder, self.ipu = self.program.builder, 0
         self.replicas, self.transfers = ir.replication_factor, ir.num_host_transfers
+        self.lasting: dict[Cell, list[GraphValue]] = {}  # from run to run, with its first values
+        self.tables: dict[RemoteBuffer, Cell] = {}
         self.sources: dict[HostToDeviceStream, Value] = {}
-        self.positions: dict[HostToDeviceStream, _Cell] = {}  # the next slice of each source
+        self.positions: dict[HostToDeviceStream, Cell] = {}  # the next slice of each source
         self.stored: dict[DeviceToHostStream, list[Value]] = defaultdict(list)  # runs of slices
 
-    def lower_main(self) -> None:
-        frame, initial = _Frame(self.replicas), {}
-        for t in self.ir._variables:
-            names = [t.id, *(f"{t.id}@{replica}" for replica in range(1, self.replicas))]
-            # An input with a name like a state output's would take that name away.
-            safe = [name.replace(NEXT, "_next") for name in names]
-            initial[t] = [self.builder.input(name, type_of(t.spec)) for name in safe]
-            self.program.variables[t] = [str(x.source.name) for x in initial[t]]
-            frame.write(t, initial[t])
+    def lower(self) -> Program:
+        with interpreting(self.builder):
+            self._lower_main()
+        return self.program
+
+    def _lasting(self, name: str, like: Value) -> Cell:
+        # An input with a name like a state output's would take that name away.
+        name = name.replace(NEXT, "_next")
+        names = [name, *(f"{name}@{replica}" for replica in range(1, self.replicas))]
+        first = [self.builder.input(name, like) for name in names]
+        self.lasting[cell := Cell(first)] = first
+        return cell
+
+    def _names(self, cell: Cell) -> list[str]:
+        return [str(x.source.name) for x in self.lasting[cell]]
+
+    def _open_buffers(self) -> None:
+        for buffer in buffers_of(self.ir):
+            row = type_of(buffer._spec)
+            cell = self._lasting(buffer._name, Value((buffer.entries, *row.shape), row.dtype))
+            self.tables[buffer], self.program.buffers[buffer] = cell, self._names(cell)
+
+    def _lower_main(self) -> None:
+        frame = _Frame(self.replicas)
+        for t in (t for t in self.ir._variables if not t._home):
+            frame[t] = self._lasting(t.id, type_of(t.spec))
+            self.program.variables[t] = self._names(frame[t])
+        self._open_buffers()
         for node in self.ir.main_graph._all_nodes():
             nodes.require_writable(node)
         for source in _loaded_by(self.ir.main_graph):
             self._open(source)
         self._run(self.ir.main_graph, frame)
-        for t, names in self.program.variables.items():
-            for name, old, new in zip(names, initial[t], frame.read(t), strict=True):
+        for cell, first in self.lasting.items():
+            for name, old, new in zip(self._names(cell), first, cell.values, strict=True):
                 if new is not old:
                     self.builder.output(name + NEXT, new)
         for stream, runs in self.stored.items():
@@ -102,14 +131,18 @@ class _Lowering:
         like = type_of(stream.spec)
         like = Value((self.transfers, self.replicas, *like.shape), like.dtype)
         self.sources[stream] = source = self.builder.input(f"{stream.tensor_id}.in", like)
-        self.positions[stream] = _Cell([constant(0, INT64)])
+        self.positions[stream] = Cell([constant(0, INT64)])
         self.program.loads[stream] = str(source.source.name)
 
     def _run(self, graph: Graph, frame: _Frame) -> None:
+        callers = self.ipu
         for node in graph._nodes:
-            current_interpreter().origin = node.origin
+            self.ipu = callers if node.ipu is None else node.ipu
+            place = Placement(stage=self.ipu, ipu=self.ipu)
+            current_interpreter().origin = node.origin._replace(placement=place)
             for y, values in zip(node.outputs, self._evaluate(node, frame), strict=True):
                 frame.write(y, values)
+        self.ipu = callers
 
     def _evaluate(self, node: nodes.Node, frame: _Frame) -> Sequence[Replicated]:
         inputs = [frame.read(x) for x in node.inputs]
@@ -117,8 +150,15 @@ class _Lowering:
             case nodes.Compute():
                 results = [node.function(*(x[r] for x in inputs)) for r in range(self.replicas)]
                 return list(zip(*results, strict=True))
-            case nodes.AllReduce():
-                return [_all_reduce(node, inputs[0])]
+            case nodes.AllReduce() | nodes.AllGather() | nodes.Shard():
+                return [self._collective(node, inputs[0])]
+            case nodes.RemoteLoad():
+                return [self._remote_load(node, *inputs)]
+            case nodes.RemoteStore():
+                self._remote_store(node, *inputs)
+                return []
+            case nodes.Anew():
+                return [self._anew(node, *inputs)]
             case nodes.HostLoad():
                 return [self._load(node.stream)]
             case nodes.HostStore():
@@ -132,24 +172,25 @@ class _Lowering:
                 return [inner.read(y) for y in node.fetched]
         raise AssertionError(node)
 
-    def _call(self, node: nodes.Call, arguments: dict[Tensor, _Cell]) -> _Frame:
+    def _call(self, node: nodes.Call, arguments: dict[Tensor, Cell]) -> _Frame:
         frame = _Frame(self.replicas)
         for x, cell in arguments.items():
-            frame[x] = cell if x in node.graph._by_ref else _Cell(cell.values)
+            frame[x] = cell if x in node.graph._by_ref else Cell(cell.values)
         self._run(node.graph, frame)
         return frame
 
     def _repeat(self, node: nodes.Repeat, frame: _Frame) -> Sequence[Replicated]:
-        """Carries the graph's outputs, what it writes by reference, and stream positions."""
+        """Carries the graph's outputs, what it writes outside itself, and stream positions."""
         arguments = {x: frame.cell(t) for x, t in node.arguments().items()}
-        fed_back = {x: _Cell(arguments[x].values) for x in node.graph.inputs[: len(node.fetched)]}
+        fed_back = {x: Cell(arguments[x].values) for x in node.graph.inputs[: len(node.fetched)]}
         written = {x: arguments[x] for x in node.graph._written_inputs()}
         positions = [self.positions[stream] for stream in _loaded_by(node.graph)]
         cells = [*fed_back.values(), *dict.fromkeys(written.values()), *positions]
-        earlier, self.stored = self.stored, defaultdict(list)
+        cells, earlier = cells + self._changed_by(node.graph), self.stored
 
         def body(carries: list[Value], _: object) -> tuple[list[Value], list[Value]]:
             _scatter(carries, cells)
+            self.stored = defaultdict(list)
             inner = self._call(node, arguments | fed_back)
             saved = [value for t in node.stacked for value in inner.read(t)]
             for x in written.keys() & fed_back.keys():
@@ -159,7 +200,7 @@ class _Lowering:
                 cell.values = values
             return _gathered(cells), [*saved, *map(cat, self.stored.values())]
 
-        carries, passes = scan(body, _gathered(cells), length=node.count)
+        carries, passes = self._loop(node, body, _gathered(cells))
         _scatter(carries, cells)
         tables = iter(passes)
         stacks = [list(islice(tables, self.replicas)) for _ in node.stacked]
@@ -168,6 +209,44 @@ class _Lowering:
         self.stored = earlier
         return [*(cell.values for cell in fed_back.values()), *stacks]
 
+    def _loop(
+        self, node: nodes.Repeat, body: Body, carries: list[Value]
+    ) -> tuple[list[Value], list[Value]]:
+        return scan(body, carries, length=node.count)
+
+    def _changed_by(self, graph: Graph) -> list[Cell]:
+        stores = (node for node in graph._all_nodes() if isinstance(node, nodes.RemoteStore))
+        return list(dict.fromkeys(self.tables[node.buffer] for node in stores))
+
+    def _remote_load(self, node: nodes.RemoteLoad, rows: Replicated) -> Replicated:
+        pairs = zip(self.tables[node.buffer].values, rows, strict=True)
+        return [op.Gather(table, _index(row, table), axis=0) for table, row in pairs]
+
+    def _remote_store(self, node: nodes.RemoteStore, rows: Replicated, new: Replicated) -> None:
+        cell = self.tables[node.buffer]
+        cell.values = [
+            index_copy(table, 0, _index(row, table).reshape(1), x.reshape(1, *x.shape))
+            for table, row, x in zip(cell.values, rows, new, strict=True)
+        ]
+
+    def _anew(self, node: nodes.Anew, values: Replicated, others: Replicated) -> Replicated:
+        return list(map(op.After, values, others))
+
+    def _collective(self, node: Collective, values: Replicated) -> Replicated:
+        group = node.group or ReplicaGrouping(1, self.replicas, 1)
+        shape, joined, results = node.outputs[0].shape, dict[int, Value](), []
+        join = stack if isinstance(node, nodes.AllGather) else REDUCTIONS.get(node.reduction or "")
+        for replica, x in enumerate(values):
+            members = group._members(replica)
+            if join:
+                x = joined[members[0]] = joined.get(members[0]) or join(
+                    [values[r] for r in members]
+                )
+            if isinstance(node, nodes.Shard):
+                x = _row(x.reshape(len(members), *shape), members.index(replica))
+            results.append(x.reshape(*shape))
+        return results
+
     def _load(self, stream: HostToDeviceStream) -> Replicated:
         [position] = self.positions[stream].values
         self.positions[stream].values = [op.Mod(position + 1, self.transfers)]
@@ -175,16 +254,22 @@ class _Lowering:
         return [_row(replicas, r) for r in range(self.replicas)]
 
 
+def buffers_of(ir: Ir) -> list[RemoteBuffer]:
+    kinds = nodes.RemoteLoad | nodes.RemoteStore
+    used = [node.buffer for node in ir.main_graph._all_nodes() if isinstance(node, kinds)]
+    return list(dict.fromkeys([*used, *(t._home[0] for t in ir._variables if t._home)]))
+
+
 def _loaded_by(graph: Graph) -> list[HostToDeviceStream]:
     loads = (node for node in graph._all_nodes() if isinstance(node, nodes.HostLoad))
     return list(dict.fromkeys(node.stream for node in loads))
 
 
-def _gathered(cells: Sequence[_Cell]) -> list[Value]:
+def _gathered(cells: Sequence[Cell]) -> list[Value]:
     return [value for cell in cells for value in cell.values]
 
 
-def _scatter(values: Sequence[Value], cells: Sequence[_Cell]) -> None:
+def _scatter(values: Sequence[Value], cells: Sequence[Cell]) -> None:
     rest = iter(values)
     for cell in cells:
         cell.values = [next(rest) for _ in cell.values]
@@ -196,13 +281,8 @@ def _row(x: Value, index: Value | int) -> Value:
     return op.Gather(x, index if isinstance(index, Value) else constant(index, INT64), axis=0)
 
 
-def _all_reduce(node: nodes.AllReduce, values: Replicated) -> Replicated:
-    assignment = node.group.assignment[: len(values)] if node.group else [0] * len(values)
-    groups: dict[int, list[Value]] = defaultdict(list)
-    for group, value in zip(assignment, values, strict=True):
-        groups[group].append(value)
-    reduced = {group: REDUCTIONS[node.reduction](members) for group, members in groups.items()}
-    return [reduced[group] for group in assignment]
+def _index(row: Value, table: Value) -> Value:
+    return without_wraparound(row.cast(INT64).reshape(), table.shape[0])
 
 
 def _as_buffer(slices: Value, size: int) -> Value:

@@ -9,9 +9,18 @@ from typing import Any, TypeVar
 
 from tilegrad.xl.errors import check
 from tilegrad.xl.graph import Graph, gcg
-from tilegrad.xl.ir import ReplicaGrouping
+from tilegrad.xl.remote import RemoteBuffer
+from tilegrad.xl.replicas import ReplicaGrouping
 from tilegrad.xl.streams import DeviceToHostStream, HostToDeviceStream
-from tilegrad.xl.tensor import Constant, Tensor, TensorSpec, require_current, spec_of, type_of
+from tilegrad.xl.tensor import (
+    Constant,
+    Tensor,
+    TensorSpec,
+    Variable,
+    require_current,
+    spec_of,
+    type_of,
+)
 from tilegrad_compiler.capture.origins import current_origin
 from tilegrad_compiler.core.routines import Routine, Tracer
 from tilegrad_compiler.core.values import (
@@ -31,6 +40,7 @@ class Node:
     inputs: list[Tensor]
     outputs: list[Tensor]
     origin: Origin = field(init=False, default_factory=lambda: current_origin({}))
+    ipu: int | None = field(init=False, default_factory=lambda: gcg()._ipu)
 
     def __str__(self) -> str:
         results = ", ".join(f"{y.name}: {y.spec}" for y in self.outputs)
@@ -69,6 +79,38 @@ def _replay(routine: Routine, *inputs: Value) -> Sequence[Value]:
 class AllReduce(Node):
     reduction: str
     group: ReplicaGrouping | None
+
+
+@dataclass(eq=False)
+class AllGather(Node):
+    group: ReplicaGrouping
+
+
+@dataclass(eq=False)
+class Shard(Node):
+    """Each replica keeps its part, of the group's reduction if there is one."""
+
+    reduction: str | None
+    group: ReplicaGrouping
+
+
+@dataclass(eq=False)
+class RemoteLoad(Node):
+    """Its input is the row."""
+
+    buffer: RemoteBuffer
+
+
+@dataclass(eq=False)
+class RemoteStore(Node):
+    """Its inputs are the row and the value."""
+
+    buffer: RemoteBuffer
+
+
+@dataclass(eq=False)
+class Anew(Node):
+    """Its first input, for what is to be computed again once the second is there."""
 
 
 @dataclass(eq=False)
@@ -140,6 +182,9 @@ class Repeat(Call):
 
 def record(node: Node) -> None:
     require_writable(node)
+    for t in node.inputs:
+        is_remote = isinstance(t, Variable) and t._home
+        check(not is_remote, f"{t} is in a remote buffer. Use what `ops.remote_load` gives.")
     gcg()._nodes.append(node)
 
 
@@ -163,6 +208,8 @@ def compute_all(
         target = updates[position] if position < len(updates) else None
         if target is not None:
             check(spec == target.spec, f"{name} cannot write {spec} into {target} in place.")
+        shards = (x.meta_shape for x in inputs if x.meta_shape and x.shape == spec.shape)
+        spec = TensorSpec(spec.shape, spec.dtype, next(shards, ()))
         outputs.append(Tensor(gcg(), spec, f"{name}_out", target))
     record(Compute(name, list(inputs), outputs, function))
     return outputs

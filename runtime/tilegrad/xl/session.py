@@ -2,31 +2,23 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tilegrad.backends import interface
 from tilegrad.locking import Locked
 from tilegrad.xl import devices, dtypes
 from tilegrad.xl.errors import check, check_type
 from tilegrad.xl.ir import Ir
-from tilegrad.xl.lowering import lower
+from tilegrad.xl.lowering import Lowering
 from tilegrad.xl.streams import DeviceToHostStream, HostToDeviceStream
 from tilegrad.xl.tensor import Constant, Tensor, Variable
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.errors import InvalidTypeError, InvalidValueError
 from tilegrad_compiler.training.program import Program
-
-
-def _share(ir: Ir) -> Program:
-    """What one IPU holds: one replica, and one transfer of each stream at a time."""
-    one = copy.copy(ir)
-    one.replication_factor = one.num_host_transfers = 1
-    lowered = lower(one)
-    return Program(lowered.builder.graph, list(lowered.loads.values()))
+from tilegrad_sim.report.report import Report
 
 
 class Session(Locked):
@@ -41,26 +33,39 @@ class Session(Locked):
         self._download_on_exit = weights_to_host_on_exit
         self._leading = (ir.num_host_transfers, ir.replication_factor)
         self._depth = 0
-        backend, program = devices.backend_of(device_desc), lower(ir)
+        backend, program = devices.backend_of(device_desc), Lowering(ir).lower()
+        self._report = None if device_desc == "cpu" else devices.estimate(ir, must_fit=True)
         self._loads, self._stores = program.loads, program.stores
-        self._executable = backend.load(
-            Program(program.builder.graph, micro_batch=partial(_share, ir))
-        )
-        self._host = {t: t._value.data for t in program.variables}  # replaced, never written to
-        self._replica_names = program.variables
+        image = backend.lower(Program(program.builder.graph), interface.unobserved)
+        self._executable = backend.open(image)
+        self._host = {t: t._value.data for t in ir._variables}  # replaced, never written to
+        self._replica_names, self._table_names = program.variables, program.buffers
+        self._tables = {
+            x: np.zeros((len(names), x.entries, *x.tensor_shape), dtypes.numpy_type(x.tensor_dtype))
+            for x, names in program.buffers.items()
+        }
         self._allocate()
 
     def _allocate(self) -> None:
         self._device: dict[Variable, list[NDArray]] = {}
-        for t, names in self._replica_names.items():
-            self._device[t] = [self._host[t].copy() for _ in names]
-            self._executable.bind(dict(zip(names, self._device[t], strict=True)))
+        for buffer, names in self._table_names.items():
+            self._executable.bind(dict(zip(names, self._tables[buffer], strict=True)))
+        for t, host in self._host.items():
+            if t._home:
+                self._device[t] = [table[t._home[1], ...] for table in self._tables[t._home[0]]]
+            else:
+                self._device[t] = [np.empty(t.shape, host.dtype) for _ in self._replica_names[t]]
+                names = self._replica_names[t]
+                self._executable.bind(dict(zip(names, self._device[t], strict=True)))
+            self._upload(t)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts detached, with the values that `get_tensor_data` gives now."""
         host, image = self.get_tensors_data(self._host), self._executable.image
         kept = {name: x for name, x in vars(self).items() if name not in ("_lock", "_device")}
-        return {**kept, "_depth": 0, "_host": host, "_executable": image}
+        with self._lock:
+            tables = {buffer: table.copy() for buffer, table in self._tables.items()}
+        return {**kept, "_depth": 0, "_host": host, "_executable": image, "_tables": tables}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__init__()
@@ -108,6 +113,10 @@ class Session(Locked):
             for stream, name in self._stores.items()
         }
 
+    def report(self) -> Report:
+        """The simulator's findings for one run on one replica."""
+        return self._report or devices.estimate(self.ir, must_fit=False)
+
     def weights_to_host(self) -> None:
         """Makes the first replica's value of each variable the host's."""
         self._require_attached("weights_to_host")
@@ -121,7 +130,7 @@ class Session(Locked):
             self._upload(t)
 
     def get_tensor_data(self, tensor: Tensor) -> NDArray:
-        """A copy of a constant, or of the first replica's value of a variable."""
+        """A copy of a constant, or of a whole variable, from the first replicas of each group."""
         if isinstance(tensor, Constant):
             return tensor._value.data.copy()
         t = self._variable(tensor)
@@ -142,8 +151,9 @@ class Session(Locked):
         arrays = {self._variable(t): dtypes.as_array(data).copy() for t, data in tensors.items()}
         for t, array in arrays.items():
             check(
-                (array.shape, array.dtype) == (t.shape, dtypes.numpy_type(t.dtype)),
-                f"The data, {array.dtype}{list(array.shape)}, does not match {t}.",
+                (array.shape, array.dtype) == (self._host[t].shape, self._host[t].dtype),
+                f"The data, {array.dtype}{list(array.shape)}, does not match {t}, which is "
+                f"{list(self._host[t].shape)} on the host.",
             )
         self._host.update(arrays)
         for t in arrays if self.is_attached else ():
@@ -177,12 +187,11 @@ class Session(Locked):
 
     def _download(self, t: Variable) -> None:
         with self._lock:
-            self._host[t] = self._device[t][0].copy()
+            self._host[t] = t._spread.collect(self._device[t], self._host[t].shape)
 
     def _upload(self, t: Variable) -> None:
         with self._lock:
-            for replica in self._device[t]:
-                replica[...] = self._host[t]
+            t._spread.deal(self._host[t], self._device[t])
 
     def _require_attached(self, action: str) -> None:
         if not self.is_attached:

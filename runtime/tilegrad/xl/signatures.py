@@ -48,7 +48,7 @@ def replace_tensors(call: inspect.BoundArguments, replace: Replace) -> None:
 def as_input(like: Tensor | TensorSpec, name: str, parameter: inspect.Parameter) -> Tensor:
     # As text, to see through postponed annotations and `list[TensorByRef]` alike.
     by_ref = "TensorByRef" in str(parameter.annotation)
-    return graph_input(like.shape, like.dtype, name, by_ref)
+    return graph_input(like.shape, like.dtype, name, by_ref, like.meta_shape)
 
 
 def returned_tensors(returned: Any) -> list[Tensor]:

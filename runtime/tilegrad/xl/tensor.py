@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -13,10 +13,14 @@ from tilegrad import xl
 from tilegrad.xl import dtypes
 from tilegrad.xl.errors import check, check_type
 from tilegrad.xl.graph import Graph, gcg
+from tilegrad.xl.replicas import Spread
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
 from tilegrad_compiler.core.values import Array, Value
 from tilegrad_compiler.errors import InvalidTypeError, InvalidValueError
+
+if TYPE_CHECKING:
+    from tilegrad.xl.remote import RemoteBuffer
 
 
 def whole_numbers(given: Iterable[int]) -> tuple[int, ...]:
@@ -36,13 +40,15 @@ class TensorSpec:
 
     shape: tuple[int, ...]
     dtype: dtypes.dtype
-    meta_shape: tuple[int, ...]
+    meta_shape: tuple[int, ...] = field(compare=False)
+    """Of the whole, if this is one replica's shard."""
 
     def __init__(self, shape: Iterable[int], dtype: Any, meta_shape: Sequence[int] = ()) -> None:
-        check(not meta_shape, "Sharded tensors are not supported. Leave out `meta_shape`.")
         sizes = whole_numbers(shape)
         check(min(sizes, default=0) >= 0, f"The shape {sizes} has a negative size.")
-        vars(self).update(shape=sizes, dtype=dtypes.as_dtype(dtype), meta_shape=())
+        vars(self).update(
+            shape=sizes, dtype=dtypes.as_dtype(dtype), meta_shape=whole_numbers(meta_shape)
+        )
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -60,12 +66,12 @@ class Tensor:
     """A value in a graph. `==` and `hash` mean the same tensor."""
 
     __array_ufunc__ = None  # makes `array * tensor` call our `__rmul__`
-    meta_shape: tuple[int, ...] = ()
 
     def __init__(
         self, graph: Graph, spec: TensorSpec, name: str, updates: Tensor | None = None
     ) -> None:
         self.spec, self.shape, self.dtype = spec, spec.shape, spec.dtype
+        self.meta_shape = spec.meta_shape
         self.name = graph._names.claim("/".join([*graph._scopes, name]))
         self._graph = graph
         # The result of an in-place operation is another name for the tensor that it changed.
@@ -110,6 +116,10 @@ class Tensor:
     def detach(self) -> Tensor:
         """The same value, through which no gradient flows."""
         return xl.ops.detach(self)
+
+    def copy_to_ipu(self, destination: int, source: int | None = None) -> Tensor:
+        """The same value on another IPU."""
+        return xl.ops.ipu_copy(self, destination, source)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -189,6 +199,7 @@ class Tensor:
 
 
 Operand: TypeAlias = Tensor | NDArray | float
+HostTensor: TypeAlias = NDArray
 
 
 class TensorByRef(Tensor):
@@ -196,30 +207,21 @@ class TensorByRef(Tensor):
 
 
 class _Stored(Tensor):
-    def __init__(self, data: NDArray, name: str) -> None:
+    def __init__(self, data: NDArray, name: str, spec: TensorSpec | None = None) -> None:
         self._value = Array(data)
-        super().__init__(gcg(), spec_of(self._value), name)
+        super().__init__(gcg(), spec or spec_of(self._value), name)
 
 
 class Variable(_Stored):
-    """A tensor that keeps its value from run to run."""
+    """A tensor that keeps its value from run to run. `_value` is the host's, for all replicas."""
+
+    _spread = Spread()
+    _home: tuple[RemoteBuffer, int] | None = None
+    """The row that it lives in, if it is remote."""
 
 
 class Constant(_Stored):
     """A tensor that never changes."""
-
-
-def variable(data: Any, dtype: dtypes.dtype | None = None, name: str | None = None) -> Variable:
-    """A tensor of the main graph that starts as `data`, and keeps its value from run to run."""
-    graph = gcg()
-    check(
-        graph is graph.ir.main_graph,
-        f"You cannot initialise a variable tensor within a graph ({graph.name}). "
-        "Create it in the main graph, and pass it in as an input.",
-    )
-    result = Variable(dtypes.host_data(data, dtype), name or "t")
-    graph.ir._variables.append(result)
-    return result
 
 
 def constant(data: Any, dtype: dtypes.dtype | None = None, name: str | None = None) -> Constant:

@@ -156,9 +156,6 @@ def test_misuses_of_create_graph(ir):
         ir.create_graph(lambda x: x, outer, outer)
     with pytest.raises(TypeError, match="result 1 is a float"):
         ir.create_graph(lambda x: (x, 1.0), outer)
-    with pytest.raises(ValueError, match="Sharded tensors are not supported"):
-        ir.create_graph(lambda: xl.graph_input((2,), xl.float32, meta_shape=(4,)))
-    assert xl.gcg() is ir.main_graph
 
 
 def test_in_sequence_is_a_context_and_a_decorator(ir):

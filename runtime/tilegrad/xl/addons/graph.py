@@ -11,7 +11,7 @@ from tilegrad.xl.addons.named_tensors import NamedTensors
 from tilegrad.xl.errors import check
 from tilegrad.xl.graph import Graph
 from tilegrad.xl.ops.calls import Argument, CallSiteInfo, InputsDict
-from tilegrad.xl.tensor import Tensor
+from tilegrad.xl.tensor import Tensor, graph_input
 from tilegrad.xl.transforms.autodiff import GradGraphInfo, autodiff
 from tilegrad.xl.transforms.connections import Pairs, Tensors
 from tilegrad_compiler.errors import Error, MissingAttributeError
@@ -20,6 +20,11 @@ if TYPE_CHECKING:
     from tilegrad.xl.addons.module import Module
 
 METHODS = ("auto", "build_grad", "autodiff")
+
+
+def input_like(x: Tensor) -> Tensor:
+    """An input of the current graph that passes on to the input `x` of another."""
+    return graph_input(x.shape, x.dtype, x.name, x in x._graph._by_ref, x.meta_shape)
 
 
 class BoundGraph:
@@ -75,6 +80,13 @@ class GraphWithNamedArgs:
     def call_with_info(self, *tensors: Argument, args: InputsDict | None = None) -> CallSiteInfo:
         """`call`, whose result also maps the graph's tensors to the caller's."""
         return self.bind().call_with_info(*tensors, args=args)
+
+    def _like_args(self, named: NamedTensors) -> dict[Tensor, Tensor]:
+        """Gives this graph an input of the same name for each of another graph's."""
+        inputs: dict[Tensor, Tensor] = {}
+        for name, x in named.to_dict().items():
+            self.args.insert(name, inputs.setdefault(x, input_like(x)))
+        return inputs
 
     def print_schedule(self) -> str:
         """The graph as text, one operation to a line."""

@@ -39,7 +39,7 @@ class GraphCache:
 def _frozen(value: Any) -> Hashable:
     """Equal for arguments that give the same graph."""
     if isinstance(value, Tensor | TensorSpec):
-        return TensorSpec(value.shape, value.dtype)
+        return TensorSpec(value.shape, value.dtype), value.meta_shape
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.tobytes()
     if isinstance(value, list | tuple):

@@ -17,6 +17,7 @@ from tilegrad.xl.addons.named_tensors import NamedTensors
 from tilegrad.xl.addons.variable_factory import NamedVariableFactories, Samples, VariableFactory
 from tilegrad.xl.errors import check
 from tilegrad.xl.graph import Graph, gcg, gir, name_scope
+from tilegrad.xl.replicas import ReplicaGrouping
 from tilegrad.xl.tensor import Tensor
 from tilegrad.xl.transforms.connections import GradGraphInfo
 from tilegrad_compiler.errors import Error, MissingMethodError
@@ -133,9 +134,26 @@ class Module:
         data_iter: Samples,
         dtype: dtypes.dtype | None = None,
         by_ref: bool = False,
+        replica_grouping: ReplicaGrouping | None = None,
     ) -> Tensor:
         """Appends an input to the graph, and records how to make a variable for it."""
-        return self._add_input(name, VariableFactory(data_iter, dtype, name, by_ref))
+        return self._add_input(
+            name, VariableFactory(data_iter, dtype, name, by_ref, replica_grouping)
+        )
+
+    def add_replica_sharded_variable_input(
+        self,
+        name: str,
+        data_iter: Samples,
+        dtype: dtypes.dtype | None = None,
+        by_ref: bool = False,
+        replica_grouping: ReplicaGrouping | None = None,
+        shard_over: int | None = None,
+    ) -> Tensor:
+        """`add_variable_input` for one shard. The samples have the whole shape."""
+        shards = shard_over or (replica_grouping or gir().replica_grouping()).group_size
+        factory = VariableFactory(data_iter, dtype, name, by_ref, replica_grouping, shards)
+        return self._add_input(name, factory)
 
     def add_variable_inputs(
         self, name: str | int, factories: NamedVariableFactories

@@ -53,6 +53,20 @@ class Tree(Generic[Leaf]):
         check(overwrite or first not in self._children, f"The name '{first}' already exists.")
         self._children[first] = self.from_dict({rest: value}) if rest else value
 
+    def pop(self, key: str | int) -> Any:
+        """Takes out the leaf or subtree of a dotted name."""
+        found, (parent, _, last) = self[key], str(key).rpartition(".")
+        del (self[parent] if parent else self)._children[last]
+        return found
+
+    def keys(self) -> list[str]:
+        """The names of the children."""
+        return list(self._children)
+
+    def copy(self) -> Self:
+        """Another tree with the same leaves."""
+        return self.from_dict(self.to_dict())
+
     def update(self, values: Self, overwrite: bool = False) -> None:
         """Inserts each leaf of another tree."""
         for key, leaf in values.to_dict().items():

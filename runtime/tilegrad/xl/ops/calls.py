@@ -32,6 +32,14 @@ class CallSiteInfo:
         )
         return self._node.outer(graph_tensor)
 
+    def parent_input(self, idx: int) -> Tensor:
+        """The caller's tensor for the input at this position."""
+        return self.inputs[idx]
+
+    def parent_output(self, idx: int) -> Tensor:
+        """The caller's tensor for the output at this position."""
+        return self.graph_to_parent(self.called_graph.outputs[idx])
+
     def parent_to_graph(self, parent_tensor: Tensor) -> Tensor:
         """The called graph's input or output for one of the caller's tensors."""
         node = self._node

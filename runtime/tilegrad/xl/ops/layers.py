@@ -9,7 +9,7 @@ from tilegrad.xl.errors import check
 from tilegrad.xl.nodes import compute
 from tilegrad.xl.tensor import Operand, Tensor, of_one_dtype, require_current
 from tilegrad_compiler.core.values import Value, op
-from tilegrad_compiler.functions import activations, linear, normalization
+from tilegrad_compiler.functions import activations, linear, normalization, pooling
 
 
 def matmul(lhs: Operand, rhs: Operand) -> Tensor:
@@ -59,3 +59,43 @@ def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Te
         return normalization.native_layer_norm(x, t.shape[1:], scale, shift, eps)[0]
 
     return compute("layer_norm", normalize, t, weight, bias)
+
+
+def max_pool(
+    t: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] | None = None,
+    padding: Sequence[int] | None = None,
+    *,
+    dilation: Sequence[int] | None = None,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The largest of each window, channels first. `stride` and `padding` are as for `conv`."""
+    rank, windows = len(kernel_size), _windows(kernel_size, stride, padding)
+    return compute(
+        "max_pool", lambda x: pooling.max_pool(rank, x, *windows, dilation or 1, ceil_mode)[0], t
+    )
+
+
+def average_pool(
+    t: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] | None = None,
+    padding: Sequence[int] | None = None,
+    *,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The mean of each window, in which padding does not count."""
+    rank, windows = len(kernel_size), _windows(kernel_size, stride, padding)
+    return compute(
+        "average_pool", lambda x: pooling.avg_pool(rank, x, *windows, ceil_mode, False), t
+    )
+
+
+def _windows(
+    sizes: Sequence[int], stride: Sequence[int] | None, padding: Sequence[int] | None
+) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
+    rank = len(sizes)
+    pads = tuple(padding or [0] * 2 * rank)
+    check(pads[:rank] == pads[rank:], f"Pooling needs {rank} paddings twice over, not {pads}.")
+    return tuple(sizes), tuple(stride or [1] * rank), pads[:rank]

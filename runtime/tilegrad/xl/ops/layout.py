@@ -8,12 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from tilegrad.xl import dtypes
 from tilegrad.xl.errors import check
 from tilegrad.xl.nodes import compute, compute_all
-from tilegrad.xl.tensor import Tensor, of_one_dtype, require_current, whole_numbers
+from tilegrad.xl.tensor import (
+    Tensor,
+    TensorSpec,
+    of_one_dtype,
+    require_current,
+    type_of,
+    whole_numbers,
+)
 from tilegrad_compiler.core.dtypes import INT64
 from tilegrad_compiler.core.shapes import axis_of, fixed
-from tilegrad_compiler.core.values import Value, op
+from tilegrad_compiler.core.values import Value, op, zeros_like
 from tilegrad_compiler.errors import InvalidTypeError, InvalidValueError, OutOfRangeError
 from tilegrad_compiler.functions import shaping
 from tilegrad_compiler.operators.indexing import without_wraparound
@@ -126,3 +134,11 @@ def _sliced(x: Value, axis: int, bounds: builtins.slice) -> Value:
     if step < 0:
         return op.Gather(x, np.arange(start, stop, step), axis=axis)
     return shaping.slice_(x, axis, start, stop, step)
+
+
+def init(
+    shape: Iterable[int], dtype: dtypes.dtype, name: str | None = None, init_type: str = "zero"
+) -> Tensor:
+    """A tensor that is zeros at each execution, and may be changed in place."""
+    like = type_of(TensorSpec(shape, dtype))
+    return compute(name or "init", lambda: zeros_like(like))

@@ -1,0 +1,37 @@
+"""Pipelines, whose micro-batches pass through all stages one after the other."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tilegrad.xl.errors import check
+from tilegrad.xl.graph import gcg
+from tilegrad.xl.ops.calls import CallSiteInfo
+from tilegrad.xl.tensor import Tensor
+from tilegrad.xl.transforms.connections import GradGraphInfo
+
+
+class Pipelining:
+    """What `pipelined_execution` gives."""
+
+    @contextmanager
+    def stage(self, index: int) -> Iterator[int]:
+        """Changes no result. `ipu` says where a stage runs."""
+        yield index
+
+    def stash_and_restore_activations(
+        self, call_info: CallSiteInfo, grad_info: GradGraphInfo
+    ) -> dict[Tensor, Tensor]:
+        """The forward tensors of the same micro-batch, for a call of the gradient graph."""
+        return grad_info.inputs_dict(call_info)
+
+
+@contextmanager
+def pipelined_execution(steps: int) -> Iterator[Pipelining]:
+    """Runs the block's operations `steps` times."""
+    check(steps >= 1, f"A pipeline needs at least one step, not {steps}.")
+    nodes = gcg()._nodes
+    start = len(nodes)
+    yield Pipelining()
+    nodes[start:] *= steps
