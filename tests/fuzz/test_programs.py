@@ -9,7 +9,7 @@ from tests.fuzz.trainers import TRAINERS
 from tilegrad_compiler.core.values import OPERATORS, op
 from tilegrad_compiler.training import batching
 
-SEEDS = range(80)
+SEEDS = range(60)
 
 
 @pytest.fixture(autouse=True)

@@ -193,7 +193,7 @@ def test_an_inference_executor_stays_in_eval_mode_until_its_own_train(options, t
     expected, held = model(x), tilegrad.inferenceModel(model, options())
     following = tilegrad.inferenceModel(model.train(), options())
     held.compileAndExport(tmp_path / "saved", x)
-    for executor in (held, copy.deepcopy(held), tilegrad.load(tmp_path / "saved")):
+    for executor in (held, copy.deepcopy(held), tilegrad.load(tmp_path / "saved", trusted=True)):
         assert_close(executor(x), expected)
     assert model[1].training and not model[0].num_batches_tracked
     assert_close(following.eval()(x), expected)

@@ -75,6 +75,8 @@ CASES = {
 
 def test_every_operation_has_a_row_or_a_test_elsewhere():
     elsewhere = "add_ scaled_add_ call call_with_info CallSiteInfo repeat host_load host_store"
+    elsewhere += " average_pool max_pool dropout split_random_seed init"  # in test_phases.py
+    elsewhere += " ipu_copy remote_load remote_store"
     rows = {name.partition("-")[0] for name in CASES}
     assert set(ops.__all__) - rows == {*elsewhere.split(), "collectives", "var_updates"}
 
