@@ -8,8 +8,10 @@ mkdir -p "$TILEGRAD_KERNELS"
 compile="g++ -std=c++17 -O1 -g -fPIC -fvisibility=hidden -Iruntime/csrc
     -fsanitize=address,undefined -fno-sanitize-recover=all"
 avx512="-mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma"
-# Narrowest first, so that those which only add bfloat16 products reuse avx512's other kernels.
-for name in $(.venv/bin/python -c 'from tilegrad.native._native import *; print(*instruction_sets()[::-1])'); do
+here=$(.venv/bin/python -c 'from tilegrad.native._native import *; print(*instruction_sets())')
+# The last two only add bfloat16 products, and reuse avx512's other kernels.
+for name in baseline avx2 avx512 avx512_bf16 amx; do
+    echo "$here" | grep -qw $name || continue
     case $name in
         amx) flags="$avx512 -mavx512bf16 -mamx-tile -mamx-bf16" ;;
         avx512_bf16) flags="$avx512 -mavx512bf16" ;;

@@ -31,13 +31,14 @@ pybind11::list instruction_sets() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    names.append("avx512");
 #if defined(TILEGRAD_BFLOAT16)
     if (__builtin_cpu_supports("avx512bf16")) {
-      if (may_use_tiles()) names.append("amx");
-      names.append("avx512_bf16");
+      // Intel's processors multiply float32 vectors faster than bfloat16 ones.
+      names.insert(__builtin_cpu_is("intel") ? 1 : 0, "avx512_bf16");
+      if (may_use_tiles()) names.insert(0, "amx");
     }
 #endif
-    names.append("avx512");
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) names.append("avx2");
 #endif

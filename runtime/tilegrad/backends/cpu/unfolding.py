@@ -30,7 +30,7 @@ _FOLD = kernel("FoldWindows", lambda _, images, **__: Value(images, FLOAT32))
 
 
 def multiplies_bfloat16() -> bool:
-    return "avx512_bf16" in _native.instruction_sets()
+    return _native.instruction_sets()[0] in ("amx", "avx512_bf16")
 
 
 def unfold_convolutions(graph: ir.Graph) -> None:
