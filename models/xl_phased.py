@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -34,7 +35,7 @@ class Adam(addons.Module):
                 partial(np.zeros, whole),
                 xl.float32,
                 True,
-                shard_over=np.prod(whole) // weight.nelms,
+                shard_over=math.prod(whole) // weight.nelms,
             )
             for name in ("first", "second")
         )

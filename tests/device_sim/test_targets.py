@@ -22,7 +22,7 @@ def test_built_in_targets_have_the_published_peaks(name, half, single, mebibytes
 
 
 def test_a_file_states_only_what_differs_from_its_base(tmp_path):
-    (path := tmp_path / "wide.toml").write_text('base = "bow"\ntiles = 2944\n')
+    (path := tmp_path / "wide.toml").write_text('base = "Bow"\ntiles = 2944\n')
     assert (
         Target.load(path)
         == Target.load(str(path))

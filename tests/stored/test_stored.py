@@ -7,6 +7,7 @@ import pytest
 
 import tilegrad
 from tests.runtime.interchange.trainers import losses, trainer
+from tests.stored import onnx_trainer
 
 HERE = Path(__file__).parent
 
@@ -31,3 +32,11 @@ def test_an_executor_resumes(load):
     assert losses(step, range(3, 6), 16) == pytest.approx([6.042440, 5.905273, 6.040860], rel=1e-5)
     assert step.getAnchoredTensor("w").shape == (16, 12) and "user_id=head" in repr(step)
     assert not step.options.TensorLocations.weight_location.on_chip
+
+
+def test_a_checkpoint_of_an_onnx_file_resumes():
+    """Three steps of Adam. The losses are the next two of the writer."""
+    step, x = onnx_trainer.trainer(), tilegrad.eager.tensor(onnx_trainer.X)
+    step.loadCheckpoint(HERE / "3721bee.onnx.safetensors")
+    step.net.v.requires_grad = False
+    assert [float(step(x)) for _ in range(2)] == pytest.approx([0.458729, 0.388506], rel=1e-5)

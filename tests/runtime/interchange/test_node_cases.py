@@ -50,7 +50,7 @@ def outcomes(check, names):
 
 def check_manual(row, count):
     """The manual's counts are those of one release of onnx."""
-    page = (Path(__file__).parents[3] / "docs/onnx.md").read_text()
+    page = (Path(__file__).parents[3] / "CONTRIBUTING.md").read_text()
     if f"onnx {onnx.__version__}" in page:
         stated = int(re.search(rf"\| {row} \| ([\d,]+) \|", page)[1].replace(",", ""))
         assert count == pytest.approx(stated, abs=4)  # a few hang on a processor's rounding
