@@ -11,11 +11,11 @@ from collections.abc import Collection, Iterable, Sequence
 import onnx_ir as ir
 
 from tilegrad_compiler.core.dataflow import live_steps
-from tilegrad_compiler.core.shapes import numel
+from tilegrad_compiler.core.shapes import Dim, numel
 from tilegrad_compiler.core.symbols import typical
-from tilegrad_compiler.core.values import Step, Value, full, interpreting, op
+from tilegrad_compiler.core.values import Step, Value, current_interpreter, full, interpreting, op
 from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.graph.nodes import steps_of
+from tilegrad_compiler.graph.nodes import producer, steps_of
 from tilegrad_compiler.operators.layout import narrow
 
 _WORTHWHILE = 2**24  # multiplications
@@ -26,7 +26,12 @@ _ELEMENTWISE = frozenset(
 
 def narrow_early(graph: ir.Graph, needed: Collection[Value]) -> None:
     """`needed` are the values that are looked at, or whose gradients are."""
-    steps = live_steps(steps_of(graph), needed)
+    if _narrow_once(graph, needed):  # which may leave a slice of attention's queries
+        _narrow_once(graph, needed)
+
+
+def _narrow_once(graph: ir.Graph, needed: Collection[Value]) -> bool:
+    steps, has_changed = live_steps(steps_of(graph), needed), False
     makers = {y: (i, step) for i, step in enumerate(steps) for y in step.outputs}
     uses = Counter([*needed, *(x for step in steps for x in step.inputs)])
     for step in steps:
@@ -37,7 +42,9 @@ def narrow_early(graph: ir.Graph, needed: Collection[Value]) -> None:
                 sum(typical(s.outputs[0].size * _first(s).shape[1]) for s in products)
                 >= _WORTHWHILE
             ):
-                _compute_again(GraphBuilder(graph), step, region)
+                _compute_again(GraphBuilder(graph), step, region, uses)
+                has_changed = True
+    return has_changed
 
 
 def _first(step: Step) -> Value:
@@ -82,7 +89,9 @@ def _made_only_for(
     return [found[number] for number in sorted(found)]
 
 
-def _compute_again(builder: GraphBuilder, last: Step, region: Iterable[Step]) -> None:
+def _compute_again(
+    builder: GraphBuilder, last: Step, region: Iterable[Step], uses: Counter[Value | None]
+) -> None:
     """Each value becomes a matrix of the rows that are kept."""
     whole, result = _first(last), builder.lift(last.outputs[0])
     (start,), (end,) = last.attributes["starts"], last.attributes["ends"]
@@ -92,7 +101,7 @@ def _compute_again(builder: GraphBuilder, last: Step, region: Iterable[Step]) ->
     def kept(x: Value) -> Value:
         if x not in small:
             blocks = x.reshape(outer, whole.shape[-2], x.shape[-1])
-            small[x] = narrow(blocks, 1, start, end).reshape(rows, x.shape[-1])
+            small[x] = _sliced(blocks, 1, start, end, uses).reshape(rows, x.shape[-1])
         return small[x]
 
     def again(step: Step, own: Sequence[Value]) -> Value:
@@ -116,3 +125,34 @@ def _compute_again(builder: GraphBuilder, last: Step, region: Iterable[Step]) ->
             builder.origin = step.origin
             small[step.outputs[0]] = again(step, _with_rows(step) or [])
         result.replace_all_uses_with(builder.lift(small[whole].reshape(*last.outputs[0].shape)))
+
+
+def _sliced(x: Value, axis: int, start: Dim, end: Dim, uses: Counter[Value | None]) -> Value:
+    """A slice that is taken before attention and the moves around it, if only it needs them."""
+    step = producer(x) if uses[x] == 1 else None
+    name, first = (step.operator.name, _first(step)) if step else ("", x)
+
+    def along(v: Value | None) -> Value | None:
+        """For an operand that is broadcast."""
+        own = axis + v.ndim - x.ndim if v else -1
+        return (
+            _sliced(v, own, start, end, uses)
+            if v and own >= 0 and v.shape[own] == x.shape[axis]
+            else v
+        )
+
+    if step and name == "Transpose":
+        perm = step.attributes["perm"]
+        return op.Transpose(_sliced(first, perm[axis], start, end, uses), perm=perm)
+    if name == "Reshape" and first.shape[: axis + 1] == x.shape[: axis + 1]:
+        part = _sliced(first, axis, start, end, uses)
+        return part.reshape(*part.shape[: axis + 1], *x.shape[axis + 1 :])
+    if step and name in ("Cast", "Identity", "Mul"):
+        return current_interpreter().apply(
+            step.operator, list(map(along, step.inputs)), step.attributes
+        )[0]
+    if step and name == "ScaledAttention" and axis == x.ndim - 2:
+        query, key, value, bias, random_state = (*step.inputs, None, None)[:5]
+        if not (step.attributes["causal"] or random_state):  # both go by a query's position
+            return op.ScaledAttention(along(query), key, value, along(bias), **step.attributes)
+    return narrow(x, axis, start, end)

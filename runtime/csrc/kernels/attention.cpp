@@ -18,10 +18,12 @@ struct Settings {
         rate(attributes.real("rate")),
         causal(attributes.integer("causal")),
         has_bias(attributes.integer("has_bias")),
+        interleaved(attributes.integer("interleaved")),
         stream(attributes.integer("stream")) {}
 
   float scale, rate;
   bool causal, has_bias;
+  bool interleaved;  // the operands and results are [batch, position, head, feature]
   Index stream;
 };
 
@@ -32,12 +34,15 @@ struct Attention : Settings {
       : Settings(settings), multiplier(Multiplier::of(call.input(first).type == Type::kBFloat16)) {
     const Tensor query = call.input(first), key = call.input(first + 1),
                  value = call.input(first + 2);
-    const size_t rank = query.shape.size();
+    const size_t rank = query.shape.size(), along = interleaved ? 1 : rank - 2;
     require(rank >= 2 && key.shape.size() == rank && value.shape.size() == rank,
             "the ranks differ");
-    heads = product(query.shape, 0, rank - 2), queries = query.shape[rank - 2],
-    width = query.shape.back();
-    keys = key.shape[rank - 2], value_width = value.shape.back();
+    require(!interleaved || rank == 4, "interleaved heads need four axes");
+    Shape shape = query.shape;
+    std::swap(shape[along], shape[rank - 2]);
+    heads = product(shape, 0, rank - 2), queries = shape[rank - 2], width = shape.back();
+    keys = key.shape[along], value_width = value.shape.back();
+    side_by_side = interleaved ? shape[1] : 1;
     q = Matrix::of(query, heads * queries * width, width);
     k = Matrix::of(key, heads * keys * width, width);
     v = Matrix::of(value, heads * keys * value_width, value_width);
@@ -45,7 +50,7 @@ struct Attention : Settings {
     widest = round_up(std::max(width, value_width), kStrip);
     const bool is_brief = q.type == Type::kFloat || (causal && keys <= 512);
     block = is_brief ? round_up(kLeastQueries, multiplier.tile_rows) : kMostQueries;
-    if (has_bias) find_bias_rows(call.input(first + 3), query.shape);
+    if (has_bias) find_bias_rows(call.input(first + 3), shape);
     if (rate > 0) generator = Generator(call.input(first + 3 + has_bias), stream);
   }
 
@@ -71,6 +76,14 @@ struct Attention : Settings {
     return {call.output<void>(position, shape), q.type, shape.back(), 1};
   }
 
+  // One head's `count` rows, of a tensor that is described as a plain matrix.
+  Matrix of_head(Matrix all, Index head, Index count) const {
+    const Index place = head % side_by_side;
+    Matrix own = all.from((head - place) * count + place, 0);
+    own.row_step *= side_by_side;
+    return own;
+  }
+
   Index visible(Index end) const { return causal ? std::min(keys, end) : keys; }
 
   // Turns a row of scores into weights that are not yet shares of 1, and gives the factor for that.
@@ -92,7 +105,7 @@ struct Attention : Settings {
   }
 
   const Multiplier& multiplier;
-  Index heads, queries, keys, width, value_width, step, widest, block;
+  Index heads, side_by_side, queries, keys, width, value_width, step, widest, block;
   Matrix q, k, v;
   const float* bias = nullptr;
   Shape bias_rows;
@@ -147,13 +160,14 @@ struct Sums {
 
 // Takes every `stride`th block from `first` on, which evens out a causal mask's work.
 void attend_in_head(const Attention& a, Index head, Index first, Index stride, Matrix y) {
-  const Right key_columns(a.multiplier, a.k.from(head * a.keys, 0).transposed(), a.width, a.keys);
-  const Right values(a.multiplier, a.v.from(head * a.keys, 0), a.keys, a.value_width);
+  const Right key_columns(a.multiplier, a.of_head(a.k, head, a.keys).transposed(), a.width, a.keys);
+  const Right values(a.multiplier, a.of_head(a.v, head, a.keys), a.keys, a.value_width);
   const Sums weights(a.multiplier, a.block, a.step), mixed(a.multiplier, a.block, a.widest);
   for (Index row = first * a.block; row < a.queries; row += stride * a.block) {
     const Index count = std::min(a.block, a.queries - row), seen = a.visible(row + count),
                 query = head * a.queries + row;
-    weights.multiply(a.q.from(query, 0), key_columns, count, seen, a.width);
+    weights.multiply(a.of_head(a.q, head, a.queries).from(row, 0), key_columns, count, seen,
+                     a.width);
     for (Index i = 0; i < count; ++i) {
       float* own = weights.row(i);
       const float share = a.weigh(head, row + i, seen, own);
@@ -161,7 +175,7 @@ void attend_in_head(const Attention& a, Index head, Index first, Index stride, M
         store(own + j, load(own + j) * share * a.kept(query + i, j));
     }
     mixed.multiply(weights.matrix(), values, count, a.value_width, seen);
-    mixed.write(count, a.value_width, y.from(query, 0));
+    mixed.write(count, a.value_width, a.of_head(y, head, a.queries).from(row, 0));
   }
 }
 
@@ -200,7 +214,7 @@ void through_softmax(const Attention& a, Index query, Index seen, float share, f
 
 void gradients_in_head(const Attention& a, Index head, Matrix g, const Matrix* results) {
   const Multiplier& m = a.multiplier;
-  const Matrix k = a.k.from(head * a.keys, 0), v = a.v.from(head * a.keys, 0);
+  const Matrix k = a.of_head(a.k, head, a.keys), v = a.of_head(a.v, head, a.keys);
   const Right key_rows(m, k, a.keys, a.width), key_columns(m, k.transposed(), a.width, a.keys);
   const Right value_columns(m, v.transposed(), a.value_width, a.keys);
   const Sums weights(m, a.block, a.step), slopes(m, a.block, a.step),
@@ -210,7 +224,8 @@ void gradients_in_head(const Attention& a, Index head, Matrix g, const Matrix* r
   for (Index row = 0; row < a.queries; row += a.block) {
     const Index count = std::min(a.block, a.queries - row), seen = a.visible(row + count),
                 query = head * a.queries + row;
-    const Matrix of_y = g.from(query, 0), q = a.q.from(query, 0);
+    const auto block_of = [&](Matrix all) { return a.of_head(all, head, a.queries).from(row, 0); };
+    const Matrix of_y = block_of(g), q = block_of(a.q);
     weights.multiply(q, key_columns, count, seen, a.width);
     slopes.multiply(of_y, value_columns, count, seen, a.value_width);
     for (Index i = 0; i < count; ++i) {
@@ -222,10 +237,10 @@ void gradients_in_head(const Attention& a, Index head, Matrix g, const Matrix* r
     of_keys.multiply(slopes.matrix().transposed(), {m, q, count, a.width}, seen, a.width, count,
                      true);
     of_queries.multiply(slopes.matrix(), key_rows, count, a.width, seen);
-    of_queries.write(count, a.width, results[0].from(query, 0));
+    of_queries.write(count, a.width, block_of(results[0]));
   }
-  of_keys.write(a.keys, a.width, results[1].from(head * a.keys, 0));
-  of_values.write(a.keys, a.value_width, results[2].from(head * a.keys, 0));
+  of_keys.write(a.keys, a.width, a.of_head(results[1], head, a.keys));
+  of_values.write(a.keys, a.value_width, a.of_head(results[2], head, a.keys));
 }
 
 void attention_gradients(Call& call, const Settings& settings) {

@@ -1,6 +1,7 @@
 // The kernels that write to state in place. Each takes a Barrier's token first and gives one of
 // its own, because onnxruntime keeps no order but that of data.
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstring>
@@ -12,16 +13,55 @@ namespace {
 
 void give_token(Call& call) { *call.output<float>(0, {}) = 0; }
 
+// A table's gradient as the rows that were looked up. It is never stored whole.
+class Rows {
+ public:
+  Rows() = default;
+  Rows(const Tensor& table, const Tensor& gradient, const Tensor& index) {
+    require(!table.shape.empty(), "the table has no rows");
+    const Index count = index.size(), height = table.shape[0], *rows = index.as<Index>(count);
+    width_ = product(table.shape, 1), terms_ = gradient.as<float>(count * width_);
+    for (Index i = 0; i < count; ++i) order_.emplace_back(rows[i] + (rows[i] < 0) * height, i);
+    std::sort(order_.begin(), order_.end());
+  }
+
+  // Adds in the order of the lookups, as GatherGrad does.
+  void write(Index begin, Index end, float* to) const {
+    std::fill(to, to + (end - begin), 0.f);
+    auto next = std::lower_bound(order_.begin(), order_.end(), Place(begin / width_, 0));
+    for (; next != order_.end() && next->first <= (end - 1) / width_; ++next) {
+      const Index start = next->first * width_, stop = std::min(end, start + width_);
+      const float* term = terms_ + next->second * width_;
+      for (Index i = std::max(begin, start); i < stop; ++i) to[i - begin] += term[i - start];
+    }
+  }
+
+ private:
+  using Place = std::pair<Index, Index>;  // a row of the table, and one of the gradient
+
+  std::vector<Place> order_;
+  const float* terms_ = nullptr;
+  Index width_ = 1;
+};
+
 // The operands that every update has: token, weight, gradient, step count, hyper-parameters
-// (the learning rate and the weight decay first), and then the moments.
+// (the learning rate and the weight decay first), and then the moments. If integers follow, the
+// gradient has a row for each, and they are indices that a lookup has checked.
 struct Update {
   Update(Call& node, size_t hyperparameters) : call(node), size(call.input(1).size()) {
     weight = call.input(1).as<float>(size);
-    if (call.input(2).type == Type::kBFloat16) narrow_gradient = call.input(2).as<BFloat16>(size);
-    if (call.input(2).type != Type::kBFloat16) gradient = call.input(2).as<float>(size);
+    const Tensor &given = call.input(2), &last = call.input(call.input_count() - 1);
+    const bool has_rows = last.type == Type::kInt64;
+    if (has_rows) {
+      rows = Rows(call.input(1), given, last);
+    } else if (given.type == Type::kBFloat16) {
+      narrow_gradient = given.as<BFloat16>(size);
+    } else {
+      gradient = given.as<float>(size);
+    }
     float& count = *call.input(3).as<float>(1);
     for (size_t i = 0; i < hyperparameters; ++i) settings.at(i) = *call.input(4 + i).as<double>(1);
-    moment_count = call.input_count() - 4 - hyperparameters;
+    moment_count = call.input_count() - 4 - hyperparameters - has_rows;
     for (size_t i = 0; i < moment_count; ++i) {
       moments.at(i) = call.input(4 + hyperparameters + i).as<float>(size);
     }
@@ -34,10 +74,10 @@ struct Update {
   void each(float decay, Element element) const {
     call.in_ranges(size, 1, [&](Index begin, Index end) {
       [[maybe_unused]] const FlushDenormals flush;
-      const Scratch widened(narrow_gradient ? end - begin : 0);
-      if (narrow_gradient) convert(narrow_gradient + begin, end - begin, widened.data());
-      sweep(weight, narrow_gradient ? widened.data() : gradient + begin, decay, element, begin,
-            end);
+      const Scratch part(gradient ? 0 : end - begin);
+      if (narrow_gradient) convert(narrow_gradient + begin, end - begin, part.data());
+      if (!narrow_gradient && !gradient) rows.write(begin, end, part.data());
+      sweep(weight, gradient ? gradient + begin : part.data(), decay, element, begin, end);
     });
   }
 
@@ -52,6 +92,7 @@ struct Update {
   Index size;
   float *weight, *gradient = nullptr;
   const BFloat16* narrow_gradient = nullptr;
+  Rows rows;
   double step;
   std::array<double, 5> settings;
   std::array<float*, 3> moments;

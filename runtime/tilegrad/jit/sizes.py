@@ -19,8 +19,8 @@ Result = TypeVar("Result")
 class Varying:
     """Learns from the calls that need a trace. The first has fixed sizes.
 
-    Those that then change become symbols. When still others change, all do, so that no more traces
-    are needed: the model fixes again those that it must.
+    Those that then change become symbols, and so does the batch, for a short last one. When still
+    others change, all do, so that no more traces are needed: the model fixes those that it must.
     """
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class Varying:
     def attempt(self, shapes: Shapes, trace: Callable[[Freedom], Result]) -> Result:
         """Python cannot do all with a symbol that it can with a number, so it may get fewer."""
         self._note(shapes)
-        choices = [self._free(shapes, self._widenings > 1), self._free(shapes, False), Sizes()]
+        choices = [self._free(shapes, self._widenings > 1, True), self._free(shapes), Sizes()]
         failed, obstacle = list[tuple[Sizes, bool]](), ""
         for sizes, data in ((sizes, data) for sizes in choices for data in (True, False)):
             if (sizes, data) in (*failed, *self._in_vain) and (sizes or data):
@@ -71,12 +71,13 @@ class Varying:
     def _variety(self) -> tuple[int, int]:
         return len(self._changed), len({self._kinds[x] for x in self._changed})
 
-    def _free(self, shapes: Shapes, is_wide: bool) -> Sizes:
+    def _free(self, shapes: Shapes, is_wide: bool = False, is_ahead: bool = False) -> Sizes:
         found, names = Sizes(), dict[tuple[int, int], str]()
         for i, (name, shape) in enumerate(shapes):
             for axis, size in enumerate(shape):
                 dimension = name, len(shape), axis
-                if size and (dimension in self._changed or (is_wide and size > 1)):
+                is_likely = is_wide or (is_ahead and axis == 0 and bool(self._changed))
+                if size and (dimension in self._changed or (is_likely and size > 1)):
                     unknown = names.setdefault((self._kinds[dimension], size), f"s{len(names)}")
                     found.setdefault(i, {})[axis] = unknown
         return found

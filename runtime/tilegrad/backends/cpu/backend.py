@@ -12,6 +12,7 @@ from tilegrad.backends.cpu.casts import move_casts, widen_at_readers
 from tilegrad.backends.cpu.executable import CpuExecutable
 from tilegrad.backends.cpu.forgetting import forget_cheap_values
 from tilegrad.backends.cpu.fusion import fuse_elementwise, is_fusable
+from tilegrad.backends.cpu.heads import interleave_heads
 from tilegrad.backends.cpu.in_place import write_state_in_place
 from tilegrad.backends.cpu.iteration import TURNS, iterated
 from tilegrad.backends.cpu.native import has_native_form, use_native_kernels
@@ -65,7 +66,7 @@ def lower_for_cpu(graph: ir.Graph, native: bool, observe: Observer) -> None:
         widen_at_readers(graph, is_fusable)
 
     ours = [forget_cheap_values, move_casts, unfold_convolutions, use_native_kernels]
-    ours += [place_casts, fuse_elementwise]
+    ours += [place_casts, interleave_heads, fuse_elementwise]
     guard_kernels = guarding(lambda step: native and has_native_form(step))
     passes = [*passes_for(Cpu(native=native).has_kernel, guard_kernels), *ours * native]
     for_bodies = [*passes, lower_loops, supply_sizes]

@@ -6,16 +6,17 @@ and a step that fails has changed nothing.
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any
 
 import onnx_ir as ir
 
 from tilegrad.backends.cpu.casts import before_widening
 from tilegrad.backends.cpu.native import kernel
-from tilegrad_compiler.core.dtypes import FLOAT32
-from tilegrad_compiler.core.values import Array, Origin, Value, interpreting, op
+from tilegrad_compiler.core.dtypes import FLOAT32, INT64
+from tilegrad_compiler.core.values import Array, Inputs, Origin, Step, Value, interpreting, op
 from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.graph.nodes import producer, step_of, value_of
+from tilegrad_compiler.graph.nodes import GraphValue, producer, step_of, value_of
 from tilegrad_compiler.operators.updates import UPDATES
 from tilegrad_compiler.passes.cleanup import remove_dead_code
 from tilegrad_compiler.training.program import NEXT
@@ -46,13 +47,13 @@ def write_state_in_place(graph: ir.Graph) -> None:
             for y in graph.outputs
             if y.name in state and getattr(y.producer(), "op_type", None) not in UPDATES
         }
-        gradients = [_unshared(before_widening(g) or g) for g in (x.inputs[1] for x in updates)]
+        gradients = [list(map(_unshared, _gradient_of(step))) for step in updates]
     if not (updates or assignments):
         return
-    awaited = [*map(value_of, results), *gradients, *assignments.values()]
+    awaited = [*map(value_of, results), *chain(*gradients), *assignments.values()]
     (ready,), written = builder.apply(_BARRIER, awaited, {}), list[Value]()
-    for step, gradient in zip(updates, gradients, strict=True):
-        operands = [ready, step.inputs[0], gradient, *step.inputs[2:]]
+    for step, (gradient, *indices) in zip(updates, gradients, strict=True):
+        operands = [ready, step.inputs[0], gradient, *step.inputs[2:], *indices]
         with builder.attributing(step.origin):
             written += builder.apply(_IN_PLACE[step.operator.name], operands, step.attributes)
     for old, new in assignments.items():
@@ -62,6 +63,18 @@ def write_state_in_place(graph: ir.Graph) -> None:
     graph.outputs.clear()
     graph.outputs.extend([*results, done])
     remove_dead_code(graph)
+
+
+def _gradient_of(update: Step) -> Inputs:
+    """That of a table which is only looked up stays rows and their indices."""
+    weight, g = update.inputs[:2]
+    if (rows := producer(g, "GatherGrad")) and rows.attributes["axis"] == 0:
+        terms, indices = rows.inputs
+        lookups = indices.source.consumers() if isinstance(indices, GraphValue) else ()
+        is_checked = any(x.op_type == "Gather" and step_of(x).inputs[0] is weight for x in lookups)
+        if is_checked and terms and indices and (terms.dtype, indices.dtype) == (FLOAT32, INT64):
+            return rows.inputs
+    return [before_widening(g) or g]
 
 
 def _unshared(x: Value | None) -> Value:

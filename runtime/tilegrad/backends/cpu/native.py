@@ -232,7 +232,7 @@ def _attention(
     narrow = list(map(before_widening, step.inputs[:count]))
     is_narrow = all(narrow) and all(map(is_only_narrowed, step.outputs))
     operands = [*narrow, *step.inputs[count:]] if is_narrow else step.inputs
-    return operands, {**attributes, "has_bias": bias is not None}
+    return operands, {**attributes, "has_bias": bias is not None, "interleaved": False}
 
 
 @_row("ScaledAttentionGrad", OPERATORS["ScaledAttentionGrad"].infer)
