@@ -84,6 +84,12 @@ struct Attention : Settings {
     return own;
   }
 
+  // The processor does not foresee rows that lie so far apart.
+  void prefetch(Matrix all, Index head, Index count) const {
+    Lookahead ahead(of_head(all, head, count), count, all.row_step, count);
+    for (Index i = 0; i < count; ++i) ahead.step();
+  }
+
   Index visible(Index end) const { return causal ? std::min(keys, end) : keys; }
 
   // Turns a row of scores into weights that are not yet shares of 1, and gives the factor for that.
@@ -248,11 +254,23 @@ void attention_gradients(Call& call, const Settings& settings) {
   const Matrix g = Matrix::of(call.input(0), a.heads * a.queries * a.value_width, a.value_width);
   Matrix results[3];
   for (size_t i = 0; i < 3; ++i) results[i] = a.output(call, i, call.input(i + 1).shape);
-  call.in_ranges(a.heads, a.queries * a.keys, [&](Index begin, Index end) {
-    [[maybe_unused]] const FlushDenormals flush;
-    const Multiplier::Turn turn(a.multiplier);
-    for (Index head = begin; head < end; ++head) gradients_in_head(a, head, g, results);
-  });
+  // Neighbouring heads share pages and lines, so they go to one thread if there are enough.
+  const Index together = std::clamp<Index>(a.heads / (4 * call.threads()), 1, a.side_by_side);
+  call.in_ranges(ceil_div(a.heads, together), together * a.queries * a.keys,
+                 [&](Index begin, Index end) {
+                   end = std::min(a.heads, end * together);
+                   [[maybe_unused]] const FlushDenormals flush;
+                   const Multiplier::Turn turn(a.multiplier);
+                   for (Index head = begin * together; head < end; ++head) {
+                     if (a.interleaved && head + 1 < end) {
+                       for (const Matrix& x : {a.q, g, results[0]})
+                         a.prefetch(x, head + 1, a.queries);
+                       for (const Matrix& x : {a.k, a.v, results[1], results[2]})
+                         a.prefetch(x, head + 1, a.keys);
+                     }
+                     gradients_in_head(a, head, g, results);
+                   }
+                 });
 }
 
 template <void (*Compute)(Call&, const Settings&)>

@@ -101,8 +101,10 @@ class Multiplier {
 
   // One tile of rows times one strip, with a step of `ahead` for each chunk. `sums` has room for
   // a whole tile, however few the rows.
-  virtual void multiply_tile(const float* left, const float* right, Index rows, Index chunks,
-                             float* sums, Index sums_step, bool adds, Lookahead& ahead) const = 0;
+  // With a `left_step`, the exact multiplier reads plain rows that far apart, and not packed ones.
+  virtual void multiply_tile(const float* left, Index left_step, const float* right, Index rows,
+                             Index chunks, float* sums, Index sums_step, bool adds,
+                             Lookahead& ahead) const = 0;
 
   // Stores a tile's sums, which are a strip wide, plus a vector for each half of a row.
   virtual void store_tile(const float* sums, Floats first, Floats second, Index rows, Index columns,
@@ -115,7 +117,7 @@ class Multiplier {
     Lookahead none;
     for (Index column = 0; column < columns; column += kStrip) {
       for (Index row = 0; row < rows; row += tile_rows) {
-        multiply_tile(left + row * own * kLanes, right + column * words, rows - row, own,
+        multiply_tile(left + row * own * kLanes, 0, right + column * words, rows - row, own,
                       sums + row * sums_step + column, sums_step, adds, none);
       }
     }

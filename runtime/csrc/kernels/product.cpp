@@ -1,5 +1,6 @@
-// Gemm and MatMul. The left operand is packed first; the right one a block at a time, which stays
-// in the cache while the rows pass by. A result does not depend on how the work is split.
+// Gemm and MatMul. The left operand is read in place or packed first; the right one is packed a
+// block at a time, which stays in the cache while the rows pass by. A result does not depend on how
+// the work is split.
 
 #include <utility>
 
@@ -11,7 +12,7 @@ namespace {
 
 constexpr Index kStrip = Multiplier::kStrip, kRowUnit = Multiplier::kRowUnit;
 constexpr Index kMostWords = 256, kMostRows = 8 * kRowUnit, kMostColumns = 192;  // of a block
-constexpr Index kTasksPerThread = 4, kLeastWork = 1 << 18;  // the second in multiplications
+constexpr Index kTasksPerThread = 2, kLeastWork = 1 << 18;  // the second in multiplications
 
 constexpr Index kDeepestDirect = 1024;  // longer sums are more accurate in blocks
 
@@ -55,6 +56,9 @@ class Product : Settings {
     if (work <= kLeastWork && depth_ <= kDeepestDirect && !rounds) return directly();
     const Index threads = std::clamp<Index>(work / kLeastWork, 1, call.threads());
     const Index tasks = threads > 1 ? threads * kTasksPerThread : 1;
+    // Tiles come in thirds. Rows that are whole pages apart would collide in the cache.
+    is_in_place_ = !rounds && !flips_a && depth_ % kLanes == 0 && depth_ % 1024 &&
+                   rows_ % (multiplier_.tile_rows / 3) == 0;
     const Index most_depth = kMostWords / kLanes * multiplier_.chunk_depth;
     block_depth_ = evenly(std::max<Index>(depth_, 1), most_depth, multiplier_.chunk_depth);
     const Index shares = ceil_div(tasks, batch_ * ceil_div(columns_, kStrip));
@@ -87,9 +91,9 @@ class Product : Settings {
   }
 
   void band_by_band(Call& call, Index bands, Index threads) const {
-    const Index length = ceil_div(bands, threads > 1 ? 4 * kTasksPerThread * threads : 1);
+    const Index length = ceil_div(bands, threads > 1 ? 8 * kTasksPerThread * threads : 1);
     call.parallel(ceil_div(bands, length), [&](Index task) {
-      const Scratch left(multiplier_.left_size(block_rows_, depth_));
+      const Scratch left(packed_size());
       for (Index i = task * length; i < std::min(bands, (task + 1) * length); ++i) {
         for (Index k = 0; k < depth_; k += block_depth_)
           pack(band(i), 0, block_rows_, k, left.data());
@@ -101,10 +105,10 @@ class Product : Settings {
 
   // With few bands, the threads share them packed.
   void together(Call& call, Index bands, Index tasks) const {
-    const Index size = multiplier_.left_size(block_rows_, depth_);
+    const Index size = packed_size();
     const Scratch left(bands * size);
     const Index parts = ceil_div(block_rows_, kRowUnit), layers = ceil_div(depth_, block_depth_);
-    call.parallel(bands * layers * parts, [&](Index task) {
+    call.parallel(is_in_place_ ? 0 : bands * layers * parts, [&](Index task) {
       const Index i = task / (layers * parts), k = task / parts % layers * block_depth_;
       pack(band(i), task % parts * kRowUnit, kRowUnit, k, left.data() + i * size);
     });
@@ -118,6 +122,10 @@ class Product : Settings {
     });
   }
 
+  Index packed_size() const {
+    return is_in_place_ ? 0 : multiplier_.left_size(block_rows_, depth_);
+  }
+
   Index depth_from(Index k) const { return std::min(block_depth_, depth_ - k); }
 
   Index offset(Index row, Index k) const {
@@ -125,7 +133,7 @@ class Product : Settings {
   }
 
   void pack(Band band, Index row, Index count, Index k, float* left) const {
-    if (row >= band.rows) return;
+    if (row >= band.rows || is_in_place_) return;
     multiplier_.pack_left(a_.after(band.item * a_step_).from(band.first + row, k),
                           std::min(count, band.rows - row), depth_from(k), left + offset(row, k));
   }
@@ -150,13 +158,23 @@ class Product : Settings {
         ahead = {b.from(next_k, next), depth_from(next_k), std::min(end - begin, columns_ - next),
                  tiles * chunks * ceil_div(end - begin, kStrip)};
       }
-      const float* packed = left + offset(0, k);
-      for (Index row = 0; row < band.rows; row += height, packed += height * chunks * kLanes) {
+      const Index step = is_in_place_ ? depth_ : 0;
+      const float* at = step ? a_.after(band.item * a_step_).from(band.first, k).floats().data
+                             : left + offset(0, k);
+      for (Index row = 0; row < band.rows;
+           row += height, at += height * (step ? step : chunks * kLanes)) {
         const Index rows = std::min(height, band.rows - row);
         for (Index column = begin; column < end; column += kStrip) {
           const float* strip = right.data() + (column - begin) * chunks * kLanes;
+          if (step && row + 2 * height <= band.rows) {  // a share of the next tile's rows
+            const Index strips = ceil_div(end - begin, kStrip), i = (column - begin) / kStrip;
+            for (Index r = i * height / strips; r < (i + 1) * height / strips; ++r) {
+              for (Index c = 0; c < depth; c += kLine / sizeof(float))
+                __builtin_prefetch(at + (height + r) * step + c, 0, 2);
+            }
+          }
           if (is_last) prefetch(result.from(row, column), rows);
-          multiplier_.multiply_tile(packed, strip, rows, chunks, tile, kStrip, k > 0, ahead);
+          multiplier_.multiply_tile(at, step, strip, rows, chunks, tile, kStrip, k > 0, ahead);
           if (is_last) finish(tile, rows, column, result.from(row, column));
           if (is_deep) tile += height * kStrip;
         }
@@ -185,6 +203,7 @@ class Product : Settings {
 
   const Multiplier& multiplier_;
   Matrix a_, b_, bias_{}, result_;
+  bool is_in_place_;  // whether the left operand is read as it lies
   Index batch_, rows_, columns_, depth_, a_step_, b_step_, block_rows_, block_depth_;
 };
 

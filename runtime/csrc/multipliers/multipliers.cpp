@@ -20,20 +20,27 @@ Floats accumulated(Singles<Rounds>, Floats sums, const float* a, Floats b) {
 
 template <typename Format>
 class InVectors final : public Packing<Format, kVectorRows> {
-  void multiply_tile(const float* left, const float* right, Index rows, Index chunks, float* sums,
-                     Index sums_step, bool adds, Lookahead& ahead) const override {
-    constexpr Index kThird = kVectorRows / 3;
-    const auto fitting = rows > 2 * kThird ? tile<kVectorRows>
-                         : rows > kThird   ? tile<2 * kThird>
-                                           : tile<kThird>;
-    fitting(left, right, chunks, sums, sums_step, adds, ahead);
+  void multiply_tile(const float* left, Index left_step, const float* right, Index rows,
+                     Index chunks, float* sums, Index sums_step, bool adds,
+                     Lookahead& ahead) const override {
+    const auto chosen = left_step ? fitting<false>(rows) : fitting<true>(rows);
+    chosen(left, left_step, right, chunks, sums, sums_step, adds, ahead);
   }
 
-  template <int Rows>
-  static void tile(const float* left, const float* right, Index chunks, float* to, Index step,
-                   bool adds, Lookahead& ahead) {
+  template <bool IsPacked>
+  static auto fitting(Index rows) {
+    constexpr Index kThird = kVectorRows / 3;
+    return rows > 2 * kThird ? tile<kVectorRows, IsPacked>
+           : rows > kThird   ? tile<2 * kThird, IsPacked>
+                             : tile<kThird, IsPacked>;
+  }
+
+  template <int Rows, bool IsPacked>
+  static void tile(const float* left, Index left_step, const float* right, Index chunks, float* to,
+                   Index step, bool adds, Lookahead& ahead) {
+    const Index apart = IsPacked ? kLanes : left_step;
     Floats sums[Rows][2] = {};
-    for (; chunks > 0; --chunks, left += kVectorRows * kLanes) {
+    for (; chunks > 0; --chunks, left += IsPacked ? kVectorRows * kLanes : kLanes) {
       ahead.step();
 #pragma GCC unroll 4
       for (int k = 0; k < kLanes; ++k, right += 2 * kLanes) {
@@ -42,8 +49,8 @@ class InVectors final : public Packing<Format, kVectorRows> {
           __builtin_prefetch(right + 16 * kLanes), __builtin_prefetch(right + 17 * kLanes);
 #pragma GCC unroll 12
         for (int row = 0; row < Rows; ++row) {
-          sums[row][0] = accumulated(Format(), sums[row][0], left + row * kLanes + k, first);
-          sums[row][1] = accumulated(Format(), sums[row][1], left + row * kLanes + k, second);
+          sums[row][0] = accumulated(Format(), sums[row][0], left + row * apart + k, first);
+          sums[row][1] = accumulated(Format(), sums[row][1], left + row * apart + k, second);
         }
       }
     }
@@ -71,7 +78,7 @@ class InTiles final : public Packing<Pairs, 32> {
 
   void stop() const override { _tile_release(); }
 
-  void multiply_tile(const float* left, const float* right, Index, Index chunks, float* sums,
+  void multiply_tile(const float* left, Index, const float* right, Index, Index chunks, float* sums,
                      Index sums_step, bool adds, Lookahead& ahead) const override {
     const Index bytes = sums_step * sizeof(float);
     float* lower = sums + 16 * sums_step;
