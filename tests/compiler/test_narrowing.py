@@ -63,3 +63,22 @@ def test_dropout_draws_the_same(monkeypatch):
     spared = trained()
     monkeypatch.setattr(narrowing, "_WORTHWHILE", 2**40)
     torch.testing.assert_close(spared, trained())
+
+
+@pytest.mark.parametrize(
+    ("mask", "is_causal"),
+    [(lambda x: None, False), (lambda x: (x @ x.mT)[:, None] > 0.5, False), (lambda x: None, True)],
+)
+def test_attention_is_spared_its_queries(mask, is_causal):
+    def forward(m, x):
+        q, k, v = (f(x).unflatten(2, (2, -1)).transpose(1, 2) for f in (m.up, m.key, m.value))
+        y = F.scaled_dot_product_attention(q, k, v, mask(x), is_causal=is_causal)
+        return m.down(y.transpose(1, 2).flatten(2))[:, 1].sin().mean()
+
+    def script(wrap, _):
+        step = wrap(model := net(forward, key=nn.Linear(4, 6), value=nn.Linear(4, 6), **members()))
+        return [step(torch.randn(3, length, 4)) for length in (9, 12, 2)], model.state_dict()
+
+    stages = compare(script).compilationStages(torch.ones(3, 9, 4))
+    assert ("float32[3,2,1,3] = tilegrad.ScaledAttention" in dict(stages)["update"]) != is_causal
+    assert "interleaved=1" in stages[-1][1] and "interleaved=0" not in stages[-1][1]

@@ -111,6 +111,8 @@ def gemm(random):
     columns = int(random.choice([columns, 32]))
     if random.integers(4):  # in several blocks
         rows, depth, columns = (int(random.integers(24, most)) for most in (900, 600, 450))
+    if random.integers(2):  # which may be read in place
+        rows, depth = rows + -rows % 4, depth + -depth % 16
     shapes = [(rows, depth)[:: 1 - 2 * flips[0]], (depth, columns)[:: 1 - 2 * flips[1]], (columns,)]
     arrays = [floats(random, *shape) for shape in shapes[: random.integers(2, 4)]]
     return arrays, {"transA": bool(flips[0]), "transB": bool(flips[1])}

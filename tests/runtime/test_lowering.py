@@ -10,7 +10,7 @@ from torch import nn
 import tilegrad
 from graph_checks import verify_graph
 from graphs import build
-from judges import Model
+from judges import Model, Twins
 from tilegrad.backends.cpu import backend, forgetting
 from tilegrad_compiler.core.dtypes import FLOAT32
 from tilegrad_compiler.core.values import Value, op
@@ -78,3 +78,16 @@ def test_a_pass_that_would_miss_the_inside_of_a_lowered_loop_refuses_it():
     backend.lower_for_cpu(graph, True, lambda *_: None)
     with pytest.raises(Error, match="Scan is not in the operator table"):
         merge_common_subexpressions(graph)
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD])
+def test_a_tables_gradient_is_never_stored_whole(optimizer):
+    """Its rows straddle the ranges that threads take, and some are looked up twice."""
+    model = Model(lambda m, x: m.table(x).sin().sum(), table=nn.Embedding(500, 100, padding_idx=3))
+    twins = Twins(model, lambda weights: optimizer(weights, lr=0.01, weight_decay=0.1))
+    for length in (300, 7, 300):
+        twins.check(x := torch.randint(500, (2, length)))
+    assert "GatherGrad" not in twins.step.compilationStages(x)[-1][1]
+    with pytest.raises(Error, match="range"):
+        twins.step(x + 400)
+    twins.check(x)

@@ -135,11 +135,7 @@ def _sliced(x: Value, axis: int, start: Dim, end: Dim, uses: Counter[Value | Non
     def along(v: Value | None) -> Value | None:
         """For an operand that is broadcast."""
         own = axis + v.ndim - x.ndim if v else -1
-        return (
-            _sliced(v, own, start, end, uses)
-            if v and own >= 0 and v.shape[own] == x.shape[axis]
-            else v
-        )
+        return _sliced(v, own, start, end, uses) if v and own >= 0 and v.shape[own] != 1 else v
 
     if step and name == "Transpose":
         perm = step.attributes["perm"]
