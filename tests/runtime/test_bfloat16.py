@@ -17,6 +17,8 @@ from tilegrad_compiler.graph.nodes import value_of
 from tilegrad_compiler.operators.windows import Windows
 
 pytestmark = pytest.mark.parametrize("instruction_set", instruction_sets())
+PADDED = 301, 150, 131
+"""The sizes of a product that has rows of zeros."""
 
 
 def halves(random, *shape):
@@ -40,11 +42,12 @@ def assert_same(got, want):
 
 
 @pytest.mark.parametrize("flips", [(False, False), (False, True), (True, False), (True, True)])
-@pytest.mark.parametrize("sizes", [(1, 1, 1), (33, 65, 17), (801, 31, 50), (45, 1061, 403)])
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (33, 65, 17), (801, 31, 50), (45, 1061, 403), PADDED])
 def test_a_product_rounds_its_weight_and_its_result(sizes, flips, instruction_set):
     random, (rows, depth, columns) = np.random.default_rng(0), sizes
     shapes = (rows, depth)[:: 1 - 2 * flips[0]], (depth, columns)[:: 1 - 2 * flips[1]], (columns,)
     arrays = [whole_numbers(random, *shape) for shape in shapes]
+    arrays[0][random.random(len(arrays[0])) < 0.3 * (sizes == PADDED)] = 0
     arrays += [x.astype(FLOAT32) * np.float32(1.001) for x in arrays[:2]]
 
     def function(a, b, bias, wide_a, wide_b):

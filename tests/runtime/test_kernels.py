@@ -349,3 +349,17 @@ def test_an_index_out_of_range_is_an_error(name, attributes, index, instruction_
     arrays = [np.ones((1, 1, 2), np.float32), np.array([[[0, index]]])]
     with pytest.raises(Error, match="out of range"):
         on_cpu(lambda *xs: apply(name, *xs, **attributes), arrays, True, instruction_set)
+
+
+@pytest.mark.parametrize("flips", [False, True])
+@pytest.mark.parametrize("share", [0.3, 1])
+def test_a_product_that_leaves_out_rows_of_zeros_still_spreads_a_nan(flips, share, instruction_set):
+    random = np.random.default_rng(0)
+    a, b = floats(random, 301, 150), floats(random, 301 if flips else 150, 131)
+    a[random.random(301) < share], a[7] = 0, 0
+    a[5, :-1], b[7, 3] = 0, np.inf
+    attributes = {"transA": flips, "transB": False}
+    used = check(
+        lambda *xs: apply("Gemm", *xs, **attributes), [a, b, floats(random, 131)], instruction_set
+    )
+    assert used == ["Product"]

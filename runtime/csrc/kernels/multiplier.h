@@ -11,6 +11,7 @@ struct Matrix {
   void* data;
   Type type;
   Index row_step, column_step;
+  const Index* picks = nullptr;  // if it has only these places along the axis of the longer step
 
   static Matrix of(const Tensor& tensor, Index size, Index row_step) {
     void* data = tensor.type == Type::kBFloat16 ? static_cast<void*>(tensor.as<BFloat16>(size))
@@ -19,13 +20,23 @@ struct Matrix {
   }
 
   Index width() const { return type == Type::kFloat ? sizeof(float) : sizeof(BFloat16); }
-  Matrix transposed() const { return {data, type, column_step, row_step}; }
+  Matrix transposed() const { return {data, type, column_step, row_step, picks}; }
   Matrix after(Index elements) const {
     return {data ? static_cast<char*>(data) + elements * width() : data, type, row_step,
-            column_step};
+            column_step, picks};
   }
   Matrix from(Index row, Index column) const {
-    return after(row * row_step + column * column_step);
+    if (!picks) return after(row * row_step + column * column_step);
+    Matrix rest = after(column_step == 1 ? column : row);
+    rest.picks += column_step == 1 ? row : column;
+    return rest;
+  }
+
+  // From the first pick on, with all the places after it.
+  Matrix unpicked() const {
+    Matrix all = after(picks ? *picks * std::max(row_step, column_step) : 0);
+    all.picks = nullptr;
+    return all;
   }
 
   Strided floats() const {

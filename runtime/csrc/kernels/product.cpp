@@ -2,10 +2,12 @@
 // block at a time, which stays in the cache while the rows pass by. A result does not depend on how
 // the work is split.
 
+#include <cstring>
 #include <utility>
 
 #include "multiplier.h"
 #include "products.h"
+#include "zero_rows.h"
 
 namespace tilegrad {
 namespace {
@@ -14,6 +16,7 @@ constexpr Index kStrip = Multiplier::kStrip, kRowUnit = Multiplier::kRowUnit;
 constexpr Index kMostWords = 256, kMostRows = 8 * kRowUnit, kMostColumns = 192;  // of a block
 constexpr Index kTasksPerThread = 2, kLeastWork = 1 << 18;  // the second in multiplications
 
+constexpr Index kLeastToSpare = 1 << 22;
 constexpr Index kDeepestDirect = 1024;  // longer sums are more accurate in blocks
 
 // The size of the fewest equal parts of at most `most`, in whole units.
@@ -54,10 +57,12 @@ class Product : Settings {
   void run(Call& call) {
     const Index work = batch_ * rows_ * columns_ * depth_;
     if (work <= kLeastWork && depth_ <= kDeepestDirect && !rounds) return directly();
+    if (work >= kLeastToSpare && batch_ == 1 && std::min({rows_, depth_, columns_}) > 1)
+      spare_zeros(call);
     const Index threads = std::clamp<Index>(work / kLeastWork, 1, call.threads());
     const Index tasks = threads > 1 ? threads * kTasksPerThread : 1;
     // Tiles come in thirds. Rows that are whole pages apart would collide in the cache.
-    is_in_place_ = !rounds && !flips_a && depth_ % kLanes == 0 && depth_ % 1024 &&
+    is_in_place_ = !rounds && !flips_a && !a_.picks && depth_ % kLanes == 0 && depth_ % 1024 &&
                    rows_ % (multiplier_.tile_rows / 3) == 0;
     const Index most_depth = kMostWords / kLanes * multiplier_.chunk_depth;
     block_depth_ = evenly(std::max<Index>(depth_, 1), most_depth, multiplier_.chunk_depth);
@@ -66,6 +71,7 @@ class Product : Settings {
         evenly(rows_, std::min(kMostRows, ceil_div(rows_, shares)), multiplier_.tile_rows);
     const Index bands = batch_ * ceil_div(rows_, block_rows_);
     bands >= tasks ? band_by_band(call, bands, threads) : together(call, bands, tasks);
+    if (result_.picks) repeat_last_row(call);
   }
 
  private:
@@ -73,6 +79,25 @@ class Product : Settings {
   struct Band {
     Index item, first, rows;
   };
+
+  void spare_zeros(Call& call) {
+    if (!flips_a) spared_ = {call, a_, rows_, depth_};
+    if (flips_a && !flips_b) spared_ = {call, a_.transposed(), depth_, rows_, b_, columns_};
+    if (spared_.others.empty()) return;
+    a_.picks = (flips_a ? b_ : result_).picks = spared_.others.data();
+    (flips_a ? depth_ : rows_) = spared_.others.size();
+  }
+
+  void repeat_last_row(Call& call) const {
+    Matrix all = result_;
+    all.picks = nullptr;
+    call.in_ranges(spared_.zeros.size(), columns_, [&](Index begin, Index end) {
+      for (Index i = begin; i < end; ++i) {
+        std::memcpy(all.from(spared_.zeros[i], 0).data, all.from(spared_.others.back(), 0).data,
+                    columns_ * all.width());
+      }
+    });
+  }
 
   // Packing the left operand would be most of a small product's time.
   void directly() const {
@@ -155,7 +180,8 @@ class Product : Settings {
       const Index next_k = is_last ? 0 : k + depth, next = is_last ? end : begin;
       Lookahead ahead;
       if (next < columns_ && depth) {
-        ahead = {b.from(next_k, next), depth_from(next_k), std::min(end - begin, columns_ - next),
+        ahead = {b.from(next_k, next).unpicked(), depth_from(next_k),
+                 std::min(end - begin, columns_ - next),
                  tiles * chunks * ceil_div(end - begin, kStrip)};
       }
       const Index step = is_in_place_ ? depth_ : 0;
@@ -173,7 +199,7 @@ class Product : Settings {
                 __builtin_prefetch(at + (height + r) * step + c, 0, 2);
             }
           }
-          if (is_last) prefetch(result.from(row, column), rows);
+          if (is_last) prefetch(result.from(row, column).unpicked(), rows);
           multiplier_.multiply_tile(at, step, strip, rows, chunks, tile, kStrip, k > 0, ahead);
           if (is_last) finish(tile, rows, column, result.from(row, column));
           if (is_deep) tile += height * kStrip;
@@ -198,11 +224,17 @@ class Product : Settings {
       bias_.from(0, column).typed(
           [&](auto* x) { bias[0] = load(x, width), bias[1] = load(x + width - rest, rest); });
     }
-    multiplier_.store_tile(sums, bias[0], bias[1], rows, width, result);
+    for (Index row = 0, run; row < rows; row += run) {  // of rows that are neighbours
+      const Index* picks = result.from(row, 0).picks;
+      for (run = picks ? 1 : rows; row + run < rows && picks[run] == picks[0] + run;) ++run;
+      multiplier_.store_tile(sums + row * kStrip, bias[0], bias[1], run, width,
+                             result.from(row, 0).unpicked());
+    }
   }
 
   const Multiplier& multiplier_;
   Matrix a_, b_, bias_{}, result_;
+  ZeroRows spared_;
   bool is_in_place_;  // whether the left operand is read as it lies
   Index batch_, rows_, columns_, depth_, a_step_, b_step_, block_rows_, block_depth_;
 };

@@ -101,15 +101,17 @@ class Packing : public Multiplier {
   static void pack(Matrix by_lines, Index lines, Index depth, float* to) {
     by_lines.typed([&](const auto* from) {
       by_lines.column_step == 1
-          ? in_squares<IsLeft, true>(from, by_lines.row_step, lines, depth, to)
-          : in_squares<IsLeft, false>(from, by_lines.column_step, lines, depth, to);
+          ? in_squares<IsLeft, true>(from, by_lines.row_step, by_lines.picks, lines, depth, to)
+          : in_squares<IsLeft, false>(from, by_lines.column_step, by_lines.picks, lines, depth, to);
     });
   }
 
   template <bool IsLeft, bool IsAlong, typename T>
-  static void in_squares(const T* from, Index step, Index lines, Index depth, float* to) {
+  static void in_squares(const T* from, Index step, const Index* picks, Index lines, Index depth,
+                         float* to) {
     const Index chunks = ceil_div(depth, kChunk),
                 room = round_up(lines, IsLeft ? TileRows : kStrip);
+    const auto place = [=](Index i) { return (picks ? picks[i] : i) * step; };
     const auto square = [=](Index line, Index chunk, Index height,
                             Index length) __attribute__((always_inline)) {
       Floats words[kLanes];
@@ -117,10 +119,12 @@ class Packing : public Multiplier {
       for (Index i = 0; i < kLanes; ++i) {
         const Index k = chunk * kChunk, deeper = i * Format::kPerWord;
         words[i] = Floats{};
-        if (IsAlong && i < height) words[i] = Format::along(from + (line + i) * step + k, length);
-        if (!IsAlong && height > 0 && deeper < length)
-          words[i] =
-              Format::across(from + (k + deeper) * step + line, step, length - deeper, height);
+        if (IsAlong && i < height) words[i] = Format::along(from + place(line + i) + k, length);
+        if (!IsAlong && height > 0 && deeper < length) {
+          const Index at = place(k + deeper),
+                      next = deeper + 1 < length ? place(k + deeper + 1) : at;
+          words[i] = Format::across(from + at + line, next - at, length - deeper, height);
+        }
       }
       if (IsAlong != IsLeft) swap_blocks<kLanes / 2>(words, std::make_index_sequence<kLanes>());
       constexpr Index kGroup = IsLeft ? TileRows : kStrip;
