@@ -156,15 +156,17 @@ def build(
 
 
 def main(width: int = 512, depth: int = 12) -> None:
-    x = np.random.default_rng(0).standard_normal((STEPS, REPLICAS, BATCH, width))
+    data = np.random.default_rng(0).standard_normal((3, STEPS, REPLICAS, BATCH, width))
     for train in (plain, phased):
         (ir, streams, layers), generator = build(train, width, depth), np.random.default_rng(1)
         with xl.Session(ir, "ipu_model") as session:
             for t in (t for weights in layers for t in weights.tensors):  # the same start for both
                 start = generator.normal(0, 0.02, t.meta_shape or t.shape)
                 session.write_variable_data(t, start.astype(np.float32))
-            inputs = {streams.x: x, streams.labels: x[..., :10].argmax(-1)}
-            losses = [f"{session.run(inputs)[streams.loss].mean():.4f}" for _ in range(3)]
+            runs = (
+                session.run({streams.x: x, streams.labels: x[..., :10].argmax(-1)}) for x in data
+            )
+            losses = [f"{results[streams.loss].mean():.4f}" for results in runs]
         report = session.report()
         print(
             f"{train.__name__}: losses {' '.join(losses)}; estimates {report.peak_tile_bytes:,} "
