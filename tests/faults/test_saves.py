@@ -20,7 +20,7 @@ from tests.faults.confinement import command, complaint, confined, start
 from tests.runtime.interchange.onnx_models import SquaredError, model_of, normal
 from tilegrad import eager
 from tilegrad.backends.cpu import backend
-from tilegrad.jit import disk_cache
+from tilegrad.compiled import disk_cache
 from tilegrad.storage import onnx_models as writing
 
 TEXT = "g (float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }"

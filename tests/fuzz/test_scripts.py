@@ -5,7 +5,7 @@ import torch
 
 from tests.fuzz.habits import HABITS, a_global, a_log
 from tests.fuzz.scripts import Script, judge_script
-from tilegrad.jit import assumptions, variant
+from tilegrad.compiled import assumptions, variant
 
 SEEDS = range(30)
 

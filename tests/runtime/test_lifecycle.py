@@ -17,7 +17,7 @@ from torch.testing import assert_close
 import tilegrad
 from judges import Model, Summed, batched
 from tilegrad.backends.cpu import backend
-from tilegrad.jit import disk_cache
+from tilegrad.compiled import disk_cache
 
 
 def noisy(m, x):

@@ -13,13 +13,13 @@ import numpy as np
 import onnx_ir as ir
 
 from tilegrad.backends.interface import unobserved
+from tilegrad.compiled.arguments import shapes_in
+from tilegrad.compiled.binding import Binding
+from tilegrad.compiled.function import Jitted
 from tilegrad.interchange import batch_norms, naming, serving, standard
 from tilegrad.interchange.faults import lower_for_training
 from tilegrad.interchange.free_sizes import DynamicAxes, FreeSizes, Generalized
 from tilegrad.interchange.size_checks import add_checks, name_sizes
-from tilegrad.jit.arguments import shapes_in
-from tilegrad.jit.binding import Binding
-from tilegrad.jit.function import Jitted
 from tilegrad.logs import logger
 from tilegrad.storage.onnx_models import write_model
 from tilegrad.training import checkpoints

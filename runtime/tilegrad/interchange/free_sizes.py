@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilegrad.compiled.arguments import shapes_in
 from tilegrad.frontends.interface import Frontend, Tensor
 from tilegrad.interchange.size_one import serves_size_one
-from tilegrad.jit.arguments import shapes_in
 from tilegrad_compiler.capture.freedom import Freedom
 from tilegrad_compiler.capture.trees import with_tensors
 from tilegrad_compiler.core.assumptions import Condition

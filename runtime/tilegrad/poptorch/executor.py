@@ -22,9 +22,9 @@ from tilegrad_compiler.files import StrPath
 
 if TYPE_CHECKING:  # these bring in onnx, which is slow to import
     from tilegrad.backends.timeline import Profile
+    from tilegrad.compiled.function import Jitted, Trace
+    from tilegrad.compiled.variant import Variant
     from tilegrad.interchange.free_sizes import DynamicAxes
-    from tilegrad.jit.function import Jitted, Trace
-    from tilegrad.jit.variant import Variant
     from tilegrad_sim.report.report import Report
 
 _CHAINING = frozenset(
@@ -214,7 +214,7 @@ class PoplarExecutor(Locked, Timed):
 
     def compilationStages(self, *args: Any, **kwargs: Any) -> list[tuple[str, str]]:
         """Compiles for these arguments, and gives the name and text of the graph at every stage."""
-        from tilegrad.jit.arguments import bind_call
+        from tilegrad.compiled.arguments import bind_call
         from tilegrad_compiler.graph.text import format_graph
 
         stages: list[tuple[str, str]] = []
@@ -335,7 +335,7 @@ class PoplarExecutor(Locked, Timed):
         self, filename: StrPath, export_model: bool = True, save_rng_state: bool = True
     ) -> None:
         """Writes the compiled program, and with `export_model` all that `tilegrad.load` needs."""
-        from tilegrad.jit.disk_cache import sealed
+        from tilegrad.compiled.disk_cache import sealed
 
         self._require_compiled()
         with self._lock, self._state.in_held_modes():

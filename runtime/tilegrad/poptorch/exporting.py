@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any
 
 from tilegrad.backends.cpu.backend import Cpu
+from tilegrad.compiled.arguments import bind_call
+from tilegrad.compiled.function import Jitted
 from tilegrad.interchange import exports
 from tilegrad.interchange.exports import Request
 from tilegrad.interchange.free_sizes import DynamicAxes
-from tilegrad.jit.arguments import bind_call
-from tilegrad.jit.function import Jitted
 from tilegrad.poptorch.lowering import ModelStep
 from tilegrad.poptorch.options import Options, with_values
 from tilegrad_compiler.capture.trees import with_tensors

@@ -15,11 +15,11 @@ from tilegrad.backends.cpu.backend import Cpu
 from tilegrad.backends.interface import Backend
 from tilegrad.backends.ipu import Ipu
 from tilegrad.backends.provider import Provider
+from tilegrad.compiled.disk_cache import DiskCache
+from tilegrad.compiled.function import Jitted
+from tilegrad.compiled.guards import Change
+from tilegrad.compiled.variant import Variant
 from tilegrad.frontends.interface import Tensor
-from tilegrad.jit.disk_cache import DiskCache
-from tilegrad.jit.function import Jitted
-from tilegrad.jit.guards import Change
-from tilegrad.jit.variant import Variant
 from tilegrad.poptorch import replica_groups, strict
 from tilegrad.poptorch.enums import CommGroupType, MeanReductionStrategy, OutputMode, ReductionType
 from tilegrad.poptorch.extensions import extended

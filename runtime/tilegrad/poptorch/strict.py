@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from tilegrad.jit.guards import Change
+from tilegrad.compiled.guards import Change
 from tilegrad.poptorch.enums import OutputMode
 from tilegrad.poptorch.in_forward.context import Trace
 from tilegrad.poptorch.options import Options

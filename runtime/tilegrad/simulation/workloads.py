@@ -6,8 +6,8 @@ from typing import Any
 
 from tilegrad.backends.cpu.backend import Cpu
 from tilegrad.backends.ipu import Ipu
-from tilegrad.jit.arguments import bind_call
-from tilegrad.jit.function import Jitted
+from tilegrad.compiled.arguments import bind_call
+from tilegrad.compiled.function import Jitted
 from tilegrad.poptorch.executor import state_of
 from tilegrad.poptorch.lowering import ModelStep, simulator_of
 from tilegrad.poptorch.options import Options

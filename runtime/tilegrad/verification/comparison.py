@@ -64,7 +64,7 @@ def verify(
     Without an optimizer it trains with SGD, or compares the forward pass if there is no loss.
     The inputs are those of a call, of which it takes the first micro-batch.
     """
-    from tilegrad.jit.arguments import bind_call  # these bring in onnx
+    from tilegrad.compiled.arguments import bind_call  # these bring in onnx
     from tilegrad.poptorch.lowering import batching_of
     from tilegrad_compiler.training.batching import first_piece
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tilegrad.backends.interface import Backend
+from tilegrad.compiled.disk_cache import DiskCache, key_of
+from tilegrad.compiled.schedules import Scheduled
+from tilegrad.compiled.variant import Loaded
 from tilegrad.frontends.interface import Frontend, Tensor
-from tilegrad.jit.disk_cache import DiskCache, key_of
-from tilegrad.jit.schedules import Scheduled
-from tilegrad.jit.variant import Loaded
 from tilegrad_compiler.core.assumptions import Condition
 from tilegrad_compiler.core.values import Array
 from tilegrad_compiler.operators.host import host_functions

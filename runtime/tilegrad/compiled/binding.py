@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilegrad.compiled.guards import Fact, Facts, Guard, Same, Test
 from tilegrad.frontends.interface import Tensor
-from tilegrad.jit.guards import Fact, Facts, Guard, Same, Test
 from tilegrad.native import _native
 from tilegrad.training.state import State
 from tilegrad_compiler.core.dtypes import NDArray

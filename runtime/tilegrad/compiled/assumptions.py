@@ -8,10 +8,10 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+from tilegrad.compiled.arguments import TRAITS, Arguments, traits
+from tilegrad.compiled.guards import Change, Fact, Facts, Guard, Test
+from tilegrad.compiled.schedules import Scheduled
 from tilegrad.frontends.interface import Tensor
-from tilegrad.jit.arguments import TRAITS, Arguments, traits
-from tilegrad.jit.guards import Change, Fact, Facts, Guard, Test
-from tilegrad.jit.schedules import Scheduled
 from tilegrad.native import _native
 from tilegrad.training.optimizers import OptimizerLink
 from tilegrad.training.state import State

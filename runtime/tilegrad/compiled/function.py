@@ -12,18 +12,18 @@ from typing import Any, NamedTuple, Protocol
 
 from tilegrad.backends import interface
 from tilegrad.backends.interface import Backend
+from tilegrad.compiled.arguments import Arguments, shapes_in
+from tilegrad.compiled.assumptions import guards_of
+from tilegrad.compiled.disk_cache import DiskCache
+from tilegrad.compiled.garbage import collecting_at_the_end
+from tilegrad.compiled.guards import Change, Guards
+from tilegrad.compiled.history import MOST_PROGRAMS, History
+from tilegrad.compiled.programs import Compiled, Compiler
+from tilegrad.compiled.reads import Search, computed_by
+from tilegrad.compiled.schedules import Schedules
+from tilegrad.compiled.sizes import Varying
+from tilegrad.compiled.variant import Variant
 from tilegrad.frontends.interface import Tensor
-from tilegrad.jit.arguments import Arguments, shapes_in
-from tilegrad.jit.assumptions import guards_of
-from tilegrad.jit.disk_cache import DiskCache
-from tilegrad.jit.garbage import collecting_at_the_end
-from tilegrad.jit.guards import Change, Guards
-from tilegrad.jit.history import MOST_PROGRAMS, History
-from tilegrad.jit.programs import Compiled, Compiler
-from tilegrad.jit.reads import Search, computed_by
-from tilegrad.jit.schedules import Schedules
-from tilegrad.jit.sizes import Varying
-from tilegrad.jit.variant import Variant
 from tilegrad.training.state import State
 from tilegrad_compiler.capture.freedom import Freedom
 from tilegrad_compiler.capture.tracing import tracing_lock

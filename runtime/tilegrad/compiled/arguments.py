@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from tilegrad.compiled.guards import Fact, Facts, Guard, Test
 from tilegrad.frontends.interface import Tensor
-from tilegrad.jit.guards import Fact, Facts, Guard, Test
 from tilegrad.native import _native
 from tilegrad_compiler.capture.freedom import Layout
 from tilegrad_compiler.capture.trees import Branch, Constant, Parsed, Tree, flatten, tensor_names

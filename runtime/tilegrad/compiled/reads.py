@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from tilegrad.backends.image import NO_MEMORY
 from tilegrad.backends.interface import FAILED, Backend
-from tilegrad.jit.guards import Change, Fact
-from tilegrad.jit.variant import Variant
+from tilegrad.compiled.guards import Change, Fact
+from tilegrad.compiled.variant import Variant
 from tilegrad_compiler.capture.freedom import Freedom
 from tilegrad_compiler.capture.reading import Read, complaint_of
 from tilegrad_compiler.core.dtypes import NDArray

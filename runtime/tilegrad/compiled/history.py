@@ -6,7 +6,7 @@ import warnings
 from collections import deque
 from collections.abc import Sequence
 
-from tilegrad.jit.guards import Change
+from tilegrad.compiled.guards import Change
 from tilegrad.logs import logger
 from tilegrad_compiler.capture.origins import current_origin
 

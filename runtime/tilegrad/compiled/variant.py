@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from tilegrad.backends.interface import Executable
+from tilegrad.compiled.binding import Binding
+from tilegrad.compiled.overlaps import Memory, overlap_error
 from tilegrad.frontends.interface import Tensor
-from tilegrad.jit.binding import Binding
-from tilegrad.jit.overlaps import Memory, overlap_error
 from tilegrad.training.state import State
 from tilegrad_compiler.capture.origins import current_origin
 from tilegrad_compiler.capture.python.writes import Stored

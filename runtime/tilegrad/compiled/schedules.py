@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilegrad.compiled.arguments import Arguments
+from tilegrad.compiled.guards import Change, Fact, Guard
+from tilegrad.compiled.tape import NUMBERS, Number, Tape
 from tilegrad.frontends.interface import Frontend, Tensor
-from tilegrad.jit.arguments import Arguments
-from tilegrad.jit.guards import Change, Fact, Guard
-from tilegrad.jit.tape import NUMBERS, Number, Tape
 from tilegrad_compiler.capture.python import writes
 from tilegrad_compiler.capture.python.holders import ITEMS, Kind
 from tilegrad_compiler.capture.trees import constants_in
