@@ -35,6 +35,8 @@ class Execution(Enum):
     PIPELINED = "pipelined"
     SHARDED = "sharded"
     PHASED = "phased"
+    EXPLICIT = "explicit"
+    """They take turns, but for those whose steps have the hint `OVERLAP`."""
 
 
 class Location(NamedTuple):

@@ -12,7 +12,7 @@ from tilegrad_sim.lowering.flattening import FlatStep
 from tilegrad_sim.lowering.mapping import map_step
 from tilegrad_sim.lowering.tasks import BACKWARD, FORWARD, Place, Task
 from tilegrad_sim.pods import links
-from tilegrad_sim.pods.pipeline import Beat, Pipeline, Work, overlap
+from tilegrad_sim.pods.pipeline import OVERLAP, Beat, Overlap, Pipeline, Work, overlap
 from tilegrad_sim.pods.streaming import insert_streaming
 from tilegrad_sim.settings import Execution, Settings
 
@@ -62,7 +62,9 @@ def simulate(
     tasks = map_step(step, settings, _placer(step, settings, moved or {}))
     stages = 1 + max((task.place.stage for task in tasks), default=0)
     ipus = 1 + max((task.place.ipu for task in tasks), default=0)
-    pipeline = Pipeline(stages, any(task.phase == BACKWARD for task in tasks), settings)
+    pipeline = Pipeline(
+        stages, any(task.phase == BACKWARD for task in tasks), settings, _explicit(step)
+    )
     accumulates = pipeline.overlaps or settings.accumulation * settings.replicas > 1
     if accumulates:
         tasks = schedule.accumulate(tasks, settings)
@@ -75,7 +77,7 @@ def simulate(
     streamed = dict(settings.remote_bytes)
     if any(location.off_chip or location.sharded for location in settings.locations.values()):
         tasks, streamed = insert_streaming(tasks, settings, ipus)
-    if pipeline.overlaps:
+    if pipeline.runs:
         tasks = pipeline.insert_stashes(tasks)
     if settings.overlapped:
         tasks = overlap(tasks, settings.overlapped)
@@ -93,6 +95,8 @@ def _placer(
     step: FlatStep, settings: Settings, moved: Mapping[str, Placement]
 ) -> Callable[[Origin], Place]:
     """Numbers the stages from 0. Neighbours on one IPU are one stage, unless they are phases."""
+    if settings.execution is Execution.EXPLICIT:
+        return lambda origin: Place(origin.placement.stage, origin.placement.ipu)
     traced = {s.origin.placement for s in step.steps if s.origin.phase == FORWARD}
     actual = {p: Place(q.stage, q.ipu) for p in traced for q in [moved.get(p.block, p)]}
     numbered: dict[Place, Place] = {}
@@ -105,6 +109,11 @@ def _placer(
     places = {p: numbered[place] for p, place in actual.items()}
     first = min(places.values(), default=Place())
     return lambda origin: places.get(origin.placement, first)
+
+
+def _explicit(step: FlatStep) -> list[Overlap]:
+    found = (run for s in step.steps for name, run in s.origin.hints if name == OVERLAP)
+    return list(dict.fromkeys(found))
 
 
 def _recomputed_stages(tasks: Sequence[Task], pipeline: Pipeline) -> set[int]:

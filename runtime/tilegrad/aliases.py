@@ -37,6 +37,9 @@ class Finder:
 
 def alias(other: str, ours: str) -> ModuleType:
     _REAL_NAMES[other], sys.modules[other] = ours, import_module(ours)
+    # Importing a submodule sets its parent's attribute, which may be a function of the same name.
+    for name in [name for name in sys.modules if name.startswith(f"{ours}.")]:
+        sys.modules[other + name.removeprefix(ours)] = sys.modules[name]
     return sys.modules[other]
 
 

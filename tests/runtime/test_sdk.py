@@ -288,6 +288,56 @@ def test_each_group_of_replicas_trains_its_own_slice(kind, groups, simulated):
         step.weight.replicaGrouping(*grouping)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_replica_holds_one_slice_and_its_moments(dtype):
+    def held(*shape):
+        model = Model(lambda m, x: (x @ m.weight).sum(), weight=torch.zeros(shape, dtype=dtype))
+        options, optimizer = (
+            batched(1, 2).replicationFactor(4),
+            tilegrad.optim.AdamW(model.parameters()),
+        )
+        step = tilegrad.trainingModel(model, options, optimizer)
+        if len(shape) == 3:
+            kinds = tilegrad.CommGroupType.NoGrouping, 1, tilegrad.VariableRetrievalMode.OnePerGroup
+            step.weight.replicaGrouping(*kinds)
+        x = torch.zeros(8, 1024, dtype=dtype)
+        return tilegrad.estimate(
+            model, x, options=options, optimizer=optimizer
+        ).fullest.bytes_by_role
+
+    grouped, plain = held(4, 1024, 1024), held(1024, 1024)
+    for role in ("weights", "optimizer state", "gradient accumulators"):
+        assert grouped[role] == pytest.approx(plain[role], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_combined", "name"),
+    [
+        (torch.float16, False, "Running"),
+        (torch.float16, True, "Post"),
+        (torch.float32, False, "Post"),
+    ],
+)
+def test_an_executors_options_show_how_it_takes_the_mean(dtype, is_combined, name):
+    model = nn.Linear(2, 2)
+    optimizer = tilegrad.optim.SGD(
+        model.parameters(), 0.1, accum_type=dtype, use_combined_accum=is_combined
+    )
+    training = tilegrad.trainingModel(model, None, optimizer).options.Training
+    assert training.meanAccumulationAndReplicationReductionStrategy.name == name
+
+
+def test_slices_are_refused_where_an_update_would_mix_them():
+    model = Model(lambda m, x: (x @ m.weight).sum(), weight=torch.ones(2, 3))
+    optimizer = tilegrad.optim.LAMB(model.parameters())
+    step = tilegrad.trainingModel(model, tilegrad.Options().replicationFactor(2), optimizer)
+    step.weight.replicaGrouping(
+        tilegrad.CommGroupType.NoGrouping, 1, tilegrad.VariableRetrievalMode.OnePerGroup
+    )
+    with pytest.raises(tilegrad.Error, match="keeps the slices apart"):
+        step(torch.ones(2, 3))
+
+
 def test_a_pipelined_encoder_that_is_configured_through_popart(poptorch):
     import popart
 

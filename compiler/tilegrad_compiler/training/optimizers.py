@@ -30,6 +30,8 @@ class UpdateRule(NamedTuple):
     """State that is not stored in its weight's type, or in float32 if it is a scalar."""
     widens_float16: bool = False
     """Whether a float16 weight has float32 moments."""
+    is_elementwise: bool = True
+    """Whether each element's update leaves the weight's other elements out of account."""
 
     @property
     def state(self) -> tuple[str, ...]:

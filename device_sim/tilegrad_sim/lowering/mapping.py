@@ -26,7 +26,16 @@ from tilegrad_sim.lowering.memory import account, passing_bytes
 from tilegrad_sim.lowering.operators import Costs, count, in_turn, operands
 from tilegrad_sim.lowering.schedule import order_for_memory
 from tilegrad_sim.lowering.storage import Widths
-from tilegrad_sim.lowering.tasks import BACKWARD, FORWARD, PERSISTENT, UPDATE, Place, Task, Tensor
+from tilegrad_sim.lowering.tasks import (
+    BACKWARD,
+    FORWARD,
+    PERSISTENT,
+    UPDATE,
+    Place,
+    Task,
+    Tensor,
+    readers,
+)
 from tilegrad_sim.settings import DEFAULT_PROPORTION, Role, Settings
 
 LINEAR = "linear"
@@ -53,7 +62,19 @@ def map_step(step: FlatStep, settings: Settings, place: Callable[[Origin], Place
         mapper.overwrite(old, new)
     for y in step.results:
         mapper.send(y)
+    _change_in_place(mapper.tasks)
     return mapper.tasks
+
+
+def _change_in_place(tasks: Sequence[Task]) -> None:
+    """State that a step changes in several strides has one home for all its values."""
+    users = readers(tasks)
+    for state in {y.replaces for task in tasks for y in task.writes if y.replaces}:
+        x = state
+        while x in users and (last := users[x][-1]).in_place and last.phase != UPDATE:
+            if (x := last.writes[0]).replaces or (x.shape, x.size) != (state.shape, state.size):
+                break
+            x.replaces = state
 
 
 class _Mapper:

@@ -97,7 +97,7 @@ def _for_speed(simulation: Simulation, cycles: Cycles) -> Iterator[str]:
         most, least = max(busy, key=busy.__getitem__), min(busy, key=busy.__getitem__)
         if (idle := 1 - busy[least] / max(busy[most], 1)) > 3 * _NOTABLE:
             yield f"IPU {least} waits {idle:.0%} of the time for IPU {most}. Move layers to it."
-    elif len(busy) > 1:
+    elif len(busy) > 1 and not pipeline.explicit:
         yield "The IPUs take turns. With PipelinedExecution they would work at once."
     streams = [t for t in simulation.tasks if t.name in ("FromHost", "ToHost")]
     counts = simulation.critical_counts

@@ -142,7 +142,7 @@ def _timeline(simulation: Simulation) -> list[Span]:
             name = f"stage {stage}, {phase}"
             if slot == UPDATE_SLOT:
                 name = phase = UPDATE
-            lane = ipu if pipeline.overlaps or slot == UPDATE_SLOT else 0
+            lane = ipu if beat.at_once else 0
             start, length = round(now + busy[lane]), round(cycles[ipu, slot])
             spans.append(Span(ipu, name, phase, start, length, period, beat.repeats))
             busy[lane] += cycles[ipu, slot]

@@ -14,6 +14,7 @@ from tilegrad_compiler.graph.builder import RANDOM_STATE, GraphBuilder
 from tilegrad_compiler.passes.pipeline import Observer
 from tilegrad_compiler.training.program import NEXT, Program
 from tilegrad_sim.lowering.flattening import FlatStep, flatten
+from tilegrad_sim.lowering.slices import with_one_slice
 from tilegrad_sim.numerics.formats import Formats, in_device_formats
 from tilegrad_sim.report.report import OutOfMemoryError, Report
 from tilegrad_sim.report.summary import summarize
@@ -64,7 +65,7 @@ class Ipu(Backend):
                 pod = replace(pod, overlapped={*pod.overlapped, *step.overlaps})
             if step.training and step.training.accumulator == FLOAT16:
                 pod = replace(pod, accumulator_bytes=2)
-        return flatten(one.graph, one.arguments), pod
+        return with_one_slice(flatten(one.graph, one.arguments)), pod
 
     def estimate(self, program: Program) -> Report:
         step, pod = self.workload(program)

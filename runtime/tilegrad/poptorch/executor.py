@@ -117,7 +117,7 @@ class PoplarExecutor(Locked, Timed):
             from tilegrad.poptorch import replica_groups
 
             replica_groups.offer(self, state.frontend.library.nn.Parameter)
-        self._options = frozen(options, training)
+        self._options = frozen(options, training, self._optimizer)
         self._may_run = options.connection_type != ConnectionType.Never
         self._rounds = options.device_iterations * options.Training.gradient_accumulation
 
@@ -305,7 +305,7 @@ class PoplarExecutor(Locked, Timed):
         """`copyWeightsToDevice`, for the buffers in `Options.updatableNamedBuffers`."""
         self._require_compiled()
         if not self._options.updatable_named_buffers:
-            raise Error("No named buffers marked as updatable. List them in updatableNamedBuffers.")
+            raise Error("No named buffers marked as updatable via updatableNamedBuffers option.")
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Loads weights into the model, between two steps."""

@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tilegrad.frontends import seed_hosts
-from tilegrad.poptorch.enums import CommGroupType, ConnectionType, OutputMode, SyncPattern
+from tilegrad.poptorch.enums import (
+    CommGroupType,
+    ConnectionType,
+    MeanReductionStrategy,
+    OutputMode,
+    SyncPattern,
+)
 from tilegrad.poptorch.placement import ExecutionStrategy, PipelinedExecution
 from tilegrad.poptorch.settings import groups
 from tilegrad.poptorch.settings.base import Settings, proportion, strings, typed
@@ -319,9 +325,14 @@ def given_options(options: Options | None) -> Options:
     return options or Options()
 
 
-def frozen(options: Options, training: bool | None = None) -> Options:
-    """Freezes them, and gives a frozen copy in which an executor's output mode is resolved."""
+def frozen(options: Options, training: bool | None = None, optimizer: Any = None) -> Options:
+    """Freezes them, and gives a frozen copy with what an executor decides for itself."""
     twin = options.clone()
+    is_half = str(getattr(optimizer, "accum_type", "")).endswith(".float16")
+    if is_half and not getattr(optimizer, "use_combined_accum", False):
+        twin.Training.setMeanAccumulationAndReplicationReductionStrategy(
+            MeanReductionStrategy.Running
+        )
     if training is not None and twin.defaultOutputMode():
         twin.outputMode(OutputMode.Final if training else OutputMode.All)
     for each in (options, twin):

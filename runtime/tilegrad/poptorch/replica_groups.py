@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,6 +17,7 @@ from tilegrad.poptorch.settings.base import typed
 from tilegrad.training.state import State
 from tilegrad_compiler.errors import Error, InvalidValueError
 from tilegrad_compiler.training.batching import REPLICA
+from tilegrad_compiler.training.optimizers import Training
 
 _GROUPING = "_replica_grouping"
 _executors: WeakSet[Any] = WeakSet()
@@ -61,7 +61,7 @@ def sliced(
 ) -> Iterator[None]:
     """Shows `forward` the slices of the replica that runs it."""
     replicas, training = trace.options.replication_factor, trace.options.Training
-    if trace.options.Distributed.numProcesses > 1 or (state.link and _mixes(state.link.optimizer)):
+    if trace.options.Distributed.numProcesses > 1 or (state.link and _mixes(state.link.training())):
         raise Error(
             "replicaGrouping needs a single process, and an optimizer that keeps the slices apart: "
             "neither LAMB nor max_grad_norm."
@@ -88,6 +88,5 @@ def sliced(
         yield
 
 
-def _mixes(optimizer: Any) -> bool:
-    limit = getattr(optimizer, "max_grad_norm", None) or math.inf
-    return limit < math.inf or any(kind.__name__ == "LAMB" for kind in type(optimizer).__mro__)
+def _mixes(training: Training) -> bool:
+    return training.clips or not all(group.rule.is_elementwise for group in training.groups)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 from tilegrad.backends.cpu.backend import Cpu
 from tilegrad.backends.interface import Backend
@@ -14,31 +13,31 @@ from tilegrad.poptorch.options import Options
 from tilegrad.poptorch.simulator_settings import formats_of, settings_of
 from tilegrad.xl.errors import check
 from tilegrad.xl.ir import Ir
-from tilegrad.xl.one_replica import OneReplica
-from tilegrad_compiler.training.program import Program
+from tilegrad.xl.one_replica import program_of, remote_bytes
 from tilegrad_sim.report.report import Report
 from tilegrad_sim.settings import Execution
 
 DEVICES = ("cpu", "ipu_model", "ipu_hw")
 
 
-def backend_of(device: str) -> Backend:
+def backend_of(device: str, ir: Ir) -> Backend:
     check(device in DEVICES, f"The device should be one of {DEVICES}, not {device!r}.")
     if device == "ipu_hw":
         _say_that_there_is_no_hardware()
-    return Cpu() if device == "cpu" else _simulator()
+    return Cpu() if device == "cpu" else _simulator(ir)
 
 
-def estimate(ir: Ir, must_fit: bool) -> Report:
-    lowered = (replica := OneReplica(ir)).lower()
-    simulator = _simulator(remote_bytes=replica.remote_bytes(), proportions=ir._proportions)
-    program = Program(lowered.builder.graph, list(lowered.loads.values()))
-    return simulator.check(program) if must_fit else simulator.estimate(program)
+def estimate(ir: Ir) -> Report:
+    return _simulator(ir).estimate(program_of(ir))
 
 
-def _simulator(**changes: Any) -> Ipu:
-    settings = settings_of(options := Options(), training=False)
-    settings = replace(settings, execution=Execution.SHARDED, **changes)
+def _simulator(ir: Ir) -> Ipu:
+    settings = replace(
+        settings_of(options := Options(), training=False),
+        execution=Execution.EXPLICIT,
+        remote_bytes=remote_bytes(ir),
+        proportions=ir._proportions,
+    )
     return Ipu(Cpu(), settings, formats_of(options), options.profile_dir)
 
 

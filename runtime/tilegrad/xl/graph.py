@@ -48,6 +48,7 @@ class Graph:
         self._scopes: list[str] = []
         self._has_own_gradient = False
         self._ipu: int | None = None  # of the next operations, unless it is the caller's
+        self._stage: int | None = None  # likewise, in a pipeline
 
     def __repr__(self) -> str:
         return f"Graph({self.name})"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -18,7 +18,7 @@ from tilegrad.xl.tensor import Constant, Tensor, Variable, type_of
 from tilegrad_compiler.core.dtypes import INT64
 from tilegrad_compiler.core.shapes import fixed, numel
 from tilegrad_compiler.core.values import (
-    Placement,
+    Origin,
     Value,
     constant,
     current_interpreter,
@@ -57,7 +57,7 @@ class Cell:
     values: Replicated
 
 
-class _Frame(dict[Tensor, Cell]):
+class Frame(dict[Tensor, Cell]):
     """The tensors of one execution of a graph."""
 
     def __init__(self, replicas: int) -> None:
@@ -76,7 +76,7 @@ class _Frame(dict[Tensor, Cell]):
 class Lowering:
     def __init__(self, ir: Ir) -> None:
         self.ir, self.program = ir, Program()
-        self.builder, self.ipu = self.program.builder, 0
+        self.builder, self.ipu, self.stage = self.program.builder, 0, 0
         self.replicas, self.transfers = ir.replication_factor, ir.num_host_transfers
         self.lasting: dict[Cell, list[GraphValue]] = {}  # from run to run, with its first values
         self.tables: dict[RemoteBuffer, Cell] = {}
@@ -107,7 +107,7 @@ class Lowering:
             self.tables[buffer], self.program.buffers[buffer] = cell, self._names(cell)
 
     def _lower_main(self) -> None:
-        frame = _Frame(self.replicas)
+        frame = Frame(self.replicas)
         for t in (t for t in self.ir._variables if not t._home):
             frame[t] = self._lasting(t.id, type_of(t.spec))
             self.program.variables[t] = self._names(frame[t])
@@ -134,22 +134,27 @@ class Lowering:
         self.positions[stream] = Cell([constant(0, INT64)])
         self.program.loads[stream] = str(source.source.name)
 
-    def _run(self, graph: Graph, frame: _Frame) -> None:
-        callers = self.ipu
+    def _run(self, graph: Graph, frame: Frame) -> None:
+        callers = self.ipu, self.stage
         for node in graph._nodes:
-            self.ipu = callers if node.ipu is None else node.ipu
-            place = Placement(stage=self.ipu, ipu=self.ipu)
-            current_interpreter().origin = node.origin._replace(placement=place)
+            self.ipu = callers[0] if node.ipu is None else node.ipu
+            self.stage = callers[1] if node.stage is None else node.stage
+            current_interpreter().origin = self._origin(node)
             for y, values in zip(node.outputs, self._evaluate(node, frame), strict=True):
                 frame.write(y, values)
-        self.ipu = callers
+        self.ipu, self.stage = callers
 
-    def _evaluate(self, node: nodes.Node, frame: _Frame) -> Sequence[Replicated]:
+    def _origin(self, node: nodes.Node) -> Origin:
+        return node.origin
+
+    def _evaluate(self, node: nodes.Node, frame: Frame) -> Sequence[Replicated]:
         inputs = [frame.read(x) for x in node.inputs]
         match node:
             case nodes.Compute():
                 results = [node.function(*(x[r] for x in inputs)) for r in range(self.replicas)]
                 return list(zip(*results, strict=True))
+            case nodes.AllReduce() if "forward" not in node.passes:
+                return inputs
             case nodes.AllReduce() | nodes.AllGather() | nodes.Shard():
                 return [self._collective(node, inputs[0])]
             case nodes.RemoteLoad():
@@ -165,6 +170,9 @@ class Lowering:
                 replicas = stack(inputs[0])
                 self.stored[node.stream].append(replicas.reshape(1, *replicas.shape))
                 return []
+            case nodes.Block():
+                self._block(node, frame)
+                return []
             case nodes.Repeat():
                 return self._repeat(node, frame)
             case nodes.Call():
@@ -172,25 +180,20 @@ class Lowering:
                 return [inner.read(y) for y in node.fetched]
         raise AssertionError(node)
 
-    def _call(self, node: nodes.Call, arguments: dict[Tensor, Cell]) -> _Frame:
-        frame = _Frame(self.replicas)
+    def _call(self, node: nodes.Call, arguments: dict[Tensor, Cell]) -> Frame:
+        frame = Frame(self.replicas)
         for x, cell in arguments.items():
             frame[x] = cell if x in node.graph._by_ref else Cell(cell.values)
         self._run(node.graph, frame)
         return frame
 
-    def _repeat(self, node: nodes.Repeat, frame: _Frame) -> Sequence[Replicated]:
-        """Carries the graph's outputs, what it writes outside itself, and stream positions."""
+    def _repeat(self, node: nodes.Repeat, frame: Frame) -> Sequence[Replicated]:
+        """Carries the graph's outputs, and what it writes outside itself."""
         arguments = {x: frame.cell(t) for x, t in node.arguments().items()}
         fed_back = {x: Cell(arguments[x].values) for x in node.graph.inputs[: len(node.fetched)]}
         written = {x: arguments[x] for x in node.graph._written_inputs()}
-        positions = [self.positions[stream] for stream in _loaded_by(node.graph)]
-        cells = [*fed_back.values(), *dict.fromkeys(written.values()), *positions]
-        cells, earlier = cells + self._changed_by(node.graph), self.stored
 
-        def body(carries: list[Value], _: object) -> tuple[list[Value], list[Value]]:
-            _scatter(carries, cells)
-            self.stored = defaultdict(list)
+        def one_pass() -> list[Value]:
             inner = self._call(node, arguments | fed_back)
             saved = [value for t in node.stacked for value in inner.read(t)]
             for x in written.keys() & fed_back.keys():
@@ -198,21 +201,51 @@ class Lowering:
             results = [inner.read(y) for y in node.fetched]
             for cell, values in zip(fed_back.values(), results, strict=True):
                 cell.values = values
-            return _gathered(cells), [*saved, *map(cat, self.stored.values())]
+            return saved
 
-        carries, passes = self._loop(node, body, _gathered(cells))
-        _scatter(carries, cells)
-        tables = iter(passes)
+        cells = [*fed_back.values(), *dict.fromkeys(written.values())]
+        tables = iter(self._passes(node.graph, node.count, cells, one_pass))
         stacks = [list(islice(tables, self.replicas)) for _ in node.stacked]
-        for stream, slices in zip(self.stored, tables, strict=True):
-            earlier[stream].append(slices.reshape(numel(slices.shape[:2]), *slices.shape[2:]))
-        self.stored = earlier
         return [*(cell.values for cell in fed_back.values()), *stacks]
 
+    def _block(self, node: nodes.Block, frame: Frame) -> None:
+        """The last pass is outside the loop, so that what follows can read any of its tensors."""
+
+        def one_pass() -> list[Value]:
+            inner = Frame(self.replicas)
+            inner.update(frame)
+            self._run(node.graph, inner)
+            return []
+
+        if node.count > 1:
+            cells = dict.fromkeys(frame[t] for t in node.writes() if t in frame)
+            self._passes(node.graph, node.count - 1, list(cells), one_pass)
+        self._run(node.graph, frame)
+
+    def _passes(
+        self, graph: Graph, count: int, cells: list[Cell], one_pass: Callable[[], list[Value]]
+    ) -> list[Value]:
+        """Carries the cells, buffers and stream positions. Stacks what each pass gives."""
+        positions = [self.positions[stream] for stream in _loaded_by(graph)]
+        cells, earlier = [*cells, *positions, *self._changed_by(graph)], self.stored
+
+        def body(carries: list[Value], _: object) -> tuple[list[Value], list[Value]]:
+            _scatter(carries, cells)
+            self.stored = defaultdict(list)
+            saved = one_pass()
+            return _gathered(cells), [*map(cat, self.stored.values()), *saved]
+
+        carries, tables = self._loop(graph, count, body, _gathered(cells))
+        _scatter(carries, cells)
+        for stream, slices in zip(self.stored, tables, strict=False):
+            earlier[stream].append(slices.reshape(numel(slices.shape[:2]), *slices.shape[2:]))
+        stacks, self.stored = tables[len(self.stored) :], earlier
+        return stacks
+
     def _loop(
-        self, node: nodes.Repeat, body: Body, carries: list[Value]
+        self, graph: Graph, count: int, body: Body, carries: list[Value]
     ) -> tuple[list[Value], list[Value]]:
-        return scan(body, carries, length=node.count)
+        return scan(body, carries, length=count)
 
     def _changed_by(self, graph: Graph) -> list[Cell]:
         stores = (node for node in graph._all_nodes() if isinstance(node, nodes.RemoteStore))

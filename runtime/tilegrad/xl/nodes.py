@@ -41,6 +41,7 @@ class Node:
     outputs: list[Tensor]
     origin: Origin = field(init=False, default_factory=lambda: current_origin({}))
     ipu: int | None = field(init=False, default_factory=lambda: gcg()._ipu)
+    stage: int | None = field(init=False, default_factory=lambda: gcg()._stage)
 
     def __str__(self) -> str:
         results = ", ".join(f"{y.name}: {y.spec}" for y in self.outputs)
@@ -79,6 +80,8 @@ def _replay(routine: Routine, *inputs: Value) -> Sequence[Value]:
 class AllReduce(Node):
     reduction: str
     group: ReplicaGrouping | None
+    passes: tuple[str, ...] = ("forward", "backward")
+    """Those in which it reduces. In another it changes nothing."""
 
 
 @dataclass(eq=False)
@@ -178,6 +181,32 @@ class Repeat(Call):
             spec = TensorSpec((self.count, *inner.shape), inner.dtype)
             self.outputs.append(Tensor(self.caller, spec, f"{inner.name}_stack"))
         return self.outputs[len(self.fetched) + self.stacked.index(inner)]
+
+
+@dataclass(eq=False)
+class Block(Node):
+    """Runs `count` times the nodes in `graph`, whose tensors are those of the graph around it."""
+
+    graph: Graph
+    count: int
+    is_pipelined: bool
+
+    @property
+    def callee(self) -> Graph:
+        return self.graph
+
+    def writes(self) -> list[Tensor]:
+        return [t for node in self.graph._nodes for t in node.writes()]
+
+
+def enclose(start: int, count: int, is_pipelined: bool) -> None:
+    """Makes a block of the current graph's nodes from this position on."""
+    check(count >= 1, f"The operations must run at least once, not {count} times.")
+    outer, name = gcg(), "pipeline" if is_pipelined else "repeat"
+    inner = outer.ir.create_empty_graph(f"{outer.name}_{name}")
+    inner._nodes = outer._nodes[start:]
+    block = Block(f"{name}[{inner.name}, {count}]", [], [], inner, int(count), is_pipelined)
+    outer._nodes[start:] = [block]
 
 
 def record(node: Node) -> None:

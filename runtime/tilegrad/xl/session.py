@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tilegrad.backends import interface
+from tilegrad.backends.cpu.backend import Cpu
 from tilegrad.locking import Locked
 from tilegrad.xl import devices, dtypes
 from tilegrad.xl.errors import check, check_type
 from tilegrad.xl.ir import Ir
 from tilegrad.xl.lowering import Lowering
+from tilegrad.xl.one_replica import program_of
 from tilegrad.xl.streams import DeviceToHostStream, HostToDeviceStream
 from tilegrad.xl.tensor import Constant, Tensor, Variable
 from tilegrad_compiler.core.dtypes import NDArray
@@ -33,11 +35,10 @@ class Session(Locked):
         self._download_on_exit = weights_to_host_on_exit
         self._leading = (ir.num_host_transfers, ir.replication_factor)
         self._depth = 0
-        backend, program = devices.backend_of(device_desc), Lowering(ir).lower()
-        self._report = None if device_desc == "cpu" else devices.estimate(ir, must_fit=True)
+        backend, program = devices.backend_of(device_desc, ir), Lowering(ir).lower()
         self._loads, self._stores = program.loads, program.stores
-        image = backend.lower(Program(program.builder.graph), interface.unobserved)
-        self._executable = backend.open(image)
+        whole = Program(program.builder.graph, micro_batch=partial(program_of, ir))
+        self._executable = backend.load(whole)
         self._host = {t: t._value.data for t in ir._variables}  # replaced, never written to
         self._replica_names, self._table_names = program.variables, program.buffers
         self._tables = {
@@ -69,7 +70,7 @@ class Session(Locked):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__init__()
-        vars(self).update(state, _executable=devices.backend_of("cpu").open(state["_executable"]))
+        vars(self).update(state, _executable=Cpu().open(state["_executable"]))
         self._allocate()
 
     def __enter__(self) -> Session:
@@ -115,7 +116,7 @@ class Session(Locked):
 
     def report(self) -> Report:
         """The simulator's findings for one run on one replica."""
-        return self._report or devices.estimate(self.ir, must_fit=False)
+        return devices.estimate(self.ir)
 
     def weights_to_host(self) -> None:
         """Makes the first replica's value of each variable the host's."""

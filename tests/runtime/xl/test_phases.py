@@ -64,7 +64,7 @@ def test_phases_trade_cycles_for_memory_and_let_a_larger_model_fit(monkeypatch):
     weights = 8 * (2 * 64 * 128 + 128 + 64) * 4
     assert report.fullest.streaming_bytes > 3 * weights / 2  # with two moments, in two shards
     monkeypatch.setenv("POPTORCH_IPU_MODEL_VERSION", "ipu21")  # which has no streaming memory
-    assert not devices.estimate(phased, must_fit=False).fits
+    assert not devices.estimate(phased).fits
 
 
 def test_a_sharded_variable_takes_less_memory_and_its_gathering_takes_time():
@@ -225,7 +225,7 @@ def test_recomputation_keeps_only_the_inputs():
             for call in reversed(calls):
                 (x,) = backward.call(x, args=backward.grad_graph_info.inputs_dict(call))
             addons.host_store(x)
-        return devices.estimate(ir, must_fit=True)
+        return devices.estimate(ir)
 
     kept, again = estimate(lambda graph: graph), estimate(addons.recompute_graph)
     assert kept.peak_tile_bytes - again.peak_tile_bytes > 3 * 2**22 / 1472

@@ -92,7 +92,8 @@ class _TwoMoments(Optimizer):
 
 def _lamb_rule(group: Settings, corrected: bool) -> UpdateRule:
     settings = "beta1 beta2 eps max_weight_norm"
-    return make_rule("LambUpdate", group, settings, TWO_MOMENTS, corrected=corrected)
+    rule = make_rule("LambUpdate", group, settings, TWO_MOMENTS, corrected=corrected)
+    return rule._replace(is_elementwise=False)
 
 
 class Adam(_TwoMoments, torch.optim.Adam):

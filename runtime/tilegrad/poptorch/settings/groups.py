@@ -58,7 +58,7 @@ class TrainingOptions(Settings):
 
     @property
     def meanAccumulationAndReplicationReductionStrategy(self) -> MeanReductionStrategy:
-        """As it was set. A float16 `accum_type` keeps a running mean in any case."""
+        """In an executor's options it is `Running` if the `accum_type` is float16."""
         return MeanReductionStrategy(self.mean_accumulation_and_replication_reduction_strategy)
 
     def setAutomaticLossScaling(self, enabled: bool) -> Self:

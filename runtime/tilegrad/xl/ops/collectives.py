@@ -53,11 +53,15 @@ def replicated_all_reduce_(
 
 
 def _all_reduce(
-    t: Tensor, reduction: str, group: ReplicaGrouping | None, updates: Tensor | None
+    t: Tensor,
+    reduction: str,
+    group: ReplicaGrouping | None,
+    updates: Tensor | None,
+    passes: tuple[str, ...] = AllReduce.passes,
 ) -> Tensor:
     _checked(t, group, reduction)
     y = Tensor(gcg(), t.spec, "replicated_all_reduce_out", updates)
-    record(AllReduce(f"replicated_all_reduce[{reduction}]", [t], [y], reduction, group))
+    record(AllReduce(f"replicated_all_reduce[{reduction}]", [t], [y], reduction, group, passes))
     return y
 
 

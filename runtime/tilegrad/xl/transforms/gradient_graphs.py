@@ -14,7 +14,7 @@ from tilegrad.xl import nodes
 from tilegrad.xl.errors import check
 from tilegrad.xl.graph import Graph
 from tilegrad.xl.ops.calls import call
-from tilegrad.xl.ops.collectives import replicated_all_reduce
+from tilegrad.xl.ops.collectives import _all_reduce
 from tilegrad.xl.tensor import Constant, Tensor, graph_input, graph_output, type_of
 from tilegrad.xl.transforms.connections import GradGraphInfo
 from tilegrad.xl.transforms.reverse_loops import ReverseLoop
@@ -162,7 +162,10 @@ class _Reversal:
                 str(node.origin),
             )
         inputs = [self._value(x) for x in node.inputs]
-        if isinstance(node, nodes.Compute):
+        if isinstance(node, nodes.Block):  # which writes nothing, so only its last pass counts
+            for inner in node.graph._nodes:
+                self._trace(inner)
+        elif isinstance(node, nodes.Compute):
             start = len(self.trace.steps)
             results = node.function(*inputs)
             fresh = {y for step in self.trace.steps[start:] for y in step.outputs}
@@ -178,8 +181,9 @@ class _Reversal:
         gradients = [g] if isinstance(g, Value) else g
         if isinstance(node, nodes.AllReduce) and node.reduction in ("add", "mean"):
             kind, group = node.reduction, node.group
+            passes = tuple("forward" if x == "backward" else "backward" for x in node.passes)
             results: Inputs = self._opaque(
-                lambda t: [replicated_all_reduce(t, kind, group)], gradients, node.inputs
+                lambda t: [_all_reduce(t, kind, group, None, passes)], gradients, node.inputs
             )
         elif isinstance(node, nodes.Repeat):
             results = self._repeat_gradient(node, gradients)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from tilegrad.xl import dtypes, ops
@@ -45,27 +45,15 @@ def batch_serialise(
     steps: int,
     load_handles: Loads,
     store_streams: Streams,
-    store_buffers: Stores,
+    store_buffers: Stores | Iterable[tuple[Tensor, Handle]],
     seed_input: Tensor | None = None,
     rows: int = 1,
     io_mode: str = "io",
 ) -> BatchSerialResult:
     """A graph that runs this one `steps` times. Each step gets a new seed for `seed_input`."""
-    for t in (*load_handles, *store_streams, *store_buffers):
+    stores = list(store_buffers.items() if isinstance(store_buffers, Mapping) else store_buffers)
+    for t in (*load_handles, *store_streams, *dict(stores)):
         check(t in graph.graph, f"{t} is not a tensor of {graph.graph}.")
-    stores = list(store_buffers.items())
-    return _serialised(graph, steps, load_handles, store_streams, stores, seed_input, rows)
-
-
-def _serialised(
-    graph: GraphWithNamedArgs,
-    steps: int,
-    load_handles: Loads,
-    store_streams: Streams,
-    stores: list[tuple[Tensor, Handle]],
-    seed_input: Tensor | None,
-    rows: int,
-) -> BatchSerialResult:
     inner, named = graph.graph, set(graph.args.to_dict().values())
     passed = [x for x in inner.inputs if x not in load_handles and x not in named]
     others = [*passed, *graph.args.to_dict().values()]
@@ -133,7 +121,7 @@ def batch_serialise_fwd_and_grad(
 
     def serialised(graph: GraphWithNamedArgs, seed: Tensor | None) -> BatchSerialResult:
         inner = graph.graph
-        return _serialised(
+        return batch_serialise(
             graph,
             steps,
             {t: source for t, source in loads.items() if t in inner},

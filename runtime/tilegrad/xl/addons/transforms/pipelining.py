@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from tilegrad.xl.errors import check
 from tilegrad.xl.graph import gcg
+from tilegrad.xl.nodes import enclose
 from tilegrad.xl.ops.calls import CallSiteInfo
 from tilegrad.xl.tensor import Tensor
 from tilegrad.xl.transforms.connections import GradGraphInfo
@@ -17,8 +18,14 @@ class Pipelining:
 
     @contextmanager
     def stage(self, index: int) -> Iterator[int]:
-        """Changes no result. `ipu` says where a stage runs."""
-        yield index
+        """In estimates the stages work at once, each on another step. `ipu` says where."""
+        check(index >= 0, f"Stages count from 0, so there is no stage {index}.")
+        graph = gcg()
+        outer, graph._stage = graph._stage, int(index)
+        try:
+            yield index
+        finally:
+            graph._stage = outer
 
     def stash_and_restore_activations(
         self, call_info: CallSiteInfo, grad_info: GradGraphInfo
@@ -30,8 +37,6 @@ class Pipelining:
 @contextmanager
 def pipelined_execution(steps: int) -> Iterator[Pipelining]:
     """Runs the block's operations `steps` times."""
-    check(steps >= 1, f"A pipeline needs at least one step, not {steps}.")
-    nodes = gcg()._nodes
-    start = len(nodes)
+    start = len(gcg()._nodes)
     yield Pipelining()
-    nodes[start:] *= steps
+    enclose(start, steps, is_pipelined=True)

@@ -1,4 +1,4 @@
-"""Operations that popxl-addons has beyond PopXL's."""
+"""A loss together with its gradient."""
 
 from __future__ import annotations
 
