@@ -29,7 +29,7 @@ from tilegrad.poptorch.placement import (
 )
 from tilegrad.poptorch.settings.groups import TensorLocationSettings
 from tilegrad.poptorch_core import RecoverableError, UnrecoverableError
-from tilegrad.simulation import OutOfMemoryError, Plan, Report, Target, estimate, plan
+from tilegrad.simulation import Comparison, OutOfMemoryError, Plan, Report, Target, estimate, plan
 from tilegrad.verification import MismatchError, Verification, verify
 from tilegrad_compiler.errors import Error
 
@@ -38,6 +38,7 @@ __version__ = version("tilegrad")
 __all__ = [
     "AutoStage",
     "CommGroupType",
+    "Comparison",
     "ConnectionType",
     "DataLoaderMode",
     "Error",

@@ -1,5 +1,7 @@
 """The report as Chromium renders it. `make test-browser` runs this."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -113,6 +115,58 @@ def test_nothing_sticks_out_or_is_cut_off(tab, show, name, width):
     assert tab.evaluate("document.documentElement.scrollWidth") <= width
     parts = "section, .phase" + ", .scroll" * (width > 1000)
     assert not any(each(tab, parts, "e.scrollWidth > e.clientWidth && e.innerText"))
+
+
+@pytest.fixture
+def compare(tab, reports, tmp_path):
+    def compare(**window):
+        odd = nn.Sequential()
+        for name in ODD_NAMES:
+            odd.add_module(name, nn.Linear(512, 512))
+        baseline = tilegrad.estimate(odd, torch.zeros(8, 512))
+        comparison = reports["overflows"].compare(baseline)
+        comparison.save(path := tmp_path / "comparison.html")
+        tab.open(path, **window)
+        return comparison
+
+    return compare
+
+
+@pytest.mark.parametrize("width", [380, 1150])
+def test_the_baseline_stands_beside_the_report_on_one_scale(tab, compare, width):
+    comparison = compare(width=width)
+    assert each(tab, "#comparison h2", "e.innerText") == ["Grew beyond the tolerance of 2%"]
+    titles = [f"Baseline: {VERDICTS['fits']}", f"Now: {VERDICTS['overflows']}"]
+    assert each(tab, ".pair h3", "e.innerText") == titles
+    left, right = boxes(tab, ".pair > div")
+    assert left["top"] == right["top"] and left["right"] < right["left"] <= right["right"] <= width
+    heights = [
+        max(box["height"] for box in boxes(tab, f".pair > div:nth-child({n}) path")) for n in (1, 2)
+    ]
+    ratio = comparison.report.peak_tile_bytes / comparison.baseline.peak_tile_bytes
+    assert heights[1] / heights[0] == pytest.approx(ratio, rel=0.05)
+    assert tab.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_each_layers_bars_show_its_growth_and_its_name_stays_text(tab, compare, tmp_path):
+    layers = compare().cycles_by_layer
+    assert each(tab, "#layer-cycles .name", "e.textContent") == [x.name for x in layers]
+    assert set(ODD_NAMES) <= {x.name for x in layers}
+    before, after = (boxes(tab, f"#layer-cycles .{side}") for side in ("before", "after"))
+    for layer, a, b in zip(layers, before, after, strict=True):
+        assert b["width"] / a["width"] == pytest.approx(1 + layer.growth, rel=0.05)
+    assert len(boxes(tab, "#layer-cycles .grew")) == sum(x.growth > 0 for x in layers) > 0
+    assert not boxes(tab, "img, script")
+    assert (tab.complaints, tab.requests) == ([], [(tmp_path / "comparison.html").as_uri()])
+
+
+def test_an_undecided_verdict_is_neither_green_nor_red(tab, reports, tmp_path):
+    report = replace(reports["fits"], tile_bytes=reports["fits"].peak_tile_bytes)
+    report.save(path := tmp_path / "report.html")
+    tab.open(path)
+    assert each(tab, "h1", "e.innerText") == ["Undecided, but likely to fit on 1 mk2 IPU"]
+    [(red, green, blue)] = each(tab, "h1", r"getComputedStyle(e).color.match(/\d+/g).map(Number)")
+    assert red > green > red / 2 > blue
 
 
 def test_a_notebook_shows_the_page_and_keeps_its_own_style(tab, reports, tmp_path):

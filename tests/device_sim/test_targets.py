@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 
 import tilegrad
@@ -65,3 +67,8 @@ def test_a_bad_file_is_explained(tmp_path, text, complaint):
 def test_an_unknown_name_lists_the_known_ones():
     with pytest.raises(tilegrad.Error, match="mk1, mk2, bow, c600"):
         Target.load("mk3")
+
+
+def test_a_pickled_target_gains_the_figures_that_its_release_lacked():
+    del vars(old := Target.load("mk2").replace(tiles=8))["memory_error"]
+    assert pickle.loads(pickle.dumps(old)) == Target.load("mk2").replace(tiles=8)

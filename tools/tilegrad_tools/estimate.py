@@ -1,34 +1,49 @@
-"""Estimates whether an ONNX file fits an IPU, and its speed there. Exits with 1 if it does not."""
+"""Estimates whether an ONNX file or a PopTorch script's programs fit IPUs, and their speed."""
 
 from __future__ import annotations
 
 import argparse
 import json
-import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
-import numpy as np
-
 import tilegrad
-from tilegrad_compiler.core.dtypes import NDArray
-from tilegrad_compiler.core.shapes import Symbol
-from tilegrad_compiler.core.values import Value
-from tilegrad_compiler.memory import require_memory
-from tilegrad_tools.arguments import OPTIMIZERS, add_freezing, number, optimizer_for
+from tilegrad_compiler.files import write_whole
+from tilegrad_sim.report.changes import TOLERANCE
+from tilegrad_sim.report.markdown import literal
+from tilegrad_sim.report.report import Comparison, Report
+from tilegrad_sim.report.stored import read_reports
+from tilegrad_tools.arguments import OPTIMIZERS, add_freezing, number
+
+FAILED, UNDECIDED = 1, 3
+_WITH_A_VALUE = "--target", "--report", "--baseline", "--tolerance", "--programs"
+_SWITCHES = "--json", "--allow-undecided"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        f"Exits with 0 if all fits, {FAILED} for an overflow or growth beyond the tolerance, and "
+        f"{UNDECIDED} if the verdict is undecided. A script gets the arguments after it, other "
+        "than the general options above, and all that follow --."
+    )
     add = parser.add_argument
-    add("model", type=Path, help="the .onnx file")
-    add("--target", default="mk2", help="mk1, mk2 (the default), bow, c600, or a TOML file")
+    add("model", type=Path, help="the .onnx file, or the .py script")
+    add("--target", help="mk1, mk2, bow, c600, or a TOML file (default: the script's, or mk2)")
+    add("--report", action="append", default=[], type=Path, metavar="FILE",
+        help="also write the report, as .html or .json; may be repeated")  # fmt: skip
+    add("--json", action="store_true", help="print the report as JSON")
+    add("--baseline", type=Path, metavar="FILE", help="print what changed since this .json report")
+    add("--tolerance", type=number(float, 0, 1), default=TOLERANCE, metavar="SHARE",
+        help="by how much time and memory may grow (default: %(default)s)")  # fmt: skip
+    add("--allow-undecided", action="store_true", help=f"exit with 0 instead of {UNDECIDED}")
+    add("--programs", type=number(int, 1), metavar="N", help="end a script after this many")
+    add = (group := parser.add_argument_group("for an ONNX file")).add_argument
     add("--batch-size", type=number(int, 1), help="for a free first dimension (default: 1)")
     add("--dim", action="append", default=[], type=_named_size, metavar="NAME=SIZE",
         help="the size of another free dimension; may be repeated")  # fmt: skip
     add("--optimizer", choices=OPTIMIZERS, help="estimate training with this, not inference")
-    add_freezing(parser)
-    add("--report", type=Path, metavar="FILE", help="also write the report, as .html or .json")
-    add("--json", action="store_true", help="print the report as JSON")
+    add_freezing(group)
 
 
 def _named_size(text: str) -> tuple[str, int]:
@@ -38,46 +53,81 @@ def _named_size(text: str) -> tuple[str, int]:
     return name, int(size)
 
 
+def split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Ours, and the script's. argparse would take its `--batch-size`, or `--t` for `--target`."""
+    rest, ours, theirs = iter(arguments), [], list[str]()
+    for word in rest:
+        ours.append(word)
+        if word.endswith(".py"):
+            break
+    for word in rest:
+        if word == "--":
+            theirs += rest
+        elif word.partition("=")[0] in (*_WITH_A_VALUE, *_SWITCHES):
+            ours += [word, *islice(rest, int(word in _WITH_A_VALUE))]
+        else:
+            theirs.append(word)
+    return ours, theirs
+
+
 def main(options: argparse.Namespace) -> int:
-    from tilegrad import eager
-    from tilegrad_tools.training.objective import AnyLoss
+    for path in options.report:
+        if path.suffix.lower() not in (".html", ".json"):
+            raise tilegrad.Error(f"A report is saved as .html or .json, but {path} is neither.")
+    baselines = read_reports(options.baseline, Report) if options.baseline else []
+    reports = _reports(options)
+    comparisons = [
+        report.compare(baseline, options.tolerance) if baseline else None
+        for report, baseline in zip(reports, _paired(reports, baselines), strict=True)
+    ]
+    data = [report.to_dict() for report in reports]
+    stored = data if len(data) > 1 else data[0]
+    for path in options.report:
+        if path.suffix.lower() == ".json":
+            write_whole(path, json.dumps(stored).encode())
+            continue
+        for n, (report, comparison) in enumerate(zip(reports, comparisons, strict=True), 1):
+            (comparison or report).save(path.with_stem(f"{path.stem}-{n}") if n > 1 else path)
+    if options.json:
+        print(json.dumps(stored, indent=2))
+    elif options.baseline:
+        print(*_markdown(reports, comparisons, baselines), sep="\n", end="")
+    else:
+        print(*(f"{x.name}\n" * bool(x.name) + str(x) for x in reports), sep="\n\n")
+    verdicts = {report.verdict for report in reports}
+    if "overflows" in verdicts or baselines or not all(x.passed for x in comparisons if x):
+        return FAILED
+    return UNDECIDED if "undecided" in verdicts and not options.allow_undecided else 0
 
-    if (options.freeze or options.only) and not options.optimizer:
-        raise tilegrad.Error("--freeze and --only are for training. Add --optimizer.")
-    model = eager.nn.OnnxModule(options.model, master_weights=False)
-    types = {name: model.file.input_type(name) for name in model.input_names}
-    inputs = map(eager.from_numpy, _examples(types, options.batch_size, dict(options.dim)))
-    optimizer = options.optimizer and optimizer_for(
-        model, options.optimizer, options.freeze, options.only
-    )
-    report = tilegrad.estimate(
-        AnyLoss(model) if optimizer else model.eval(),
-        *inputs,
-        options=tilegrad.Options().ipuTarget(options.target),
-        optimizer=optimizer,
-    )
-    if options.report:
-        report.save(options.report)
-    print(json.dumps(report.to_dict(), indent=2) if options.json else report)
-    return 0 if report.fits else 1
+
+def _reports(options: argparse.Namespace) -> list[Report]:
+    if options.model.suffix != ".py":
+        from tilegrad_tools.estimating.onnx_file import report_of
+
+        return [report_of(options)]
+    from tilegrad_tools.estimating.script import reports_of
+
+    if any((options.batch_size, options.dim, options.optimizer, options.freeze, options.only)):
+        raise tilegrad.Error("A script chooses its sizes and optimizer. Put its options after it.")
+    return reports_of(options.model, options.arguments, options.target, options.programs)
 
 
-def _examples(
-    types: Mapping[str, Value], batch: int | None, given: dict[str, int]
-) -> list[NDArray]:
-    free = {str(n) for x in types.values() for n in x.shape if isinstance(n, Symbol)}
-    first = {str(x.shape[0]) for x in types.values() if x.ndim} & free
-    if unknown := given.keys() - free:
-        known = ", ".join(sorted(free)) or "none"
-        raise tilegrad.Error(f"No free dimension is named '{min(unknown)}'. The model has {known}.")
-    if batch and not first and any(x.shape[:1] not in ((), (batch,)) for x in types.values()):
-        raise tilegrad.Error("The model fixes its batch size. Leave out --batch-size.")
-    sizes = dict.fromkeys(first, batch or 1) | given
-    if missing := free - sizes.keys():
-        raise tilegrad.Error(f"A dimension is free. Give its size with --dim {min(missing)}=SIZE.")
-    examples = []
-    for name, x in types.items():
-        shape = [n if isinstance(n, int) else sizes[str(n)] for n in x.shape]
-        require_memory(math.prod(filter(None, shape)) * x.dtype.itemsize, f"The input '{name}'")
-        examples.append(np.zeros(shape, x.dtype))
-    return examples
+def _paired(reports: Sequence[Report], baselines: list[Report]) -> list[Report | None]:
+    """Takes each report's baseline out of the list: that of its name, or else the next one left."""
+
+    def take(name: str | None) -> Report | None:
+        found = next((i for i, x in enumerate(baselines) if name in (None, x.name)), None)
+        return None if found is None else baselines.pop(found)
+
+    by_name = [take(report.name) for report in reports]
+    return [baseline or take(None) for baseline in by_name]
+
+
+def _markdown(
+    reports: Sequence[Report], comparisons: Sequence[Comparison | None], missing: Sequence[Report]
+) -> Iterator[str]:
+    for report, comparison in zip(reports, comparisons, strict=True):
+        new = f"### {literal(report.name)}: Not in the baseline\n\nVerdict: {report.verdict}\n"
+        yield str(comparison or new)
+    for baseline in missing:
+        yield f"### {literal(baseline.name)}: In the baseline, but no longer compiled\n"

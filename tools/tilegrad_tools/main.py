@@ -29,7 +29,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module.add_arguments(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
-    options = parser.parse_args(arguments)
+    ours, passed_on = list(sys.argv[1:] if arguments is None else arguments), list[str]()
+    if ours[:1] == ["estimate"]:
+        ours, passed_on = estimate.split(ours)
+    options = parser.parse_args(ours, argparse.Namespace(arguments=passed_on))
     if isinstance(sys.stdout, io.TextIOWrapper) and options.command != "run":
         sys.stdout.reconfigure(errors="backslashreplace")  # a label may not be in the locale
     try:

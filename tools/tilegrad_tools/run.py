@@ -9,6 +9,8 @@ from pathlib import Path
 
 from tilegrad.poptorch import sdk
 
+SDK = Path(sdk.__file__).parent
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -18,9 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
 
 
-def main(options: argparse.Namespace) -> int:
+def sdk_environment() -> dict[str, str]:
     """The search path is inherited, so child processes find the same stand-ins."""
-    paths = [str(Path(sdk.__file__).parent), os.environ.get("PYTHONPATH", "")]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    paths = [str(SDK), os.environ.get("PYTHONPATH", "")]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def main(options: argparse.Namespace) -> int:
     command = [sys.executable, *["-m"] * options.is_module, options.script, *options.arguments]
-    os.execve(sys.executable, command, environment)
+    os.execve(sys.executable, command, sdk_environment())

@@ -12,7 +12,9 @@ from tilegrad_sim.costs.kernel import Kernel
 from tilegrad_sim.settings import Role
 
 FORWARD, RECOMPUTE, BACKWARD, UPDATE = "forward", "recompute", "backward", "update"
-PERSISTENT = frozenset({Role.WEIGHT, Role.OPTIMIZER, Role.ACCUMULATOR, Role.CONSTANT, Role.STASH})
+STATE = frozenset({Role.WEIGHT, Role.OPTIMIZER, Role.ACCUMULATOR})
+"""Its size follows from the model alone, whatever a compiler does."""
+PERSISTENT = STATE | {Role.CONSTANT, Role.STASH}
 
 
 class Place(NamedTuple):

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
+
+Verdict = Literal["fits", "undecided", "overflows"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,9 @@ class IpuMemory:
     """On the fullest tile of each step."""
     phases: list[tuple[str, int]]
     """Each run of steps in one phase of training, and where it starts."""
+    margin_bytes: int = 0
+    """By how much `peak_tile_bytes` may be wrong, either way."""
+    bytes_by_layer: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,22 @@ class Findings:
     advice: list[str]
     timeline: list[Span]
     operations: list[Operation]
+    name: str = ""
+    """Of the program, where a script has several."""
+    release: str = ""
+    """Of the simulator."""
+
+    @property
+    def verdict(self) -> Verdict:
+        """Undecided if the capacity is within the margin of error. `fits` is the best guess."""
+        if any(
+            ipu.peak_tile_bytes - ipu.margin_bytes > self.tile_bytes
+            or ipu.streaming_bytes > self.streaming_capacity
+            for ipu in self.memory
+        ):
+            return "overflows"
+        most = max(ipu.peak_tile_bytes + ipu.margin_bytes for ipu in self.memory)
+        return "fits" if most <= self.tile_bytes else "undecided"
 
     @property
     def fullest(self) -> IpuMemory:

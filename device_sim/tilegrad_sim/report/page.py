@@ -13,6 +13,7 @@ from typing import NamedTuple
 from tilegrad_sim.costs.kernel import Cycles
 from tilegrad_sim.lowering.tasks import BACKWARD, FORWARD, RECOMPUTE, UPDATE
 from tilegrad_sim.report import text
+from tilegrad_sim.report.changes import Changes
 from tilegrad_sim.report.findings import Findings, Span
 from tilegrad_sim.settings import Role
 
@@ -43,8 +44,8 @@ class Bar(NamedTuple):
     """Both in percent."""
 
 
-def render(report: Findings) -> str:
-    """The whole HTML document."""
+def render(report: Findings, changes: Changes | None = None) -> str:
+    """The whole HTML document. With `changes`, the baseline stands beside the report."""
     import jinja2  # slow to load, and few programs render a page
 
     source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
@@ -56,12 +57,14 @@ def render(report: Findings) -> str:
         percent="{:.0%}".format,
         short=lambda place: place.partition(": ")[0].rpartition("/")[2],
     )
-    top = 1.12 * max(report.tile_bytes, report.peak_tile_bytes)
+    shown = [report, *([changes.baseline] if changes else [])]
+    top = 1.12 * max(max(x.tile_bytes, x.peak_tile_bytes) for x in shown)
     by_fullness = sorted(report.memory, key=lambda memory: -memory.peak_tile_bytes)
     bars, omitted = _bars(report.timeline)
     return environment.from_string(source).render(
         report=report,
-        verdict=text.verdict(report),
+        changes=changes,
+        verdict=text.verdict,
         reason=text.reason(report),
         colours=_COLOURS,
         top=top,
@@ -73,9 +76,9 @@ def render(report: Findings) -> str:
     )
 
 
-def inline(report: Findings) -> str:
+def inline(report: Findings, changes: Changes | None = None) -> str:
     """In a frame, so that the page and the notebook keep their own styles."""
-    page = html.escape(render(report))
+    page = html.escape(render(report, changes))
     return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:900px;border:0"></iframe>'
 
 

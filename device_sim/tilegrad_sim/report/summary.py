@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
+from importlib.metadata import version
 from itertools import groupby
 
+from tilegrad_compiler.core.values import Origin
 from tilegrad_sim.costs.kernel import Cycles
 from tilegrad_sim.lowering.memory import ALWAYS_LIVE, OVERHEADS, Allocation, Memory
-from tilegrad_sim.lowering.tasks import BACKWARD, FORWARD, UPDATE, Task
+from tilegrad_sim.lowering.tasks import BACKWARD, FORWARD, STATE, UPDATE, Task, Tensor
 from tilegrad_sim.pods.pipeline import UPDATE_SLOT
 from tilegrad_sim.report.advice import advise
 from tilegrad_sim.report.findings import HeldTensor, IpuMemory, Operation, Span
@@ -61,6 +63,7 @@ def summarize(simulation: Simulation, micro_batch: int) -> Report:
         advice=advise(simulation, memory, by_kind),
         timeline=_timeline(simulation),
         operations=[_operation(task) for task in simulation.tasks if task.kernel.cycles.total],
+        release=version("tilegrad"),
     )
 
 
@@ -72,14 +75,19 @@ def _whole(parts: Mapping[str, float], total: int) -> dict[str, int]:
     return rounded
 
 
-def _layer(task: Task) -> str:
+def _layer_at(origin: Origin) -> str:
     """An update's origin names its weight, whose layer is meant."""
-    module = task.origin.module
-    if task.name in _TRAFFIC:
-        return _TRAFFIC[task.name]
-    if task.phase == UPDATE:
-        return module.rpartition(".")[0] or (ROOT if module else "(optimizer)")
-    return module or ROOT
+    if origin.phase == UPDATE:
+        return origin.module.rpartition(".")[0] or (ROOT if origin.module else "(optimizer)")
+    return origin.module or ROOT
+
+
+def _layer(task: Task) -> str:
+    return _TRAFFIC.get(task.name) or _layer_at(task.origin)
+
+
+def _owner(x: Tensor) -> str:
+    return f"({x.role.value})" if x.role in OVERHEADS else _layer_at(x.origin)
 
 
 def _operation(task: Task) -> Operation:
@@ -94,6 +102,9 @@ def _memory(ipu: int, memory: Memory, simulation: Simulation) -> IpuMemory:
     step = int(memory.tile_peak_steps[tile])
     held = sorted(memory.held(tile, step), key=lambda allocation: -allocation.size)
     by_role = {role: sum(a.size for a in held if a.tensor.role is role) for role in Role}
+    by_layer, target = Counter[str](), simulation.settings.target
+    for allocation in held:
+        by_layer[_owner(allocation.tensor)] += allocation.size
     name, phases, start = "an idle step", [], 0
     if memory.tasks:
         task = memory.tasks[step]
@@ -108,7 +119,7 @@ def _memory(ipu: int, memory: Memory, simulation: Simulation) -> IpuMemory:
         ipu=ipu,
         peak_tile_bytes=int(memory.tile_peaks[tile]),
         tile=tile,
-        tiles_over=int((memory.tile_peaks > simulation.settings.target.tile_bytes).sum()),
+        tiles_over=int((memory.tile_peaks > target.tile_bytes).sum()),
         step=step,
         step_name=name,
         always_live_bytes=sum(by_role[role] for role in ALWAYS_LIVE),
@@ -118,6 +129,8 @@ def _memory(ipu: int, memory: Memory, simulation: Simulation) -> IpuMemory:
         tile_peaks=memory.tile_peaks.tolist(),
         live_bytes=memory.worst_by_step.tolist(),
         phases=phases,
+        margin_bytes=round(target.memory_error * sum(by_role[r] for r in Role if r not in STATE)),
+        bytes_by_layer=dict(by_layer.most_common()),
     )
 
 

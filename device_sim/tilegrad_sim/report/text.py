@@ -27,13 +27,15 @@ def in_seconds(seconds: float) -> str:
 def verdict(report: Findings) -> str:
     """Whether it fits, and on what."""
     chips = f"{report.ipus} {report.target} IPU{'s' * (report.ipus > 1)}"
+    if report.verdict == "undecided":
+        return f"Undecided, but {'likely' if report.fits else 'unlikely'} to fit on {chips}"
     return f"Fits on {chips}" if report.fits else f"Does not fit on {chips}"
 
 
 def reason(report: Findings) -> str:
-    """For the verdict: the fullest tile, unless it is only streaming memory that overflows."""
-    if not report.fits and report.peak_tile_bytes <= report.tile_bytes:
-        memory = max(report.memory, key=lambda ipu: ipu.streaming_bytes)
+    """For the verdict: the fullest tile, unless streaming memory overflows."""
+    memory = max(report.memory, key=lambda ipu: ipu.streaming_bytes)
+    if memory.streaming_bytes > report.streaming_capacity:
         return (
             f"IPU {memory.ipu} needs {in_bytes(memory.streaming_bytes)} of its "
             f"{in_bytes(report.streaming_capacity)} of streaming memory"
@@ -41,7 +43,8 @@ def reason(report: Findings) -> str:
     memory = report.fullest
     return (
         f"tile {memory.tile} of IPU {memory.ipu} needs {memory.peak_tile_bytes:,} of its "
-        f"{report.tile_bytes:,} bytes ({memory.peak_tile_bytes / report.tile_bytes:.0%})"
+        f"{report.tile_bytes:,} bytes ({memory.peak_tile_bytes / report.tile_bytes:.0%}, "
+        f"give or take {memory.margin_bytes / report.tile_bytes:.0%})"
     )
 
 
@@ -79,7 +82,7 @@ def _memory(report: Findings) -> Iterable[str]:
     yield f"Memory peaks at step {memory.step} ({memory.step_name}). That tile then holds"
     for role, size in sorted(memory.bytes_by_role.items(), key=lambda item: -item[1]):
         yield f"  {in_bytes(size):>9}  {role}"
-    if not report.fits:
+    if report.verdict != "fits":
         yield "Its largest tensors are"
         for x in islice(memory.largest, _LISTED):
             yield (

@@ -19,6 +19,7 @@ _MAY_BE_ZERO = (
     "code_bytes",
     "reserved_bytes",
     "gap_bytes",
+    "memory_error",
     "streaming_bytes",
 )
 _LEAST, _MOST, _MOST_WHOLE = 1e-9, 1e18, 2**40  # so that nothing computed from them overflows
@@ -54,6 +55,7 @@ class Target:
     exchange_code_bytes: int
     call_code_bytes: int
     gap_bytes: int
+    memory_error: float
     link_bytes_per_second: float
     link_seconds: float
     pod_ipus: int
@@ -76,6 +78,10 @@ class Target:
                 raise Error(f"A target's {field.name} must be a {wanted}, not {value!r}.")
         if self.tiles > _MOST_TILES:
             raise Error(f"A target may have at most {_MOST_TILES} tiles, not {self.tiles}.")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Figures that the pickle's release did not have are a Mk2's."""
+        vars(self).update(vars(_built_in("mk2")), **state)
 
     @staticmethod
     def load(source: Target | StrPath) -> Target:

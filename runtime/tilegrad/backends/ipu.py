@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tilegrad.backends.image import Image
 from tilegrad.backends.interface import Backend, Executable
+from tilegrad.logs import logger
 from tilegrad_compiler.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64
 from tilegrad_compiler.core.shapes import fixed
 from tilegrad_compiler.core.values import Step, Value, constant, interpreting
@@ -16,10 +17,12 @@ from tilegrad_compiler.training.program import NEXT, Program
 from tilegrad_sim.lowering.flattening import FlatStep, flatten
 from tilegrad_sim.lowering.slices import with_one_slice
 from tilegrad_sim.numerics.formats import Formats, in_device_formats
+from tilegrad_sim.report import text
 from tilegrad_sim.report.report import OutOfMemoryError, Report
 from tilegrad_sim.report.summary import summarize
 from tilegrad_sim.settings import Settings
 from tilegrad_sim.simulator import simulate
+from tilegrad_sim.targets.target import Target
 
 
 class Ipu(Backend):
@@ -35,6 +38,9 @@ class Ipu(Backend):
         if formats:
             self.argument_types = {BFLOAT16: FLOAT32}
             self.result_types = {INT64: INT32, FLOAT64: FLOAT32}
+
+    def on(self, target: Target) -> Ipu:
+        return Ipu(self._host, replace(self._pod, target=target), self._formats, self._folder)
 
     def has_kernel(self, step: Step) -> bool:
         return self._host.has_kernel(step)
@@ -53,8 +59,10 @@ class Ipu(Backend):
         return self._host.open(image)
 
     def check(self, program: Program) -> Report:
-        if not (report := self.estimate(program)).fits:
+        if (report := self.estimate(program)).verdict == "overflows":
             raise OutOfMemoryError(report)
+        if report.verdict == "undecided":
+            logger.warning("%s: %s.", text.verdict(report), text.reason(report))
         return report
 
     def workload(self, program: Program) -> tuple[FlatStep, Settings]:

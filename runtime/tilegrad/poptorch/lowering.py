@@ -15,6 +15,7 @@ from tilegrad.backends.cpu.backend import Cpu
 from tilegrad.backends.interface import Backend
 from tilegrad.backends.ipu import Ipu
 from tilegrad.backends.provider import Provider
+from tilegrad.backends.rehearsal import Rehearsal, Rehearsed
 from tilegrad.compiled.disk_cache import DiskCache
 from tilegrad.compiled.function import Jitted
 from tilegrad.compiled.guards import Change
@@ -138,20 +139,24 @@ class JittedModel(Jitted):
         backend: Backend = Cpu(threads, options.native_kernels)
         if options.execution_providers:
             backend = Provider(options.execution_providers, threads)
-        if is_for_ipu := options.use_model or options.offline_target:
+        rehearsal, cache = Rehearsal.current, DiskCache(options.cache_path)
+        is_for_ipu = bool(options.use_model or options.offline_target or rehearsal)
+        step = ModelStep(state, options, is_for_ipu, is_strict=is_for_ipu)
+        if rehearsal:
+            name = f"{step.name}, {'training' if state.link else 'inference'}"
+            simulator = simulator_of(options, backend, bool(state.link))
+            backend, cache = Rehearsed(rehearsal, simulator, name), DiskCache()
+        elif is_for_ipu:
             backend = simulator_of(options, backend, bool(state.link), options.use_model)
         batching, processes = batching_of(options), options.Distributed.numProcesses
-        if state.link and processes > 1 and not options.offline_target:
+        if state.link and processes > 1 and not (options.offline_target or rehearsal):
             from tilegrad.training.distributed import peers_of  # needs PyTorch
 
             batching = batching._replace(
                 peers=peers_of(state, options.Distributed.processId, processes)
             )
         self._trains_alone = bool(state.link) and processes == 1
-        step = ModelStep(state, options, is_for_ipu, is_strict=is_for_ipu)
-        super().__init__(
-            step, backend, batching._replace(stores=True), DiskCache(options.cache_path)
-        )
+        super().__init__(step, backend, batching._replace(stores=True), cache)
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Variant, list[Any]]:
         if self._trains_alone and process_in_group():

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from tilegrad.compiled.garbage import collecting_at_the_end
 from tilegrad.poptorch.options import Options, given_options
 from tilegrad.simulation.plans import Plan
-from tilegrad_sim.report.report import OutOfMemoryError, Report
+from tilegrad_sim.report.report import Comparison, OutOfMemoryError, Report
 from tilegrad_sim.targets.target import Target
 
-__all__ = ["OutOfMemoryError", "Plan", "Report", "Target", "estimate", "plan"]
+__all__ = ["Comparison", "OutOfMemoryError", "Plan", "Report", "Target", "estimate", "plan"]
 
 
 def estimate(
@@ -18,12 +19,13 @@ def estimate(
     """Whether a model fits IPUs and how fast it would be, without running it.
 
     The inputs are one micro-batch. They and the model may be on the `meta` device. Without an
-    optimizer the model is taken to infer. Lack of memory shows in `Report.fits`, not as an error.
+    optimizer the model is taken to infer. Lack of memory shows in the report, not as an error.
     """
     from tilegrad.simulation.workloads import lowered
 
-    simulator, program = lowered(model, inputs, named, optimizer, given_options(options))
-    return simulator.estimate(program)
+    with collecting_at_the_end():
+        simulator, program = lowered(model, inputs, named, optimizer, given_options(options))
+        return simulator.estimate(program)
 
 
 def plan(
@@ -41,4 +43,5 @@ def plan(
     """
     from tilegrad.simulation.planning import find_plan
 
-    return find_plan(model, inputs, named, ipus, given_options(options), optimizer)
+    with collecting_at_the_end():
+        return find_plan(model, inputs, named, ipus, given_options(options), optimizer)

@@ -8,6 +8,7 @@ from functools import cache
 from tilegrad.backends.cpu.backend import Cpu
 from tilegrad.backends.interface import Backend
 from tilegrad.backends.ipu import Ipu
+from tilegrad.backends.rehearsal import Rehearsal, Rehearsed
 from tilegrad.logs import logger
 from tilegrad.poptorch.options import Options
 from tilegrad.poptorch.simulator_settings import formats_of, settings_of
@@ -22,6 +23,8 @@ DEVICES = ("cpu", "ipu_model", "ipu_hw")
 
 def backend_of(device: str, ir: Ir) -> Backend:
     check(device in DEVICES, f"The device should be one of {DEVICES}, not {device!r}.")
+    if rehearsal := Rehearsal.current:
+        return Rehearsed(rehearsal, _simulator(ir), "Session")
     if device == "ipu_hw":
         _say_that_there_is_no_hardware()
     return Cpu() if device == "cpu" else _simulator(ir)

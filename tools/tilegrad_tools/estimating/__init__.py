@@ -1,0 +1,1 @@
+"""What `tilegrad estimate` takes its programs from."""
