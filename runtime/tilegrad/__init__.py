@@ -9,6 +9,7 @@ from tilegrad.custom_operators import register_host_operator, register_operator
 from tilegrad.interchange.differentiation import differentiate
 from tilegrad.logs import setLogLevel
 from tilegrad.ops import *
+from tilegrad.own_loop.jit import jit
 from tilegrad.poptorch.enums import *
 from tilegrad.poptorch.executor import PoplarExecutor, inferenceModel, load, trainingModel
 from tilegrad.poptorch.extensions import (
@@ -76,6 +77,7 @@ __all__ = [
     "inferenceModel",
     "ipuHardwareIsAvailable",
     "ipuHardwareVersion",
+    "jit",
     "load",
     "plan",
     "registerCustomArgParser",

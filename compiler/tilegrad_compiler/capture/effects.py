@@ -12,7 +12,12 @@ from tilegrad_compiler.capture.python.reach import cached_by
 from tilegrad_compiler.capture.python.reads import Comparison, Difference, Reads
 from tilegrad_compiler.capture.python.writes import Change, Stored, Write
 from tilegrad_compiler.capture.recorder import Probe, Recorder, Source, Tensor
-from tilegrad_compiler.capture.trees import Branch, Constant, Tree, constants_in, flatten
+from tilegrad_compiler.capture.trees import (
+    Tree,
+    constants_in,
+    flatten,
+    with_constants,
+)
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.core.values import Value
 from tilegrad_compiler.errors import Error
@@ -211,12 +216,4 @@ class Outside:
             self._constants[id(x)] = x, data
 
     def _without_copies(self, tree: Tree) -> Tree:
-        if isinstance(tree, Constant):
-            return Constant(self._copies.get(id(tree.value), tree.value))
-        if isinstance(tree, Branch):
-            items, attributes = (
-                [(key, self._without_copies(child)) for key, child in children]
-                for children in (tree.items, tree.attributes)
-            )
-            return tree._replace(items=items, attributes=attributes)
-        return tree
+        return with_constants(tree, lambda x: self._copies.get(id(x), x))

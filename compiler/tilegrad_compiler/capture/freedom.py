@@ -32,6 +32,8 @@ class Freedom:
     """Arguments that are integers and become symbols, each with a host tensor that holds it."""
     compute: Compute | None = None
     """For values that must be just those of a back end."""
+    updates: bool = True
+    """Whether to go on to an optimizer's own `step`."""
 
     has_used_data: bool = field(default=False, init=False)
     take_back: Callable[[], bool] = field(default=lambda: True, init=False)

@@ -63,6 +63,8 @@ class Reader:
         self.checks: list[Value] = []
         self.is_for_one_call = False
         """Whether Python has got floats, which no later call could be expected to repeat."""
+        self.is_in_update = False
+        """An optimizer's numbers are many, and come last, so reading them would cost most."""
         builder = self._builder
         self._examples = Examples(self._of_input, freedom.compute or with_numpy)
         builder.example_of = self._example_of
@@ -97,10 +99,23 @@ class Reader:
     def may_stay_symbol(self, value: Value) -> bool:
         """Whether a number that is read can flow on without a check."""
         interpreter = current_interpreter()
-        is_free = self._freedom.data and interpreter is self._builder
+        is_free = self._freedom.data or (
+            self.is_in_update and value.dtype in FLOATS and self.takes_numbers()
+        )
+        is_free = is_free and interpreter is self._builder
         if is_free := is_free and value.dtype != BOOL and interpreter.known(value) is None:
             self._freedom.has_used_data = True
         return is_free
+
+    def takes_numbers(self) -> bool:
+        """Whether an optimizer's may flow through the graph. Without reads, nothing else can do."""
+        self._freedom.has_used_data |= self._freedom.data
+        return self._freedom.data or not self._freedom.reads
+
+    def presume(self, condition: Value, complaint: str) -> None:
+        """For what Python would raise an exception about."""
+        self._recorder.locate()
+        self.checks.append(op.Assert(condition, complaint=complaint))
 
     def _size(self, number: Value) -> int:
         self._require_reads(

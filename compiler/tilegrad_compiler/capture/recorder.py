@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
+from tilegrad_compiler.autodiff.reach import both, conditions_of_reach
+from tilegrad_compiler.autodiff.walk import upstream
 from tilegrad_compiler.capture.aliases import Alias, lasting
 from tilegrad_compiler.capture.freedom import Layout, free_layout
+from tilegrad_compiler.capture.leaves import Leaves
 from tilegrad_compiler.capture.origins import current_origin
 from tilegrad_compiler.capture.python.watching import Watcher
 from tilegrad_compiler.capture.reading import Reader
@@ -19,7 +22,7 @@ from tilegrad_compiler.core.dtypes import BOOL, NDArray
 from tilegrad_compiler.core.values import Origin, Value, current_interpreter, op
 from tilegrad_compiler.errors import Error, unsupported_operators
 from tilegrad_compiler.graph.builder import RANDOM_STATE, GraphBuilder
-from tilegrad_compiler.graph.nodes import producer
+from tilegrad_compiler.graph.nodes import producer, steps_of
 from tilegrad_compiler.operators.assertions import confirmed
 
 Tensor = Any
@@ -70,6 +73,12 @@ class Recorder(ABC):
         self.arguments: list[Source] = []
         self.state: dict[int, Source] = {}
         """Every other host tensor that is used, by identity."""
+        self.sources: dict[int, Source] = {}
+        """Both kinds, by the identity of the stand-in."""
+        self.leaves: Leaves | None = None
+        """Where `backward` may be called, and `.grad` is kept."""
+        self.update_by_formula: Callable[[Any], bool] = lambda optimizer: False
+        """Records the update of an optimizer that has a formula, where that can be done."""
         self.hooks: dict[Value, dict[Any, Callable[[Tensor], Tensor | None]]] = {}
         self.watcher = Watcher(self.tensor_type, self.number_types)
         self.probes: list[Probe] = []
@@ -129,6 +138,18 @@ class Recorder(ABC):
         """A stand-in that the front end takes for the result of trainable weights."""
         return self.stand_in(op.Identity(value))
 
+    def gradient_tensor(self, g: Value, differentiable: bool) -> Tensor:
+        with self.gradient_mode(differentiable):
+            return self.differentiable(g) if differentiable else self.stand_in(op.StopGradient(g))
+
+    @abstractmethod
+    def gradient_on(self, host: Tensor) -> Tensor | None:
+        """Its real `.grad`."""
+
+    @abstractmethod
+    def gradient_keepers(self) -> list[Tensor]:
+        """The stand-ins whose `.grad` a backward pass fills."""
+
     def hooks_of(self, host: Tensor) -> dict[Any, Any]:
         return dict(host._backward_hooks or {})
 
@@ -165,7 +186,8 @@ class Recorder(ABC):
         value = self.builder.input(input_name(name), like)
         stand_in = self.stand_in(value, host, layout)
         alias = lasting(self.alias_of(stand_in))
-        return Source(str(value.source.name), host, stand_in, value, alias, layout)
+        source = Source(str(value.source.name), host, stand_in, value, alias, layout)
+        return self.sources.setdefault(id(stand_in), source)
 
     def state_of(self, host: Tensor, name: str = "") -> Source:
         if id(host) not in self.state:
@@ -207,6 +229,10 @@ class Recorder(ABC):
     def number(self, value: Value) -> Any:
         """One of `number_types`, which holds a scalar."""
         raise NotImplementedError
+
+    def count(self, value: Value) -> Any:
+        """A `number` for an integer that is unlikely to become a size."""
+        return self.number(value)
 
     def expect(
         self, tensor: Tensor, truth: bool, complaint: str = "the model's own check failed."
@@ -253,6 +279,28 @@ class Recorder(ABC):
             found = self.builder.backward(seeds, list(map(_unmarked, wrt)), hooks)
         self.builder.origin = origin
         return {x: g for x in wrt if (g := found.get(_unmarked(x)))}
+
+    def conditions_of(self, root: Value, weights: Iterable[Value]) -> dict[Value, Value]:
+        """For the weights that get a gradient from `root` in some steps only."""
+        with self.builder.attributing(Origin(phase="backward")):
+            reach = conditions_of_reach(steps_of(self.builder.graph), root)
+            pairs = ((x, both(reach.get(x), self.update_conditions.get(x))) for x in weights)
+            return {x: condition for x, condition in pairs if condition}
+
+    def reaching(self, roots: Sequence[Value], found: dict[Value, Value]) -> dict[Value, Value]:
+        """Without the gradients that eager code would not have in this call."""
+        conditions = [self.conditions_of(root, found) for root in roots]
+        if not any(conditions):
+            return found
+        sources = [upstream(steps_of(self.builder.graph), [root]) for root in roots]
+        return {
+            x: g
+            for x, g in found.items()
+            if any(
+                x in reached and (x not in only_if or self.reader.truth(only_if[x]))
+                for reached, only_if in zip(sources, conditions, strict=True)
+            )
+        }
 
     def _run_hooks(self, values: Sequence[Value], gradient: Value) -> Value:
         tensor = self.stand_in(gradient)

@@ -71,9 +71,9 @@ class Constant:
 
 def _identity_of(value: Any) -> Any:
     """0.0 is not -0.0, and a NaN is itself."""
-    if isinstance(value, (np.ndarray, np.generic)):
+    if issubclass(type(value), (np.ndarray, np.generic)):
         return value.dtype, value.shape, value.tobytes()
-    return repr(value) if isinstance(value, (float, complex)) else value
+    return repr(value) if issubclass(type(value), (float, complex)) else value
 
 
 class Branch(NamedTuple):
@@ -210,6 +210,18 @@ def constants_in(tree: Tree) -> list[Any]:
         children = (*tree.items, *tree.attributes)
         return [x for key, child in children for x in (key, *constants_in(child))]
     return [tree.value] if isinstance(tree, Constant) else []
+
+
+def with_constants(tree: Tree, convert: Callable[[Any], Any]) -> Tree:
+    if isinstance(tree, Constant):
+        return tree if (new := convert(tree.value)) is tree.value else Constant(new)
+    if isinstance(tree, Branch):
+        items, attributes = (
+            [(key, with_constants(child, convert)) for key, child in children]
+            for children in (tree.items, tree.attributes)
+        )
+        return tree._replace(items=items, attributes=attributes)
+    return tree
 
 
 def with_tensors(

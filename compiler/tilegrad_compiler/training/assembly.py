@@ -13,6 +13,7 @@ from tilegrad_compiler.graph.nodes import GraphValue
 from tilegrad_compiler.operators.layout import narrow
 from tilegrad_compiler.training import gradients as processing
 from tilegrad_compiler.training.batching import Batching, MicroBatches, Outcome
+from tilegrad_compiler.training.boundary import Parts, parts_of
 from tilegrad_compiler.training.collectives import Exchanges, Peers
 from tilegrad_compiler.training.optimizers import Training, UpdateRule
 from tilegrad_compiler.training.program import (
@@ -27,7 +28,7 @@ from tilegrad_compiler.training.program import (
     ReplicaCopies,
     Slot,
 )
-from tilegrad_compiler.training.step import TracedStep
+from tilegrad_compiler.training.step import FINAL, TracedStep
 
 
 def assemble(step: TracedStep, batching: Batching | None = None) -> Program:
@@ -67,13 +68,21 @@ class _Assembly:
             inputs[step.random_state] = builder.continue_random_streams(step.streams)
         if step.loss_scale:
             inputs[step.loss_scale] = self._loss_scale()
-        outcome = self._micro_batches(MicroBatches(step, self.batching, self.keeping, inputs))
+        parts = parts_of(step, step.boundary) if step.boundary else None
+        keeping = self.keeping | dict.fromkeys(parts.handed_over if parts else (), FINAL)
+        outcome = self._micro_batches(
+            MicroBatches(parts.micro_batch if parts else step, self.batching, keeping, inputs)
+        )
         builder.origin = Origin(phase="update")
         if peers := self.batching.peers:
             outcome = self._exchanged(outcome, peers)
         self.next |= {self.state[name]: value for name, value in outcome.changed.items()}
-        if self.training:
-            self._update(self.training, outcome, step.loss_scale and inputs[step.loss_scale])
+        if scale := step.loss_scale and inputs[step.loss_scale]:
+            outcome = outcome._replace(gradients=processing.scaled(outcome.gradients, 1 / scale))
+        if parts:
+            self._traced_update(parts, outcome, inputs)
+        elif self.training:
+            self._update(self.training, outcome, scale)
         for name, weight in step.updated_anchors.items():
             outcome.outputs[name] = self._for_each_micro_batch(name, self.next[self.state[weight]])
         for name, value in outcome.outputs.items():
@@ -157,7 +166,7 @@ class _Assembly:
     def _contents(self, outcome: Outcome, shared: dict[str, Value]) -> str:
         """A line for each thing that is exchanged, and for what is then done with it."""
         assert self.training
-        groups, scales_loss, adapts_scale, clips, _ = self.training
+        groups, scales_loss, adapts_scale, clips, *_ = self.training
         rules = {id(weight): rule for rule, weights in groups for weight in weights}
         lines = [f"the value of {k}, {Value(x.shape, x.dtype)}" for k, x in shared.items()]
         lines += [f"whether {name} has a gradient" for name in outcome.conditions]
@@ -175,8 +184,6 @@ class _Assembly:
 
     def _update(self, training: Training, outcome: Outcome, scale: Value | None) -> None:
         gradients, conditions = outcome.gradients, outcome.conditions
-        if scale:
-            gradients = processing.scaled(gradients, 1 / scale)
         if scale and training.adapts_scale:
             is_finite = processing.all_finite(gradients)
             conditions = {k: conditions.get(k, is_finite) & is_finite for k in gradients}
@@ -192,6 +199,19 @@ class _Assembly:
                 if name in gradients:
                     self._update_one(name, rule, gradients[name], settings, conditions.get(name))
         self.builder.origin = Origin(phase="update")
+
+    def _traced_update(self, parts: Parts, outcome: Outcome, inputs: dict[Value, Value]) -> None:
+        step, boundary, given = self.step, self.step.boundary, dict(inputs)
+        assert boundary
+        given |= {x: outcome.gradients[k].cast(x.dtype) for k, x in boundary.gradients.items()}
+        given |= {x: outcome.changed[name] for name, x in boundary.state.items()}
+        for name, x in parts.handed_over.items():
+            last = outcome.outputs.pop(name)
+            given[x] = select(last, 0, 0) if self.loops else last
+        results = iter(parts.update(*(given.get(x, x) for x in parts.update.inputs)))
+        self.next |= {self.state[name]: next(results) for name in step.updated}
+        for name in (name for name in step.outputs if name not in outcome.outputs):
+            outcome.outputs[name] = self._for_each_micro_batch(name, next(results))
 
     def _update_one(
         self,

@@ -17,7 +17,6 @@ from tilegrad_compiler.training.step import TracedStep
 Place = tuple[int, int]
 """A step and one of its operands. The outputs count as the operands of one more step."""
 _SETTINGS = -1  # in an operand's place: the floats among a step's attributes, such as a rate
-_TABLES = ("outputs", "changed", "gradients", "conditions", "stored")
 
 
 class Outline(NamedTuple):
@@ -44,8 +43,9 @@ def outline_of(step: TracedStep) -> Outline:
     for i, operands in enumerate((*(s.inputs for s in step.steps), outputs)):
         numbers |= {(i, j): _digest(x) for j, x in enumerate(operands) if isinstance(x, Array)}
     inputs = {**step.arguments, **{name: x.value for name, x in step.state.items()}}
-    others = filter(None, (step.random_state, step.loss_scale))
-    tables: list[Any] = [step.arguments, step.state, *_tables(step).values()]
+    given = step.boundary.inputs if step.boundary else ()
+    others = filter(None, (step.random_state, step.loss_scale, *given))
+    tables: list[Any] = [step.arguments, step.state, *step.tables.values()]
     names = {id(x.host): name for name, x in step.state.items()}
     groups, *whole = step.training or [()]
     form = (
@@ -88,7 +88,7 @@ def lifted(step: TracedStep, places: Collection[Place], host: Callable[[Array], 
             inputs = [as_input(x) if _is_number(x, s) else x for x in inner.inputs]
             steps.append(inner._replace(inputs=inputs, origin=s.origin))
     outputs = (operand((len(step.steps), j), y) for j, y in enumerate(_outputs(step)))
-    tables: Any = {k: {name: next(outputs) for name in x} for k, x in _tables(step).items()}
+    tables: Any = {k: {name: next(outputs) for name in x} for k, x in step.tables.items()}
     return replace(step, steps=steps if places else step.steps, state=state, **tables)
 
 
@@ -96,12 +96,8 @@ def _is_number(x: Any, outer: Step) -> TypeGuard[Array]:
     return isinstance(x, Array) and x.dtype in FLOATS and not x.ndim and x not in outer.inputs
 
 
-def _tables(step: TracedStep) -> dict[str, dict[str, Value]]:
-    return {name: getattr(step, name) for name in _TABLES}
-
-
 def _outputs(step: TracedStep) -> list[Value]:
-    return [y for table in _tables(step).values() for y in table.values()]
+    return [y for table in step.tables.values() for y in table.values()]
 
 
 def _digest(x: Array) -> bytes:

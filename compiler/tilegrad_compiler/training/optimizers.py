@@ -87,9 +87,13 @@ class UpdateRule(NamedTuple):
         return [op.Where(condition, y, x) if condition else y for y, x in pairs]
 
     def settings(self, group: Settings) -> list[float]:
+        return list(map(float, self.given_settings(group)))
+
+    def given_settings(self, group: Settings) -> list[Any]:
+        """As the group has them."""
         betas = dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
         named = {"max_weight_norm": 0, **group, **betas}
-        return [float(named[name]) for name in self.hyperparameters]
+        return [named[name] for name in self.hyperparameters]
 
 
 class Group(NamedTuple):
@@ -105,6 +109,8 @@ class Training(NamedTuple):
     adapts_scale: bool = False
     clips: bool = False
     accumulator: DType | None = None
+    is_traced: bool = False
+    """Whether the update is what the optimizer's `step` does. The rules then play no part."""
 
 
 def make_rule(

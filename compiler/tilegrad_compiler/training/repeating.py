@@ -21,6 +21,11 @@ _WHY = (
 )
 
 
+def is_settled(step: TracedStep) -> bool:
+    """Whether the next call is sure to find things as this one did."""
+    return not (step.effects.cause or step.effects.unsettled)
+
+
 def require_repeatable(
     step: TracedStep, trace: Callable[[], TracedStep], host: Callable[[NDArray], Any]
 ) -> None:
@@ -31,6 +36,8 @@ def require_repeatable(
             f"Here {effects.cause.what}, {_WHY} Draw with PyTorch, or pass a tensor in.",
             effects.cause.location,
         )
+    if step.unrepeatable:
+        raise Error(step.unrepeatable)
     if not effects.unsettled:
         return
     folded, constants = _folded(step, {})[1], dict[int, Array]()
@@ -87,7 +94,7 @@ def meaning(step: TracedStep, constants: Mapping[int, Array], more: Mapping[str,
     read = {x for s in steps for x in s.inputs}
     overwritten = {name for name in step.carried if step.state[name].value not in read}
     changed = {name: y for name, y in step.changed.items() if name not in overwritten}
-    tables = step.outputs, changed, step.gradients, step.conditions, more
+    tables = step.outputs, changed, step.gradients, step.conditions, step.updated, more
     outputs = [known.get(y, y) for table in tables for y in table.values()]
     steps = [  # each trace has host functions of its own
         s._replace(attributes={}) if calls_host(s) else s for s in live_steps(steps, outputs)

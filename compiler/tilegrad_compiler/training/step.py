@@ -1,32 +1,16 @@
-"""Traces the forward and backward pass of one micro-batch."""
+"""A trace with named outputs, which a program can be assembled from."""
 
 from __future__ import annotations
 
-import inspect
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import compress
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from tilegrad_compiler.autodiff.walk import downstream, upstream
-from tilegrad_compiler.capture.active import active_recorder
-from tilegrad_compiler.capture.freedom import Freedom
-from tilegrad_compiler.capture.recorder import Recorder, Source
-from tilegrad_compiler.capture.tracing import Traced, capture
-from tilegrad_compiler.capture.trees import flatten, tensor_names
-from tilegrad_compiler.core.dtypes import FLOAT32
-from tilegrad_compiler.core.values import Origin, Value, current_interpreter, full, op
-from tilegrad_compiler.errors import Error
-from tilegrad_compiler.graph.nodes import steps_of
-from tilegrad_compiler.passes.pipeline import Observer
-from tilegrad_compiler.training.loss import LossMark, choose_loss, noting_losses
-from tilegrad_compiler.training.names import GRADIENT, UPDATED, member_names, members, named_values
-from tilegrad_compiler.training.narrowing import narrow_early
+from tilegrad_compiler.capture.leaves import Slot
+from tilegrad_compiler.capture.tracing import Traced
+from tilegrad_compiler.capture.trees import tensor_names
+from tilegrad_compiler.core.values import Value
 from tilegrad_compiler.training.optimizers import Training
-from tilegrad_compiler.training.reach import both, conditions_of_reach
 from tilegrad_compiler.training.recomputation import with_recomputation
 from tilegrad_compiler.training.tidying import Tidying
 
@@ -48,6 +32,17 @@ class LossPlace(NamedTuple):
     position: int
 
 
+class Boundary(NamedTuple):
+    """The inputs of a traced update, which take what the micro-batches have left, by name."""
+
+    gradients: dict[str, Value]
+    state: dict[str, Value]
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [*self.gradients.values(), *self.state.values()]
+
+
 @dataclass(kw_only=True)
 class TracedStep(Traced):
     """Inputs and outputs of a program keep these names. Only state counts as `changed`."""
@@ -60,6 +55,18 @@ class TracedStep(Traced):
     gradients: dict[str, Value] = field(default_factory=dict)
     conditions: dict[str, Value] = field(default_factory=dict)
     """For weights that take part in some steps only."""
+    boundary: Boundary | None = None
+    updated: dict[str, Value] = field(default_factory=dict)
+    """The state that the steps after the boundary change."""
+    found_gradients: list[Slot] = field(default_factory=list)
+    """Each `.grad` that the function depends on."""
+    left_gradients: list[Slot] = field(default_factory=list)
+    attached: set[int] = field(default_factory=set)
+    """The results that would have a `grad_fn`, if the function is more than `forward`."""
+    syncs: list[Callable[[], object]] = field(default_factory=list)
+    """What brings Python's objects up to date with the state, also after a failure."""
+    unrepeatable: str = ""
+    """Why it does not stand for several calls in a row."""
 
     result_names: list[str] = field(default_factory=list)
     losses: list[Value] = field(default_factory=list)
@@ -78,215 +85,42 @@ class TracedStep(Traced):
     overlaps: set[str] = field(default_factory=set)
     """The transfers, "FromHost" and "ToHost", that a device may overlap with compute."""
 
+    @property
+    def tables(self) -> dict[str, dict[str, Value]]:
+        """All that it computes, by the name of the field."""
+        names = "outputs", "changed", "gradients", "conditions", "updated", "stored"
+        return {name: getattr(self, name) for name in names}
 
-class StepFunction:
-    """Forward, the choice of the loss, and backward. Without `training`, only the first.
+    def add_output(self, name: str, value: Value, keeping: Keeping | None = None) -> str:
+        while name in self.outputs or name in self.arguments or name in self.state:
+            name += "_"
+        self.outputs[name] = value
+        self.keeping |= {name: keeping} if keeping else {}
+        return name
 
-    `anchors` are tensors to give too, by the names that they are to have. The model is called in
-    the context that `around` makes.
-    """
+    def name_results(self, loss: Value | None = None) -> None:
+        names = {loss: self.add_output("loss", loss, FINAL)} if loss else {}
+        for value, name in zip(self.results, tensor_names(self.result_tree, "output"), strict=True):
+            names[value] = names.get(value) or self.add_output(name, value)
+            self.result_names.append(names[value])
+            self.keeping.pop(names[value], None)
+        self.keeping |= {self.result_names[i]: FINAL for i in self.numbers}
+        for i, name in enumerate(self.arguments):
+            if name in self.changed:
+                new = self.changed.pop(name)
+                self.written_arguments[i] = self.add_output(f"{name}.new", new, ALL)
 
-    def __init__(
-        self,
-        recorder: Recorder,
-        model: Any,
-        training: Training | None,
-        observe: Observer,
-        anchors: Mapping[str, str] = {},
-        names_have_modules: bool = True,
-        around: Callable[[], AbstractContextManager[None]] = nullcontext,
-    ) -> None:
-        self._recorder, self._builder, self._model = recorder, recorder.builder, model
-        self._training, self._observe, self._anchors = training, observe, anchors
-        self._names_have_modules, self._around = names_have_modules, around
-        self._marks: list[LossMark] = []
-        self._loss: Value | None = None
-        self._anchorable: list[str] = []
-        self._found: dict[str, Any] = {}
-        """What the backward pass adds to the step."""
-
-    def trace(
-        self, call: inspect.BoundArguments, has_gradients: bool, is_whole: bool, freedom: Freedom
-    ) -> TracedStep:
-        """`is_whole` says that the call is no more than this one micro-batch."""
-        recorder, model = self._recorder, self._model
-        recorder.caller_names = {id(module): path for path, module in model.named_modules()}
-        name = type(model).__name__
-        recorder.watcher.reach.paths |= {k: x or name for k, x in recorder.caller_names.items()}
-        self._narrows = (freedom.data or freedom.reads) and not self._anchors
-        function = partial(self._run, has_gradients or bool(self._training))
-        traced = capture(
-            function, call, recorder, named := members(model), {name: model}, is_whole, freedom
-        )
-        # Within a call, and in a state file, the new tensor must take the old one's place.
-        traced.carried = {k: x for k, x in traced.carried.items() if k in named or not is_whole}
-        traced.changed |= traced.carried
-        step = TracedStep(**vars(traced), training=self._training, **self._found)
-        self._name_outputs(step)
-        self._finish(step)
-        return step
-
-    def _run(self, has_gradients: bool, /, *args: Any, **kwargs: Any) -> Any:
-        recorder, model = self._recorder, self._model
-        _ = [*model.parameters(), *model.buffers()]  # so that all members are guarded
-        before = dict(member_names(model))
-        with noting_losses(self._mark), recorder.gradient_mode(has_gradients), self._around():
-            returned = model(*args, **kwargs)
-        with recorder.watcher.running(False):
-            recorder.raise_unsupported()
-            self._check_members(before)
-            self._after_forward(returned)
-        return returned
-
-    def _check_members(self, before: Mapping[str, Any]) -> None:
-        recorder, after = self._recorder, dict(member_names(self._model))
-        for name in before.keys() - after.keys():
-            kind = "Parameter" if recorder.is_parameter(before[name]) else "Buffer"
-            raise Error(f"{kind} {name} is removed from the model. Let `forward` leave it there.")
-        self._found["reshaped"] = [
-            name
-            for name, x in before.items()
-            if x is not after[name]
-            and repr(recorder.type_of(x)) != repr(recorder.type_of(after[name]))
-        ]
-        for name, x in after.items():
-            is_new = recorder.is_stand_in(x) and recorder.is_parameter(x)
-            if is_new and recorder.builder.known(recorder.read(x)) is None:
-                raise Error(
-                    f"`forward` creates the parameter {name}, which no optimizer has. Call the "
-                    "model once before making its optimizer, or use a lazy layer."
-                )
-
-    def _after_forward(self, returned: Any) -> None:
-        recorder, graph = self._recorder, self._builder.graph
-        flatten(returned, recorder.tensor_type, tensors := list[Any]())
-        results, self._forward = list(map(recorder.read, tensors)), steps_of(graph)
-        self._observe("forward", graph)
-        inputs = {s.name: s.initial for s in (*recorder.state.values(), *recorder.arguments)}
-        arguments = [source.initial for source in recorder.arguments]
-        self._names = named_values(self._forward, inputs, arguments, self._names_have_modules)
-        if self._training:
-            self._loss = self._choose_loss(results, [x.requires_grad for x in tensors])
-        if self._narrows:  # an IPU computes what the model says, and an anchor may be anywhere
-            looked_at = [*results, *(mark.value for mark in self._marks), *recorder.hooks]
-            narrow_early(graph, looked_at)
-            self._forward = steps_of(graph)
-        if self._training and self._loss:
-            self._backward(self._loss, self._training)
-            self._observe("backward", graph)
-
-    def _mark(self, tensor: Any, explicit: bool) -> None:
-        """A loss inside a loop, a branch or a host call has no value out here."""
-        if active_recorder.get() and current_interpreter() is self._builder:
-            recorder = self._recorder
-            self._marks.append(LossMark(recorder.read(tensor), explicit, str(recorder.here())))
-
-    def _choose_loss(self, results: Sequence[Value], have_paths: Sequence[bool]) -> Value:
-        recorder, self._builder.origin = self._recorder, _definition(self._model)
-        trainable = {source.name for source in self._trainable()}
-        with recorder.paused():
-            learning = [x for x in recorder.state.values() if x.stand_in.requires_grad]
-            computed = [x for x in learning if x.host.grad_fn is not None]
-            strays = [
-                x
-                for x in learning
-                if x.name not in trainable and x.host.requires_grad and x.host.is_leaf
-            ]
-        weights = [x.initial for x in learning if x.name in trainable or x in (*strays, *computed)]
-        loss = choose_loss(self._forward, self._marks, [*compress(results, have_paths)], weights)
-        recorder.check_gradient_paths(loss)
-        reached = upstream(self._forward, [loss]) if strays or computed else ()
-        for source in computed:
-            if source.initial in reached:
-                raise Error(
-                    f"{source.name} was computed from weights outside `forward` and is used inside "
-                    "it, so its gradient would be lost. Compute it in `forward`, or detach it.",
-                    next((str(s.origin) for s in self._forward if source.initial in s.inputs), ""),
-                )
-        if names := [x.name for x in strays if x.initial in reached]:
-            warnings.warn(
-                f"These parameters are in no optimizer group and stay frozen: {', '.join(names)}",
-                stacklevel=2,
-            )
-        among = results if loss in results else [mark.value for mark in self._marks]
-        self._found["loss_place"] = LossPlace(among is results, among.index(loss))
-        return loss
-
-    def _trainable(self) -> list[Source]:
-        known, groups = self._recorder.state, self._training.groups if self._training else ()
-        members = (known[id(p)] for group in groups for p in group.parameters if id(p) in known)
-        return [source for source in members if source.stand_in.requires_grad]  # as forward left it
-
-    def _backward(self, loss: Value, training: Training) -> None:
-        builder, names = self._builder, self._names
-        weights = {source.name: source.initial for source in self._trainable()}
-        watched = {k: names[k] for k in names if GRADIENT + k in self._anchors.values()}
-        seed = full(loss.shape, 1, loss.dtype)
-        if training.scales_loss:
-            self._found["loss_scale"] = scale = builder.input("loss_scale", Value((), FLOAT32))
-            names["finalLossScale"] = op.Identity(scale)
-            seed = scale.cast(loss.dtype).expand(*loss.shape)
-        found = self._recorder.gradients([(loss, seed)], [*weights.values(), *watched.values()])
-        gradients = {name: found[x] for name, x in weights.items() if x in found}
-        with builder.attributing(Origin(phase="backward")):
-            reach, noted = (
-                conditions_of_reach(self._forward, loss),
-                self._recorder.update_conditions,
-            )
-            conditions = {k: both(reach.get(weights[k]), noted.get(weights[k])) for k in gradients}
-        self._found.update(
-            gradients=gradients, conditions={k: x for k, x in conditions.items() if x}
-        )
-        reached = builder.reached & downstream(steps_of(builder.graph), weights.values())
-        self._anchorable += [GRADIENT + k for k, x in names.items() if x in reached]
-        self._anchorable += [UPDATED + name for name in gradients]
-        names.update({GRADIENT + name: found[x] for name, x in watched.items() if x in found})
-
-    def _name_outputs(self, step: TracedStep) -> None:
-        def output(name: str, value: Value, keeping: Keeping | None = None) -> str:
-            while name in step.outputs or name in step.arguments or name in step.state:
-                name += "_"
-            step.outputs[name] = value
-            step.keeping |= {name: keeping} if keeping else {}
-            return name
-
-        names = {self._loss: output("loss", self._loss, FINAL)} if self._loss else {}
-        for value, name in zip(step.results, tensor_names(step.result_tree, "output"), strict=True):
-            names[value] = names.get(value) or output(name, value)
-            step.result_names.append(names[value])
-            step.keeping.pop(names[value], None)
-        step.keeping |= {step.result_names[i]: FINAL for i in step.numbers}
-        for i, name in enumerate(step.arguments):
-            if name in step.changed:
-                step.written_arguments[i] = output(f"{name}.new", step.changed.pop(name), ALL)
-        step.tensor_names = list(dict.fromkeys((*self._names, *self._anchorable)))
-        for short, long in self._anchors.items():
-            if long not in step.tensor_names:
-                raise Error(f"There is no tensor {long!r} to anchor. getTensorNames() lists them.")
-            if long in self._names:
-                step.anchors[short] = output(f"anchor.{short}", self._names[long])
-            else:
-                step.anchors[short] = f"anchor.{short}"
-                step.updated_anchors[f"anchor.{short}"] = long.removeprefix(UPDATED)
-        for write in step.effects.writes:
+    def finish(self, split: int) -> None:
+        """Leaves the steps that are needed. The backward pass starts with the one at `split`."""
+        for write in self.effects.writes:
             keeping = ALL if write.manner == "append" else FINAL
-            step.keeping |= {stored.output: keeping for stored in write.tensors}
-        if step.passed:
-            output("checks", step.passed, FINAL)
-
-    def _finish(self, step: TracedStep) -> None:
-        split, tidying = len(self._forward), Tidying()
-        forward, backward = tidying(step.steps[:split]), tidying(step.steps[split:])
-        tables = (step.outputs, step.changed, step.gradients, step.conditions, step.stored)
+            self.keeping |= {stored.output: keeping for stored in write.tensors}
+        if self.passed:
+            self.add_output("checks", self.passed, FINAL)
+        tidying, tables = Tidying(), self.tables.values()
+        forward, backward = tidying(self.steps[:split]), tidying(self.steps[split:])
         for table in tables:
             table.update({name: tidying.value(x) for name, x in table.items()})
-        step.losses = [tidying.value(mark.value) for mark in self._marks]
+        self.losses = list(map(tidying.value, self.losses))
         needed = [x for table in tables for x in table.values()]
-        step.steps = with_recomputation(forward, backward, needed)
-
-
-def _definition(model: Any) -> Origin:
-    """Where `forward` is defined, for errors that concern the whole of it."""
-    code = getattr(inspect.unwrap(model.forward), "__code__", None)
-    place = f"{code.co_filename}:{code.co_firstlineno}: " if code else ""
-    return Origin(source=f"{place}{type(model).__name__}.forward")
+        self.steps = with_recomputation(forward, backward, needed)

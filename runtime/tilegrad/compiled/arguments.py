@@ -87,6 +87,7 @@ class Arguments:
         self._kwargs: dict[str, Any] = {}
         self._key: object = None
         """Equal for calls with the same facts."""
+        self.tensors: list[Tensor] = []
         self.parts: list[Any] = []
         """Their containers, and all else in them that can change."""
 
@@ -102,6 +103,7 @@ class Arguments:
             values = (*args, *kwargs.values())
             trees = [flatten(x, self._tensor_type, tensors, self.parts) for x in values]
             self._key = trees, traits(tensors), _repeats(tensors), list(kwargs)
+        self.tensors = tensors
         return tensors
 
     def bound(self) -> inspect.BoundArguments:

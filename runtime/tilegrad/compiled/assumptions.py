@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any
 
 from tilegrad.compiled.arguments import TRAITS, Arguments, traits
+from tilegrad.compiled.gradients import guard_on_gradients
 from tilegrad.compiled.guards import Change, Fact, Facts, Guard, Test
 from tilegrad.compiled.schedules import Scheduled
 from tilegrad.frontends.interface import Tensor
@@ -28,7 +29,10 @@ def guards_of(scheduled: Scheduled, state: State, arguments: Arguments) -> Itera
         yield _on_chance(traced.effects, *traced.effects.cause)
     yield _OnPython(traced.effects, arguments, {id(x.host) for x in traced.state.values()})
     yield from scheduled.guards
-    yield _on_tensors({name: x.host for name, x in traced.state.items()})
+    gradients = {slot.name for slot in traced.found_gradients}
+    yield _on_tensors({name: x.host for name, x in traced.state.items() if name not in gradients})
+    if gradients:
+        yield guard_on_gradients(traced, arguments)
     yield _on_modes(state)
     if traced.effects.probes:
         yield _on_probes(traced.effects.probes)

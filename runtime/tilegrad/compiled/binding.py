@@ -113,7 +113,8 @@ class Binding:
             self.flush(even_carried=False)
         self._frontend.mark_written(self._written)
         if self._link:
-            self._frontend.note_step(self._link.optimizer)
+            for mark in self._frontend.marks_of_a_step:
+                setattr(self._link.optimizer, mark, True)
             if not self._has_stepped:
                 self.guard, self._has_stepped = _guard(self._state, self._shared), True
         self._is_running = False

@@ -33,8 +33,9 @@ from tilegrad_compiler.passes.pipeline import Observer
 from tilegrad_compiler.training.batching import Batching, first_piece
 from tilegrad_compiler.training.names import members
 from tilegrad_compiler.training.program import Program
-from tilegrad_compiler.training.repeating import require_repeatable
+from tilegrad_compiler.training.repeating import is_settled, require_repeatable
 from tilegrad_compiler.training.step import TracedStep
+from tilegrad_sim.report.report import Report
 
 _MOST_TRACES = 16
 
@@ -54,6 +55,11 @@ class Trace(NamedTuple):
     guards: Guards
     variant: Variant
     program: Compiled
+
+    def report(self) -> Report:
+        if self.program.report is None:
+            raise Error("Only the simulator counts cycles. Turn it on with useIpuModel(True).")
+        return self.program.report
 
 
 class Jitted:
@@ -160,13 +166,20 @@ class Jitted:
         search = self._search or Search(self.batching)
         freedom.compute = partial(computed_by, self.backend) if search.traces else None
         trace = partial(self._trace, is_whole=is_whole)
+        is_traced = state.link is not None and state.link.is_traced
+        repeats = self.batching.iterations > 1 if is_traced else not is_whole
 
         def again(call: inspect.BoundArguments, counts: Mapping[str, Tensor]) -> TracedStep:
             return trace(call, interface.unobserved, freedom=replace(freedom, counts=counts))
 
         with self.observing() as observe:
             with tracing_lock:
-                step = trace(self.arguments.bound(), observe, freedom=freedom, repeats=not is_whole)
+                step = trace(self.arguments.bound(), observe, freedom=freedom, repeats=repeats)
+                if not (is_whole or repeats or is_settled(step)):  # is the update alone the cause?
+                    without = replace(freedom, updates=False)
+                    trace(
+                        self.arguments.bound(), interface.unobserved, freedom=without, repeats=True
+                    )
                 scheduled = self._schedules.for_any_value(step, causes, again, freedom.data)
                 step, guards = scheduled.step, list(guards_of(scheduled, state, self.arguments))
                 step.effects.take(self.arguments.parts)

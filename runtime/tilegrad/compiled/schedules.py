@@ -17,11 +17,12 @@ import numpy as np
 
 from tilegrad.compiled.arguments import Arguments
 from tilegrad.compiled.guards import Change, Fact, Guard
-from tilegrad.compiled.tape import NUMBERS, Number, Tape
+from tilegrad.compiled.tape import NUMBERS, Number, Tape, following_math
 from tilegrad.frontends.interface import Frontend, Tensor
 from tilegrad_compiler.capture.python import writes
-from tilegrad_compiler.capture.python.holders import ITEMS, Kind
-from tilegrad_compiler.capture.trees import constants_in
+from tilegrad_compiler.capture.python.holders import ITEMS
+from tilegrad_compiler.capture.python.places import Place
+from tilegrad_compiler.capture.trees import constants_in, with_constants
 from tilegrad_compiler.core.routines import calls_host
 from tilegrad_compiler.core.values import Array
 from tilegrad_compiler.errors import Error
@@ -30,18 +31,6 @@ from tilegrad_compiler.training.step import TracedStep
 
 Retrace = Callable[[BoundArguments, Mapping[str, Tensor]], TracedStep]
 """Takes the arguments that are to be symbols too, each in a tensor."""
-
-
-class _Place(NamedTuple):
-    owner: Any
-    kind: Kind
-    key: Any
-
-    def read(self) -> Any:
-        return self.kind.read(self.owner).get(self.key)
-
-    def write(self, value: Any) -> None:
-        writes.apply(self.owner, self.kind, "some", {self.key: value})
 
 
 class Scheduled(NamedTuple):
@@ -103,49 +92,54 @@ class Schedules:
         plain: TracedStep,
         call: BoundArguments,
         given: list[str],
-        held: dict[str, _Place],
+        held: dict[str, Place],
         trace: Retrace,
     ) -> Scheduled | None:
         if not (names := {*given, *held}) or names in self._in_vain:
             return None
-        places = [*(_Place(call.arguments, ITEMS, name) for name in given), *held.values()]
+        places = [*(Place(call.arguments, ITEMS, name) for name in given), *held.values()]
         try:
-            with _standing_in(places, self._frontend) as tape:
+            with _standing_in(places, self._frontend) as tape, following_math():
                 step = trace(call, {})
         except Error:  # such as a function in C that takes only real numbers
             tape.is_whole = False
         if not (tape.is_whole and _is_as_good(step, plain, tape)):
             self._in_vain.append(names)
             return None
-        step, fed = _with_constants(step, tape)
+        step, fed = _with_feeds_as_constants(step, tape)
         return Scheduled(step, given, [self._guard(step, tape, given, held)], fed)
 
-    def _places_in(self, step: TracedStep) -> Iterator[tuple[str, _Place]]:
+    def _places_in(self, step: TracedStep) -> Iterator[tuple[str, Place]]:
         for holder in step.effects.reads.holders:
             for key, value in holder.contents.items():
                 name = holder.kind.label(holder.path, key) if type(value) in NUMBERS else ""
                 if name in self._changing:
-                    yield name, _Place(holder.owner, holder.kind, key)
+                    yield name, Place(holder.owner, holder.kind, key)
 
     def _guard(
-        self, step: TracedStep, tape: Tape, given: Sequence[str], held: dict[str, _Place]
+        self, step: TracedStep, tape: Tape, given: Sequence[str], held: dict[str, Place]
     ) -> Guard:
         reads, arguments = step.effects.reads, self._arguments
         for owner, kind, key in held.values():
             for holder in (x for x in reads.by_owner[id(owner)] if x.kind is kind):
                 holder.free.add(key)
 
+        kept = [x for x in _constants_of(step) if type(x) is Number]
+        reads.current |= {id(x): tape.value(x) for x in kept}
+
         def holds() -> bool:
             numbers = [kind.read(reads.now(x)).get(key) for x, kind, key in held.values()]
             passed = arguments.bound().arguments if given else {}
-            return tape.replay([*map(passed.get, given), *numbers])
+            is_alike = tape.replay([*map(passed.get, given), *numbers])
+            reads.current |= {id(x): tape.latest[x.place] for x in kept}
+            return is_alike
 
         fact = Fact("Value", f"the comparisons of {', '.join([*given, *held])}")
         return Guard(lambda: {fact: holds()}, lambda: holds)
 
 
 @contextmanager
-def _standing_in(places: Sequence[_Place], frontend: Frontend) -> Iterator[Tape]:
+def _standing_in(places: Sequence[Place], frontend: Frontend) -> Iterator[Tape]:
     tape = Tape([place.read() for place in places], frontend)
     try:
         for i, place in enumerate(places):
@@ -162,7 +156,9 @@ def _fixes_any(step: TracedStep) -> bool:
     return any(x.is_data and isinstance(x.replacement, int) for x in step.assumptions.unknowns)
 
 
-def _with_constants(step: TracedStep, tape: Tape) -> tuple[TracedStep, dict[Array, Tensor]]:
+def _with_feeds_as_constants(
+    step: TracedStep, tape: Tape
+) -> tuple[TracedStep, dict[Array, Tensor]]:
     """Gives it the form of a plain trace, so that the two can share a program."""
     feeds, state = {id(x.host): x.array for x in tape.feeds}, step.state
     fed = {Array(feeds[id(x.host)]): x for x in state.values() if id(x.host) in feeds}
@@ -172,12 +168,20 @@ def _with_constants(step: TracedStep, tape: Tape) -> tuple[TracedStep, dict[Arra
     return replace(step, steps=steps, state=state), {k: x.host for k, x in fed.items()}
 
 
-def _is_as_good(step: TracedStep, plain: TracedStep, tape: Tape) -> bool:
-    """A number that is returned or stored would keep its value."""
+def _constants_of(step: TracedStep) -> list[Any]:
+    """Those that it returns or stores."""
     trees = step.result_tree, *(write.contents for write in step.effects.writes)
-    kept = [x for tree in trees for x in constants_in(tree)]
-    found = writes.hidden_in(kept, lambda x: id(x) in plain.effects.reads.references)
-    if any(type(x) is Number for x in found) or step.result_tree != plain.result_tree:
+    return [x for tree in trees for x in constants_in(tree)]
+
+
+def _is_as_good(step: TracedStep, plain: TracedStep, tape: Tape) -> bool:
+    """A number that is kept where no call can replace it would keep its value."""
+    others = [x for x in _constants_of(step) if type(x) is not Number]
+    found = writes.hidden_in(others, lambda x: id(x) in plain.effects.reads.references)
+    if any(type(x) is Number for x in found) or step.effects.cause:
+        return False
+    valued = with_constants(step.result_tree, lambda x: tape.value(x) if type(x) is Number else x)
+    if valued != plain.result_tree:
         return False
     constants = {id(host): Array(array) for _, host, array in tape.feeds}
     return meaning(step, constants, step.stored) == meaning(plain, {}, plain.stored)

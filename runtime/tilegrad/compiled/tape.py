@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Callable, Sequence
-from functools import partialmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial, partialmethod
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 
@@ -31,6 +34,8 @@ class Tape:
         self._frontend, self._values = frontend, list(numbers)
         self._lines: list[tuple[Callable[..., Any], Sequence[Any]]] = []
         self.feeds: list[Feed] = []
+        self.latest = self._values
+        """The values for the call that is being made."""
         self.is_open, self.is_whole = True, True
         """It is not whole once a value has been used in a way that it cannot follow."""
 
@@ -47,6 +52,7 @@ class Tape:
                 return False
         for place, _, array in self.feeds:
             array[...] = values[place]
+        self.latest = values
         return True
 
     def value(self, number: Number) -> Any:
@@ -66,15 +72,18 @@ class Tape:
 
     def beside(self, number: Number, other: Any) -> Any:
         """What stands for a number in an operation with `other`."""
-        frontend, library = self._frontend, self._frontend.library
+        library = self._frontend.library
         types = {library.float32: np.float32, library.float64: np.float64}
         if not (
             self._is_following() and isinstance(other, library.Tensor) and other.dtype in types
         ):
             return number
-        array = np.array(self.value(number), types[other.dtype])
-        with frontend.outside_trace():
-            self.feeds.append(Feed(number.place, frontend.from_numpy(array), array))
+        return self.as_tensor(number, types[other.dtype])
+
+    def as_tensor(self, number: Number, dtype: type) -> Tensor:
+        array: NDArray = np.array(self.value(number), dtype)
+        with self._frontend.outside_trace():
+            self.feeds.append(Feed(number.place, self._frontend.from_numpy(array), array))
         return self.feeds[-1].host
 
     def _is_following(self) -> bool:
@@ -99,6 +108,9 @@ class Number:
     def __class__(self) -> type:
         return type(self.tape.value(self))
 
+    def as_tensor(self, dtype: type) -> Tensor:
+        return self.tape.as_tensor(self, dtype)
+
     def _followed(self, function: Callable[..., Any], *others: Any) -> Any:
         return self.tape.apply(function, self, *others)
 
@@ -114,6 +126,19 @@ class Number:
         if (host := self.tape.beside(self, other)) is not self:
             return getattr(other, f"__{name}__")(host)
         return self.tape.apply(getattr(operator, name), other, self)
+
+
+@contextmanager
+def following_math() -> Iterator[None]:
+    """Its functions would ask a `Number` for a real float."""
+
+    def followed(function: Callable[..., Any], *operands: Any) -> Any:
+        tape = next((x.tape for x in operands if type(x) is Number), None)
+        return tape.apply(function, *operands) if tape else function(*operands)
+
+    names = "ceil", "cos", "exp", "floor", "log", "pow", "sin", "sqrt", "tanh"
+    with patch.multiple(math, **{k: partial(followed, getattr(math, k)) for k in names}):  # type: ignore[call-overload]
+        yield
 
 
 _METHODS: dict[str, Any] = {"bool": partialmethod(Number._followed, bool)}

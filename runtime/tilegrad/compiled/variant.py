@@ -12,6 +12,7 @@ import numpy as np
 
 from tilegrad.backends.interface import Executable
 from tilegrad.compiled.binding import Binding
+from tilegrad.compiled.gradients import Gradients, with_dead_end
 from tilegrad.compiled.overlaps import Memory, overlap_error
 from tilegrad.frontends.interface import Tensor
 from tilegrad.training.state import State
@@ -57,7 +58,10 @@ class Variant:
         self._batching, self.effects = batching, step.effects
         self._hosts = {name: x.host for name, x in step.state.items()}
         self._on_host = [function.run for function in host_functions(step.steps)]
-        self._changed, self._trained = step.changed.keys() - step.carried, set(step.gradients)
+        self._changed = {*step.changed, *step.updated.keys() - step.gradients} - step.carried.keys()
+        self._trained, self._syncs = set(step.gradients), step.syncs
+        has_gradients = step.found_gradients or step.left_gradients
+        self._gradients = Gradients(step, frontend) if has_gradients else None
         self._carried, self._names = set(step.carried), list(step.arguments)
         self._written_arguments, self._anchors = step.written_arguments, step.anchors
         self._result_tree, self._reads_offsets = step.result_tree, step.reads_offsets
@@ -67,6 +71,8 @@ class Variant:
         ]
         for i in step.numbers:
             self._results[i] = step.result_names[i], _last_number
+        for i in step.attached:
+            self._results[i] = step.result_names[i], self._attached
         self.reads = step.reads
         self._takes_gradients = bool(step.training) and any(x.requires_grad for x in tensors)
         self._checks_arguments = any(
@@ -92,7 +98,8 @@ class Variant:
         memory.require_apart(
             self._trained, self._trained if self._batching.iterations == 1 else None
         )
-        if any(isinstance(slot, RandomState) for slot in slots.values()):
+        self._draws = any(isinstance(slot, RandomState) for slot in slots.values())
+        if self._draws:
             self._state.claim_seed()
         written = self._changed | self._trained | self._carried
         self._binding = Binding(slots, self._hosts, self._state, written, self._carried, replaced)
@@ -103,6 +110,8 @@ class Variant:
         if loaded.running_in == (thread := get_ident()):
             raise Error("An executor cannot be called from inside its own step.")
         has_moved = not binding.guard.is_untouched() and binding.guard.changes()
+        if gradients := self._gradients:
+            has_moved = gradients.follow(self._hosts, tensors) or has_moved
         if has_moved or len(effects.reads.current) != self._replaced_count:
             self._bind()
             binding = self._binding
@@ -115,14 +124,26 @@ class Variant:
         if self._checks_arguments:
             self._check(tensors)
         effects.is_spent = True
-        if binding.is_behind:
+        if gradients:
+            gradients.drop(tensors)
+        if self._draws:
+            self._state.claim_seed()
+        if binding.is_behind or (self._syncs and self._state.link):
             with before_signals(self._flush_for):
                 return self._run(tensors, thread)
         return self._run(tensors, thread)
 
     def _flush_for(self, handler: Callable[[], Any]) -> None:
         self._binding.flush()
+        self._sync()
         handler()
+
+    def _sync(self) -> None:
+        for sync in self._syncs:
+            sync()
+
+    def _attached(self, array: NDArray) -> Tensor:
+        return with_dead_end(self._frontend.library, self._frontend.from_numpy(array))
 
     def _run(self, tensors: list[Tensor], thread: int) -> Any:
         loaded, binding = self.loaded, self._binding
@@ -130,14 +151,19 @@ class Variant:
             loaded.running_in = thread
             binding.before_run()
             outputs = loaded.executable.run(tensors, self._frontend.to_numpy)
+            if self._gradients:
+                self._gradients.leave(outputs, tensors)
             if self._has_effects:
                 with holding_ctrl_c():
                     binding.after_run()
                     self._repeat_effects(outputs, tensors)
             else:
                 binding.after_run()
+                for sync in self._syncs:
+                    sync()
         except BaseException:
             binding.after_interruption()
+            self._sync()
             raise
         finally:
             loaded.running_in = 0
@@ -199,7 +225,9 @@ class Variant:
 
         for write in self.effects.writes:
             if batching.is_whole or not write.is_to_copy:  # a micro-batch's containers are its own
-                for turn in range(batching.micro_batches) if write.manner == "append" else [-1]:
+                period = batching.accumulation * batching.replicas if write.is_in_update else 1
+                turns = range(0, batching.micro_batches, period)
+                for turn in turns if write.manner == "append" else [-1]:
                     keys = [(x.output, turn) for x in write.tensors]
                     made |= {
                         k: real(x, turn)
@@ -209,6 +237,7 @@ class Variant:
                     write.repeat([made[key] for key in keys], now)
         for tensor, flag in self.effects.flags:
             now(tensor).requires_grad_(flag)
+        self._sync()
         for effect in self.effects.after_each_call:
             effect()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilegrad import eager
 from tilegrad.eager._core.computing import mode
-from tilegrad.eager._core.context import Switch
+from tilegrad.eager._core.context import Switch, tracing
 from tilegrad.eager._core.generator import drawing_from, draws_are_fixed
 from tilegrad.eager._core.tensor import Tensor, over
 from tilegrad.eager.optim._algorithms import rule_of
@@ -49,6 +49,9 @@ class Eager(Frontend):
 
     def modes(self) -> Hashable:
         return eager.get_default_dtype(), eager.is_grad_enabled()
+
+    def outside_trace(self) -> Switch:
+        return Switch(tracing, None)
 
     @contextmanager
     def without_chance(self, model: Any, draws: list[Any]) -> Iterator[None]:

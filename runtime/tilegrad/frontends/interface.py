@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from inspect import BoundArguments
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -35,6 +35,8 @@ def needless_backward() -> Error:
 class Frontend(ABC):
     library: ModuleType
     """Has `Tensor`, `nn`, `optim`, `no_grad` and `manual_seed`, as PyTorch does."""
+    marks_of_a_step: Sequence[str] = ()
+    """The attributes by which an optimizer tells its schedulers that it has stepped."""
 
     @abstractmethod
     def recorder(self) -> Recorder: ...
@@ -77,8 +79,12 @@ class Frontend(ABC):
         recorder.state_of(copy).alias.write(recorder.read(tensor), with_gradient=False)
         return copy
 
+    @abstractmethod
     def outside_trace(self) -> AbstractContextManager[Any]:
-        return nullcontext()
+        """While this lasts, tensors are real."""
+
+    def check_module(self, module: Any) -> None:  # noqa: B027
+        """Refuses one that does more than a trace can see."""
 
     @abstractmethod
     def without_chance(self, model: Any, draws: list[Tensor]) -> AbstractContextManager[Any]:
@@ -95,7 +101,5 @@ class Frontend(ABC):
         """What one of the library's own optimizers does to a group."""
 
     def step_hooks(self, optimizer: Any) -> list[dict[Any, Any]]:
+        """Two tables of those before the update, and two of those after it."""
         return []
-
-    def note_step(self, optimizer: Any) -> None:  # noqa: B027
-        """Tells the optimizer's schedulers that it has stepped."""

@@ -47,19 +47,23 @@ class Loss(torch.Tensor):
 class PyTorch(Frontend):
     library = torch
     mark_written = staticmethod(private.bump_versions)
-    note_step = staticmethod(private.note_step)
+    marks_of_a_step = private.MARKS_OF_A_STEP
 
     def recorder(self) -> TorchRecorder:
         return TorchRecorder(dict.fromkeys(LOSSES, note_loss))
 
     def prepare(self, model: torch.nn.Module, call: BoundArguments) -> None:
-        if any(isinstance(x, torch.nn.parallel.DistributedDataParallel) for x in model.modules()):
+        self.check_module(model)
+        initialize_lazy_layers(model, call)
+
+    def check_module(self, module: torch.nn.Module) -> None:
+        if any(isinstance(x, torch.nn.parallel.DistributedDataParallel) for x in module.modules()):
             raise Error(
                 "DistributedDataParallel cannot be compiled, and is not needed: a trainingModel "
-                "averages the gradients of all processes itself. Pass its `.module`.",
+                "averages the gradients of all processes itself. Pass its `.module`. To keep "
+                'your own loop, use torch.compile(model, backend="tilegrad").',
                 current_origin({}).source,
             )
-        initialize_lazy_layers(model, call)
 
     def to_numpy(self, tensor: torch.Tensor) -> NDArray:
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -94,7 +95,7 @@ def write_update(update: Jitted, request: Request) -> None:
     def training() -> ir.Graph:
         graph = (program := assemble(found.step, update.batching)).graph
         for name, x in _state_for(program, owner).items():
-            if _is_written(graph, name):
+            if _is_written(graph, name) or _is_optimizers(name):
                 state[name] = x
             elif name not in state:
                 constants[name] = x
@@ -184,18 +185,23 @@ def _prediction(step: TracedStep, has_loss: bool) -> ir.Graph:
     return graph
 
 
+def _is_optimizers(name: str) -> bool:
+    return bool(re.match(r"optimizer\d*\.", name))
+
+
 def _state_for(program: Program, state: State) -> dict[str, NDArray]:
     """The values of its inputs, apart from the arguments."""
     named = members(state.model)
-    for name, slot in program.state.items():
-        if isinstance(slot, HostTensor) and name not in named and _is_written(program.graph, name):
+    for name, slot in program.state.items() if state.link else ():
+        is_loose = isinstance(slot, HostTensor) and not (name in named or _is_optimizers(name))
+        if is_loose and _is_written(program.graph, name):
             raise Error(
                 "The model changes a tensor that is neither a parameter nor a buffer, and so has "
                 "no name in the state file. Register it as one."
             )
-    assert program.step and state.link
+    assert program.step
     arrays = Binding(
         program.state, {k: x.host for k, x in program.step.state.items()}, state
     ).arrays
-    settings = state.link.settings()
+    settings = state.link.settings() if state.link else {}
     return arrays | {k: np.array(settings[k]) for k in arrays.keys() & settings}

@@ -250,9 +250,7 @@ class PoplarExecutor(Locked, Timed):
 
     def report(self) -> Report:
         """The simulator's findings for the compiled program."""
-        if (report := self._latest_trace("report").program.report) is None:
-            raise Error("Only the simulator counts cycles. Turn it on with useIpuModel(True).")
-        return report
+        return self._latest_trace("report").report()
 
     def getTensorNames(self) -> list[str]:
         """The names that `Options.anchorTensor` takes."""

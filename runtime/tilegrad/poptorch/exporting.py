@@ -10,7 +10,7 @@ from typing import Any
 
 from tilegrad.backends.cpu.backend import Cpu
 from tilegrad.compiled.arguments import bind_call
-from tilegrad.compiled.function import Jitted
+from tilegrad.compiled.function import Function, Jitted
 from tilegrad.interchange import exports
 from tilegrad.interchange.exports import Request
 from tilegrad.interchange.free_sizes import DynamicAxes
@@ -44,10 +44,14 @@ def export_step(
 ) -> None:
     if not (state := jitted.function.state).link:
         raise Error("An inferenceModel has no training graph. Use exportOnnx, or trainingModel.")
+    export_function(jitted, ModelStep(state, options), path, given, axes)
+
+
+def export_function(
+    jitted: Jitted, function: Function, path: StrPath, given: Given, axes: DynamicAxes | None
+) -> None:
     update = Jitted(
-        ModelStep(state, options),
-        Cpu(),
-        jitted.batching._replace(iterations=1, peers=None, stores=False),
+        function, Cpu(), jitted.batching._replace(iterations=1, peers=None, stores=False)
     )
     exports.write_update(
         update, Request(_example(jitted, given, jitted.batching.iterations), path, axes)

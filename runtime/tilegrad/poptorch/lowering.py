@@ -20,7 +20,7 @@ from tilegrad.compiled.disk_cache import DiskCache
 from tilegrad.compiled.function import Jitted
 from tilegrad.compiled.guards import Change
 from tilegrad.compiled.variant import Variant
-from tilegrad.frontends.interface import Tensor
+from tilegrad.frontends.interface import Frontend, Tensor
 from tilegrad.poptorch import replica_groups, strict
 from tilegrad.poptorch.enums import CommGroupType, MeanReductionStrategy, OutputMode, ReductionType
 from tilegrad.poptorch.extensions import extended
@@ -30,6 +30,7 @@ from tilegrad.poptorch.progress import showing_progress
 from tilegrad.poptorch.settings.groups import process_in_group, require_still_alone
 from tilegrad.poptorch.simulator_settings import formats_of, settings_of
 from tilegrad.training.state import State
+from tilegrad.training.stepping import Optimizers, Stepping
 from tilegrad_compiler.capture.freedom import Freedom
 from tilegrad_compiler.capture.tracing import tracing_lock
 from tilegrad_compiler.capture.trees import with_tensors
@@ -39,7 +40,10 @@ from tilegrad_compiler.files import write_whole
 from tilegrad_compiler.interrupts import holding_signals
 from tilegrad_compiler.passes.pipeline import Observer
 from tilegrad_compiler.training.batching import Batching
-from tilegrad_compiler.training.step import FINAL, Keeping, StepFunction, TracedStep
+from tilegrad_compiler.training.model_step import StepFunction
+from tilegrad_compiler.training.names import members
+from tilegrad_compiler.training.optimizers import Training
+from tilegrad_compiler.training.step import FINAL, Keeping, TracedStep
 
 
 class ModelStep:
@@ -52,37 +56,51 @@ class ModelStep:
         self._is_on_ipu, self._is_strict = is_on_ipu, is_strict
         self.name = getattr(options, "model_name", type(state.model).__name__)
         self.signature = inspect.signature(state.model.forward)
+        self._optimizers = Optimizers(state.frontend)
 
     @holding_signals()
     def trace(
         self, call: inspect.BoundArguments, observe: Observer, is_whole: bool, freedom: Freedom
     ) -> TracedStep:
-        state, options = self.state, self._options
+        state, adapts_scale = self.state, self._options.Training.automatic_loss_scaling
         with extended(), tracing_lock, state.in_held_modes():
             state.frontend.prepare(state.model, call)
             state.tell_names()
-            adapts_scale = options.Training.automatic_loss_scaling
             training = state.link.training(adapts_scale) if state.link else None
-            context = Trace(state.frontend.recorder(), state.frontend, options)
-            anchors = {name: anchor.tensor for name, anchor in options.anchored_tensors.items()}
-            grouped = replica_groups.grouped_weights(state.model)
+            trace = partial(self._trace, call, observe, is_whole, freedom, training)
+            if not (state.link and training and training.is_traced and freedom.updates):
+                return trace(None)
+            names = {id(x): name for name, x in members(state.model).items()}
+            self._optimizers.expect(state.link.optimizer, names)
+            return self._optimizers.settled(trace, freedom)
+
+    def _trace(
+        self,
+        call: inspect.BoundArguments,
+        observe: Observer,
+        is_whole: bool,
+        freedom: Freedom,
+        training: Training | None,
+        stepping: Stepping | None,
+    ) -> TracedStep:
+        state, options = self.state, self._options
+        grouped = replica_groups.grouped_weights(state.model)
+        with (
+            tracing(state.frontend, options, self._is_on_ipu) as context,
+            stepping.intercepting(context.recorder) if stepping else nullcontext(),
+        ):
+            recorder, link = context.recorder, state.link
             function = StepFunction(
-                context.recorder,
+                recorder,
                 state.model,
                 training,
                 observe,
-                anchors,
+                {name: anchor.tensor for name, anchor in options.anchored_tensors.items()},
                 options.module_namescope,
                 partial(replica_groups.sliced, grouped, state, context) if grouped else nullcontext,
+                partial(stepping.alone, link.optimizer) if stepping and link else None,
             )
-            tokens = current_trace.set(context), as_on_ipu.set(self._is_on_ipu or has_sdk())
-            try:
-                step = function.trace(
-                    call, state.frontend.library.is_grad_enabled(), is_whole, freedom
-                )
-            finally:
-                current_trace.reset(tokens[0])
-                as_on_ipu.reset(tokens[1])
+            step = function.trace(call, state.frontend.library.is_grad_enabled(), is_whole, freedom)
         for name, (_, mode, period) in options.anchored_tensors.items():
             if mode not in (None, OutputMode.Default):
                 step.keeping[step.anchors[name]] = _keeping(mode, period)
@@ -92,6 +110,17 @@ class ModelStep:
         if self._is_strict:
             strict.check_for_ipu(step, context)
         return step
+
+
+@contextmanager
+def tracing(frontend: Frontend, options: Options, is_on_ipu: bool) -> Iterator[Trace]:
+    context = Trace(frontend.recorder(), frontend, options)
+    tokens = current_trace.set(context), as_on_ipu.set(is_on_ipu or has_sdk())
+    try:
+        yield context
+    finally:
+        current_trace.reset(tokens[0])
+        as_on_ipu.reset(tokens[1])
 
 
 def _keeping(mode: OutputMode, period: int) -> Keeping:
@@ -128,6 +157,24 @@ def simulator_of(options: Options, host: Backend, trains: bool, rounds: bool = T
     return Ipu(host, settings_of(options, trains), formats, options.profile_dir)
 
 
+def is_for_ipu(options: Options) -> bool:
+    return bool(options.use_model or options.offline_target or Rehearsal.current)
+
+
+def backend_of(
+    options: Options, frontend: Frontend, trains: bool, name: str
+) -> tuple[Backend, DiskCache]:
+    backend: Backend = Cpu(frontend.threads, options.native_kernels)
+    if options.execution_providers:
+        backend = Provider(options.execution_providers, frontend.threads)
+    if rehearsal := Rehearsal.current:
+        name = f"{name}, {'training' if trains else 'inference'}"
+        return Rehearsed(rehearsal, simulator_of(options, backend, trains), name), DiskCache()
+    if is_for_ipu(options):
+        backend = simulator_of(options, backend, trains, options.use_model)
+    return backend, DiskCache(options.cache_path)
+
+
 class JittedModel(Jitted):
     """Compiles as an executor with these options does."""
 
@@ -135,21 +182,11 @@ class JittedModel(Jitted):
     """The latest call that was traced, with zeros for its data."""
 
     def __init__(self, state: State, options: Options) -> None:
-        self._options, threads = options, state.frontend.threads
-        backend: Backend = Cpu(threads, options.native_kernels)
-        if options.execution_providers:
-            backend = Provider(options.execution_providers, threads)
-        rehearsal, cache = Rehearsal.current, DiskCache(options.cache_path)
-        is_for_ipu = bool(options.use_model or options.offline_target or rehearsal)
-        step = ModelStep(state, options, is_for_ipu, is_strict=is_for_ipu)
-        if rehearsal:
-            name = f"{step.name}, {'training' if state.link else 'inference'}"
-            simulator = simulator_of(options, backend, bool(state.link))
-            backend, cache = Rehearsed(rehearsal, simulator, name), DiskCache()
-        elif is_for_ipu:
-            backend = simulator_of(options, backend, bool(state.link), options.use_model)
+        self._options, is_on_ipu = options, is_for_ipu(options)
+        step = ModelStep(state, options, is_on_ipu, is_strict=is_on_ipu)
+        backend, cache = backend_of(options, state.frontend, bool(state.link), step.name)
         batching, processes = batching_of(options), options.Distributed.numProcesses
-        if state.link and processes > 1 and not (options.offline_target or rehearsal):
+        if state.link and processes > 1 and not (options.offline_target or Rehearsal.current):
             from tilegrad.training.distributed import peers_of  # needs PyTorch
 
             batching = batching._replace(

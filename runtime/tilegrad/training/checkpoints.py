@@ -16,7 +16,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from tilegrad.training import onnx_state, optimizer_state
+from tilegrad.training import onnx_state, optimizer_state, traced_state
 from tilegrad.training.state import STEPS_OF_A_PROCESS, State
 from tilegrad_compiler.core.dtypes import BY_NAME, NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
@@ -44,7 +44,8 @@ def state_of(owner: State) -> Tensors:
     tensors = members(owner.model)
     state = {name: owner.frontend.to_numpy(x) for name, x in tensors.items()}
     if link := owner.link:
-        state |= optimizer_state.settings(link) | optimizer_state.moments(link, tensors)
+        own = optimizer_state.moments if link.algorithm else traced_state.arrays
+        state |= optimizer_state.settings(link) | own(link, tensors)
     state |= {RANDOM_STATE: owner.random_state, **owner.own}
     return {name: np.asarray(x, order="C") for name, x in state.items()}
 
@@ -79,6 +80,8 @@ def write(
 ) -> None:
     optimizer = optimizer_state.described(owner.link) if owner.link else ""
     header = {"format": FORMAT, "version": str(VERSION), "optimizer": optimizer}
+    if owner.link and not owner.link.algorithm:
+        header[traced_state.NOTE] = traced_state.note(owner.link, members(owner.model))
     if left_out:
         header[_LEFT_OUT] = json.dumps(left_out)
     try:
@@ -144,11 +147,26 @@ def _read(owner: State, path: StrPath, file: Any) -> tuple[Tensors, list[str]]:
             raise Error(f"{path} is for the optimizer '{theirs[:200]}', and this one is '{ours}'.")
         _check(path, {name: like for name, like in found.items() if name in expected}, expected)
         stored = {name: file.get_tensor(name) for name in settings}
-        for types in optimizer_state.types_under(link, tensors, stored, found):
-            expected |= types if types.keys() & found else {}  # a frozen weight has none
+        if link.algorithm:
+            for types in optimizer_state.types_under(link, tensors, stored, found):
+                expected |= types if types.keys() & found else {}  # a frozen weight has none
+        else:  # whose state may have any shape
+            rows = _rows(owner, path, header).items()
+            expected |= {k: found.get(k, Array(np.zeros(()))) for k, x in rows if x[2] != "plain"}
     own = {name: like for name, like in own.items() if name in found}
     _check(path, found, expected | own)
     return {name: _tensor(file, name, like) for name, like in found.items()}, list(own)
+
+
+def _rows(owner: State, path: StrPath, header: Mapping[str, str]) -> dict[str, traced_state.Row]:
+    assert owner.link
+    try:
+        return traced_state.rows_in(header[traced_state.NOTE], owner.link, members(owner.model))
+    except (KeyError, RecursionError, TypeError, ValueError):
+        raise Error(
+            f"{path} lacks the metadata {traced_state.NOTE}, or has it damaged, or for other "
+            "weights or groups than this optimizer's."
+        ) from None
 
 
 def _tensor(file: Any, name: str, like: Value) -> NDArray:
@@ -182,8 +200,10 @@ def load(owner: State, path: StrPath) -> dict[str, str]:
     for name in tensors.keys() & state:
         frontend.to_numpy(tensors[name])[...] = state.pop(name)
     frontend.mark_written(list(tensors.values()))
-    if link:
+    if link and link.algorithm:
         optimizer_state.restore(link, tensors, state)
+    elif link:
+        traced_state.restore(link, tensors, _rows(owner, path, header), state)
     owner.random_state[:] = state[RANDOM_STATE]
     if owner.process is not None:
         owner.random_state[1] %= STEPS_OF_A_PROCESS
@@ -192,7 +212,11 @@ def load(owner: State, path: StrPath) -> dict[str, str]:
         del owner.own[name]
     for name in own:
         owner.kept(name, state[name])[...] = state[name]
-    return {key: text for key, text in header.items() if key not in (*_OWN_NOTES, _LEFT_OUT)}
+    return {
+        key: text
+        for key, text in header.items()
+        if key not in (*_OWN_NOTES, _LEFT_OUT, traced_state.NOTE)
+    }
 
 
 def _check(path: StrPath, found: Mapping[str, Value], expected: Mapping[str, Value]) -> None:

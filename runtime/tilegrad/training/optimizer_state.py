@@ -20,6 +20,8 @@ State = Mapping[str, NDArray]
 
 def described(link: OptimizerLink) -> str:
     """Each group's formula, as in `adam decoupled`. Adam's and AdamW's tensors look alike."""
+    if not link.algorithm:
+        return type(link.optimizer).__name__
     formulas = (
         [
             rule.operator.removesuffix("Update").lower(),

@@ -15,18 +15,33 @@ from tilegrad_compiler.errors import UsageError
 from tilegrad_compiler.training.moments import Moments
 from tilegrad_compiler.training.optimizers import ALGORITHMS, Group, Settings, Training, UpdateRule
 
+_NO_FORMULA = UpdateRule("TracedUpdate", (), (), {}, False)
+
 
 class OptimizerLink:
     shared_settings: Sequence[str] = ()
     """Those that are attributes of the optimizer, outside its groups."""
 
     def __init__(self, optimizer: Any, frontend: Frontend, algorithm: str) -> None:
-        self.optimizer, self._frontend, self._algorithm = optimizer, frontend, algorithm
-        self._refuse_additions()
+        """Without an `algorithm`, only its own code says what it does."""
+        self.optimizer, self.frontend, self.algorithm = optimizer, frontend, algorithm
         self.groups()  # which refuses settings that have no formula
 
+    @property
+    def is_traced(self) -> bool:
+        """Whether `step` has to be called, since a formula does not say all that it does."""
+        return not self.is_plain or any(self.frontend.step_hooks(self.optimizer))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a formula says all that it does between its hooks."""
+        return bool(self.algorithm) and not refusals.is_wrapped(self.optimizer)
+
     def rule_of(self, group: Settings) -> UpdateRule:
-        return self._frontend.update_rule(self.optimizer, self._algorithm, group)
+        return self.formula(group) if self.algorithm else _NO_FORMULA
+
+    def formula(self, group: Settings) -> UpdateRule:
+        return self.frontend.update_rule(self.optimizer, self.algorithm, group)
 
     def accumulator(self) -> DType | None:
         """The type that gradients are added up in, if not the usual one."""
@@ -37,7 +52,7 @@ class OptimizerLink:
 
     @property
     def moments(self) -> Moments:
-        return Moments(self.optimizer.state, self._frontend.to_numpy, self._frontend.from_numpy)
+        return Moments(self.optimizer.state, self.frontend.to_numpy, self.frontend.from_numpy)
 
     def groups(self) -> list[Group]:
         return [Group(self.rule_of(g), g["params"]) for g in self.optimizer.param_groups]
@@ -55,12 +70,16 @@ class OptimizerLink:
         return found
 
     def training(self, adapts_scale: bool = False) -> Training:
-        self._refuse_additions()
         groups, (scale, limit) = self.groups(), self._shared().values()
         for group, settings in zip(groups, self.optimizer.param_groups, strict=True):
-            refusals.check_weights(self.optimizer, group, settings, self._frontend.library)
+            refusals.check_weights(self.optimizer, group, settings, self.frontend.library)
         scales, clips = scale != 1 or adapts_scale, math.isfinite(limit)
-        return Training(groups, scales, adapts_scale, clips, self.accumulator())
+        if (is_traced := self.is_traced) and adapts_scale:
+            raise UsageError(
+                "Automatic loss scaling skips updates, which it cannot do with the Python code of "
+                f"this {type(self.optimizer).__name__}. Use one of tilegrad.optim, without hooks."
+            )
+        return Training(groups, scales, adapts_scale, clips, self.accumulator(), is_traced)
 
     def watch(self, *others: dict[str, Any]) -> Callable[[], bool]:
         """A test that `step`, the groups, the settings and these dicts are untouched."""
@@ -68,7 +87,7 @@ class OptimizerLink:
         values = [value for group in groups for key, value in group.items() if key != "params"]
         values += [getattr(optimizer, key) for key in self.shared_settings]
         lists = [x for group in groups for x in group.values() if isinstance(x, list)]
-        hooks = self._frontend.step_hooks(optimizer)
+        hooks = self.frontend.step_hooks(optimizer)
         containers = [vars(optimizer), groups, *groups, *lists, *hooks, *others]
         can_watch = _is_plain(values) and all(isinstance(x, (list, dict)) for x in containers)
         if not can_watch:
@@ -78,16 +97,16 @@ class OptimizerLink:
 
     def take_over(self, earlier: OptimizerLink) -> None:
         """State carries over to an optimizer of the same kind that has none of its own."""
-        ours, theirs = ({rule.operator for rule, _ in x.groups()} for x in (self, earlier))
+        ours, theirs = (
+            {rule.operator for rule, _ in x.groups()} if x.algorithm else type(x.optimizer)
+            for x in (self, earlier)
+        )
         state, old = self.optimizer.state, earlier.optimizer.state
         # Adagrad has state from the start.
-        if ours == theirs and not any(x.get("step", bool(x)) for x in state.values()):
+        if ours == theirs and not any(map(_has_begun, state.values())):
             state.update(
                 {weight: dict(old[weight]) for weight, _ in self.weights() if weight in old}
             )
-
-    def _refuse_additions(self) -> None:
-        refusals.check_step(self.optimizer, self._frontend.step_hooks(self.optimizer))
 
     def _shared(self) -> dict[str, float]:
         given = {key: float(getattr(self.optimizer, key)) for key in self.shared_settings}
@@ -98,19 +117,23 @@ LINKS: dict[type, type[OptimizerLink]] = {}
 """For the base classes of optimizers that have formulas of their own."""
 
 
-def link_to(optimizer: Any, frontend: Frontend) -> OptimizerLink:
+def link_to(optimizer: Any, frontend: Frontend, inherited: bool = False) -> OptimizerLink:
+    """With `inherited`, it is for the formula that a subclass's own `step` may go on to."""
+    refusals.check_step(optimizer)
+    is_overridden = False
     for kind in type(optimizer).__mro__:
         name = kind.__name__
         if kind in LINKS or (
             name in ALGORITHMS and kind is getattr(frontend.library.optim, name, None)
         ):
-            return LINKS.get(kind, OptimizerLink)(optimizer, frontend, name)
-        if "step" in vars(kind) and not _only_wraps(kind):
-            break
-    raise UsageError(
-        f"Unsupported optimizer type {type(optimizer).__name__}. Use {', '.join(ALGORITHMS)}, "
-        "one of tilegrad.optim, or a subclass that keeps their step()."
-    )
+            algorithm = "" if is_overridden and not inherited else name
+            return LINKS.get(kind, OptimizerLink)(optimizer, frontend, algorithm)
+        is_overridden |= "step" in vars(kind) and not _only_wraps(kind)
+    return OptimizerLink(optimizer, frontend, "")
+
+
+def _has_begun(state: Any) -> bool:
+    return not isinstance(state, dict) or bool(state.get("step", bool(state)))
 
 
 def _only_wraps(kind: Any) -> bool:

@@ -1,37 +1,36 @@
-"""What an optimizer can be made to do, and a compiled update would not."""
+"""What an optimizer can be made to do, and its formula would not."""
 
 from __future__ import annotations
 
-import linecache
-from collections.abc import Iterable, Mapping
-from inspect import ismethod
+from inspect import ismethod, signature
 from types import ModuleType
 from typing import Any
 
 from tilegrad_compiler.capture.origins import current_origin
-from tilegrad_compiler.errors import Error
+from tilegrad_compiler.errors import Error, UsageError
 from tilegrad_compiler.training.optimizers import Group, Settings
 
 _LIBRARIES = ("torch.optim.", "torch.utils._contextlib", "torch._dynamo.", "tilegrad.")
 _LEAST_FLOAT16_EPS = 1e-4
 
 
-def check_step(optimizer: Any, hook_tables: Iterable[Mapping[Any, Any]]) -> None:
-    """A compiled step never calls `optimizer.step`, so that must do the update and no more."""
-    for hook in (hook for table in hook_tables for hook in table.values()):
-        raise Error(
-            f"An optimizer's step hooks, such as {_name(hook)}, cannot be compiled, whether they "
-            "are its own or global. Remove them, and run that code in your loop.",
-            _place(hook),
+def is_wrapped(optimizer: Any) -> bool:
+    """Whether `step` may do more than its library's does."""
+    steps = optimizer.step, type(optimizer).step  # a scheduler's wrapper hides the class's
+    return any(_foreign_part(step, optimizer) is not None for step in steps)
+
+
+def check_step(optimizer: Any) -> None:
+    name = type(optimizer).__name__
+    if not all(hasattr(optimizer, x) for x in ("param_groups", "state", "step")):
+        raise UsageError(f"Unsupported optimizer type {name}. Use a subclass of optim.Optimizer.")
+    closure = signature(type(optimizer).step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise UsageError(
+            f"Unsupported optimizer type {name}: it needs a closure, and decides in Python how "
+            "often to call that. Leave its step outside, and compile the closure with "
+            'tilegrad.jit, or the model with torch.compile(model, backend="tilegrad").'
         )
-    for step in optimizer.step, type(optimizer).step:  # a scheduler's wrapper hides the class's
-        if (foreign := _foreign_part(step, optimizer)) is not None:
-            raise Error(
-                f"{type(optimizer).__name__}.step has been wrapped or replaced by "
-                f"{_name(foreign)}, which a compiled step would never call. Run that code in "
-                "your loop. To clip gradients, use max_grad_norm of tilegrad.optim.",
-                _place(foreign),
-            )
 
 
 def _foreign_part(step: Any, optimizer: Any) -> Any:
@@ -44,18 +43,6 @@ def _foreign_part(step: Any, optimizer: Any) -> Any:
         return _foreign_part(step.__wrapped__, optimizer)
     own = (f"{kind.__qualname__}.step" for kind in type(optimizer).__mro__)
     return None if step.__code__.co_qualname in own else step
-
-
-def _name(function: Any) -> str:
-    code = getattr(function, "__code__", None)
-    return str(code.co_qualname) if code else repr(function)[:80]
-
-
-def _place(function: Any) -> str:
-    if (code := getattr(function, "__code__", None)) is None:
-        return current_origin({}).source
-    text = linecache.getline(code.co_filename, code.co_firstlineno).strip()
-    return f"{code.co_filename}:{code.co_firstlineno}: {text}".rstrip(": ")
 
 
 def check_weights(optimizer: Any, group: Group, settings: Settings, library: ModuleType) -> None:

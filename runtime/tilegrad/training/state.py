@@ -32,7 +32,9 @@ class State:
     """What no object of the user's has a place for."""
     held_modes: dict[str, bool] | None = None
     """Whether each layer trains, by its path. They hold while the model is in train mode."""
-    _has_claimed: bool = False
+    follows_host: bool = False
+    """Whether each call draws its seed from the host's generator. `has_claimed` is then for one."""
+    has_claimed: bool = False
 
     @contextmanager
     def in_held_modes(self) -> Iterator[None]:
@@ -55,9 +57,11 @@ class State:
 
     def claim_seed(self) -> None:
         """Moves the host's generator on, as eager draws would, so that no other has this seed."""
-        if not self._has_claimed:
-            _, self._has_claimed = self.random_state, True
-            if self.seed is None:
+        if not self.has_claimed:
+            _, self.has_claimed = self.random_state, True
+            if self.seed is None and self.follows_host:
+                self.random_state[:] = self.frontend.library.randint(2**62, ()).item(), 0
+            elif self.seed is None:
                 self.frontend.library.rand(1)
 
     def claimed_random_state(self) -> NDArray:

@@ -41,7 +41,8 @@ class Kind:
         return owner
 
     def label(self, path: str, key: Any) -> str:
-        return f"{path}[{key!r}]"
+        is_tensor = hasattr(type(key), "requires_grad")  # as in an optimizer's state
+        return f"{path}[{f'a {type(key).__name__}' if is_tensor else repr(key)}]"
 
 
 class _Items(Kind):

@@ -7,7 +7,7 @@ import io
 import linecache
 import os
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import _lru_cache_wrapper, partial
 from types import (
     BuiltinMethodType,
@@ -78,6 +78,7 @@ class Reach:
         """The code that has run, with its usage if it is watched."""
         self.uses: dict[str, dict[Use, str]] = {}
         """Of each attribute's name, with the first line of each."""
+        self.on_found: Callable[[Any, str], None] = lambda value, path: None
         self._having: dict[str, list[Holder]] = defaultdict(list)
         self._functions: dict[CodeType, list[FunctionType]] = defaultdict(list)
         self._seen: set[tuple[int, Use]] = set()
@@ -123,7 +124,9 @@ class Reach:
             value, path, location, use = self._waiting.popleft()
             if (id(value), use) not in self._seen:
                 self._seen.add((id(value), use))
-                self.known[id(value)] = value
+                if id(value) not in self.known:
+                    self.known[id(value)] = value
+                    self.on_found(value, path)
                 visit = self._visit_namespace if _is_a(value, (type, ModuleType)) else self._visit
                 visit(value, self.paths.setdefault(id(value), path), location, use)
 

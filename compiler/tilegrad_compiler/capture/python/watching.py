@@ -78,11 +78,15 @@ class Watcher:
             if code is None or code in reach.started:
                 self.note_chance(*cause)
 
+    @property
+    def is_reversible(self) -> bool:
+        """Whether the call has used no iterator, which could not be put back."""
+        return not any(code is None or code in self.reach.started for code in self.reach.iterators)
+
     def taking_back(self) -> Callable[[], bool]:
-        """What puts the generators back, unless the call has used an iterator, which cannot be."""
-        reach = self.reach
+        """What puts the generators back, if the call is reversible."""
+        reach, is_possible = self.reach, self.is_reversible
         states = {generator: state for generator, (state, _) in reach.generators.items()}
-        is_possible = not any(code is None or code in reach.started for code in reach.iterators)
 
         def take_back() -> bool:
             for generator, state in states.items() if is_possible else ():

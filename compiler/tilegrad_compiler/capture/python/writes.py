@@ -104,6 +104,8 @@ class Write(NamedTuple):
     tensors: list[Stored]
     is_to_copy: bool
     """Whether the owner is a container of the call's tensors."""
+    is_in_update: bool = False
+    """Whether it appends once for each update, and not for each micro-batch."""
 
     def repeat(self, tensors: list[Any], now: Callable[[Any], Any]) -> None:
         apply(now(self.owner), self.kind, self.manner, unflatten(self.contents, iter(tensors), now))

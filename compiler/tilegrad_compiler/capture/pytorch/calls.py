@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from tilegrad_compiler.capture.pytorch import lenient, packed, private
 from tilegrad_compiler.capture.pytorch.coarse import COARSE, record_whole, stays_whole
-from tilegrad_compiler.capture.pytorch.custom_gradients import inner_gradients
+from tilegrad_compiler.capture.pytorch.custom_gradients import backward, inner_gradients
 from tilegrad_compiler.capture.pytorch.fast_path import KERNELS
 from tilegrad_compiler.capture.pytorch.lowering import LoweringMode, aten
 from tilegrad_compiler.capture.pytorch.raw_data import (
@@ -131,16 +131,17 @@ def _detach_in_place(recorder: StandIns, x: Tensor) -> Tensor:
 
 
 def _get_gradient(recorder: StandIns, x: Tensor) -> Tensor | None:
-    """A step neither clears nor fills the host's `.grad`, which eager code would."""
-    for source in (*recorder.state.values(), *recorder.arguments):
-        if source.stand_in is x:
-            host = source.host
-            recorder.depend_on(f"whether {source.name} has a .grad", partial(_has_gradient, host))
-            if _has_gradient(host):
-                raise Error(
-                    f"This reads {source.name}.grad, which a compiled step does not keep up to "
-                    "date. Call zero_grad() before the step, or see gradients with register_hook."
-                )
+    """An executor's step neither clears nor fills the host's `.grad`, which eager code would."""
+    if recorder.leaves:
+        return recorder.leaves.get(x)
+    if source := recorder.sources.get(id(x)):
+        host = source.host
+        recorder.depend_on(f"whether {source.name} has a .grad", partial(_has_gradient, host))
+        if _has_gradient(host):
+            raise Error(
+                f"This reads {source.name}.grad, which a compiled step does not keep up to "
+                "date. Call zero_grad() before the step, or see gradients with register_hook."
+            )
     return x.grad
 
 
@@ -150,9 +151,12 @@ def _has_gradient(host: Tensor) -> bool:
 
 
 def _set_gradient(recorder: StandIns, x: Tensor, gradient: Tensor | None) -> None:
-    if gradient is not None and x.requires_grad and x.is_leaf:
+    if recorder.leaves:
+        recorder.leaves.set(x, gradient)
+    elif gradient is not None and x.requires_grad and x.is_leaf:
         raise Error("Assigning to `.grad` cannot be traced. Change a gradient with register_hook.")
-    x.grad = gradient
+    else:
+        x.grad = gradient
 
 
 def _deep_copy(recorder: StandIns, x: Tensor, memo: Any) -> Tensor:
@@ -224,10 +228,6 @@ def _max_pool1d(_: StandIns, input: Tensor, *args: Any, **kwargs: Any) -> Tensor
     return y if y.requires_grad else y.contiguous()
 
 
-_backward = _refusing(
-    "backward() cannot be called explicitly in `forward`: trainingModel adds the backward pass. "
-    "For a gradient inside `forward`, use torch.autograd.grad."
-)
 _SPECIAL: dict[Any, Callable[..., Any]] = {
     Tensor.register_hook: _register_hook,
     Tensor.register_post_accumulate_grad_hook: _refusing(
@@ -245,6 +245,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten._unsafe_view, aten._unsafe_view.default), view_unsafely),
     Tensor.grad.__get__: _get_gradient,  # type: ignore[union-attr]
     Tensor.grad.__set__: _set_gradient,  # type: ignore[union-attr]
+    Tensor.grad.__delete__: partial(_set_gradient, gradient=None),  # type: ignore[union-attr]
     Tensor.requires_grad.__set__: _require_grad,  # type: ignore[attr-defined]
     Tensor.requires_grad_: _require_grad,
     Tensor.detach_: _detach_in_place,
@@ -256,8 +257,8 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     Tensor.__format__: _format,
     Tensor.numpy: _numpy,
     Tensor.__array__: lambda recorder, x, dtype=None: np.asarray(_numpy(recorder, x), dtype),
-    Tensor.backward: _backward,
-    torch.autograd.backward: _backward,
+    Tensor.backward: backward,
+    torch.autograd.backward: backward,
     functional.one_hot: _one_hot,
     torch.max_pool1d: _max_pool1d,
     **{f: partial(lenient.bincount, f) for f in (torch.bincount, Tensor.bincount)},

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilegrad_compiler.capture.patches import Patch
 from tilegrad_compiler.capture.pytorch import private
-from tilegrad_compiler.capture.pytorch.patches import Patch
 from tilegrad_compiler.capture.pytorch.saved_tensors import kept
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.core.values import Step, Value, current_interpreter, op

@@ -18,7 +18,8 @@ from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.checkpoints import record_reentrant
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
-from tilegrad_compiler.core.values import Value, apply, full, op, zeros_like
+from tilegrad_compiler.core.shapes import agree
+from tilegrad_compiler.core.values import Value, apply, full, zeros_like
 from tilegrad_compiler.errors import Error
 
 
@@ -176,14 +177,7 @@ def inner_gradients(
     """`torch.autograd.grad`, by our own backward pass."""
     if is_grads_batched:
         raise Error("is_grads_batched is not supported in `forward`. Loop over the gradients.")
-    given = [grad_outputs] if isinstance(grad_outputs, Tensor) else grad_outputs
-    seeds = []
-    for y, g in zip(map(recorder.read, outputs), given or [None] * len(outputs), strict=True):
-        if g is None and y.size != 1:
-            raise Error("grad can be implicitly created only for scalar outputs")
-        seeds.append(
-            (y, full(y.shape, 1, y.dtype) if g is None else recorder.read(g).cast(y.dtype))
-        )
+    seeds = _seeds(recorder, outputs, grad_outputs)
     wrt = [recorder.read(x) for x in inputs]
     with recorder.calls:  # hooks may run, and PyTorch has turned the mode off for this call
         found = recorder.gradients(seeds, wrt, create_graph)
@@ -192,12 +186,53 @@ def inner_gradients(
         if x not in found and not allow_unused:
             raise Error("A differentiated tensor was not used in the graph. Set allow_unused=True.")
         total = found.get(x) or (zeros_like(x) if materialize_grads else None)
-        results.append(None if total is None else _gradient_tensor(recorder, total, create_graph))
+        results.append(None if total is None else recorder.gradient_tensor(total, create_graph))
     return tuple(results)
 
 
-def _gradient_tensor(recorder: StandIns, g: Value, differentiable: bool) -> Tensor:
-    return recorder.differentiable(g) if differentiable else recorder.stand_in(op.StopGradient(g))
+def backward(
+    recorder: StandIns,
+    tensors: Tensor | Sequence[Tensor],
+    gradient: Tensor | Sequence[Tensor | None] | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Tensor | Iterable[Tensor] | dict[str, Tensor] | None = None,
+    grad_tensors: Tensor | Sequence[Tensor | None] | None = None,
+) -> None:
+    """`Tensor.backward` and `torch.autograd.backward`."""
+    if not recorder.leaves:
+        raise Error(
+            "backward() cannot be called explicitly in `forward`: trainingModel adds the backward "
+            "pass. For a gradient inside `forward`, use torch.autograd.grad."
+        )
+    outputs = _listed(tensors)
+    for i, y in enumerate(outputs):
+        if not y.requires_grad:
+            raise Error(f"element {i} of tensors does not require grad and does not have a grad_fn")
+    targets = None if inputs is None else recorder.faked(_listed(inputs))
+    if not all(x.requires_grad for x in targets or ()):
+        raise Error("can't retain_grad on Tensor that has requires_grad=False")
+    seeds = _seeds(recorder, outputs, grad_tensors if gradient is None else gradient)
+    with recorder.calls:
+        recorder.leaves.backward(seeds, targets, bool(retain_graph), create_graph)
+
+
+def _listed(tensors: Any) -> list[Any]:
+    if isinstance(tensors, Tensor):
+        return [tensors]
+    return list(tensors.values() if isinstance(tensors, dict) else tensors)
+
+
+def _seeds(recorder: StandIns, outputs: Sequence[Tensor], given: Any) -> list[tuple[Value, Value]]:
+    seeds, gradients = [], [None] * len(outputs) if given is None else _listed(given)
+    for y, g in zip(map(recorder.read, outputs), gradients, strict=True):
+        if g is None and y.size != 1:
+            raise Error("grad can be implicitly created only for scalar outputs")
+        seed = full(y.shape, 1, y.dtype) if g is None else recorder.read(g).cast(y.dtype)
+        if not agree(seed.shape, y.shape):
+            raise Error(f"Mismatch in shape: an output is {y}, and its gradient {seed}.")
+        seeds.append((y, seed))
+    return seeds
 
 
 def refuse_unrecorded(tensors: Iterable[Tensor], contexts: Container[Any]) -> None:

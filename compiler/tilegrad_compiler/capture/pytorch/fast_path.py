@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from tilegrad_compiler.capture.patches import Patch
 from tilegrad_compiler.capture.pytorch import private
-from tilegrad_compiler.capture.pytorch.patches import Patch
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 
 

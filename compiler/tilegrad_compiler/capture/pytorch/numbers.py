@@ -46,7 +46,7 @@ def with_plain_numbers(node: Any, kinds: tuple[type, ...] = SYMBOLIC) -> Any:
     return private.tree_map_only(kinds, lambda x: x.node.plain(), node)
 
 
-def _recorder() -> Recorder:
+def recording() -> Recorder:
     if (recorder := active_recorder.get()) is None:
         raise Error("A size from an earlier trace was used. Don't keep values of `forward`.")
     return recorder
@@ -207,7 +207,7 @@ def _comparison(sign: int, offset: int, relation: Relation) -> Callable[..., Tru
         truth = Truth(lambda how: how(difference, relation))
         if not _is_asked_by_the_model():
             return truth
-        _recorder().builder.assumptions.note_unless_empty(difference, relation)
+        recording().builder.assumptions.note_unless_empty(difference, relation)
         return Truth.of(truth.plain())
 
     return compare
@@ -336,7 +336,7 @@ def _real_comparison(compare: Callable[[Value, Value], Value], name: str) -> Cal
     def ask(a: Real, b: Real) -> Truth:
         if (ratio := a.sub(b).ratio) is not None:
             return Truth.of(getattr(Integer(ratio.numerator), name)(Integer(0)).plain())
-        return Truth.of(_recorder().reader.truth(compare(a.value(), b.value())))
+        return Truth.of(recording().reader.truth(compare(a.value(), b.value())))
 
     return ask
 
@@ -363,7 +363,7 @@ class Real(Node):
     def plain(self) -> float:
         if self.ratio:
             return fixed(self.ratio.numerator) / self.ratio.denominator
-        return float(_recorder().reader.elements(self.value()))
+        return float(recording().reader.elements(self.value()))
 
     def bool_(self) -> bool:
         return self.ne(Real.of(0)).plain()
@@ -383,7 +383,9 @@ class Real(Node):
     gt, ge = _real_comparison(operator.gt, "gt"), _real_comparison(operator.ge, "ge")
 
     def float_truediv(self, other: Real) -> Real:
-        if not other.bool_():
+        if (reader := recording().reader).is_in_update and not other.ratio:
+            reader.presume(~op.Equal(other.value(), 0), "float division by zero")
+        elif not other.bool_():
             raise ZeroDivisionError("float division by zero")
         return self._divided(other)
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilegrad_compiler.capture.patches import Patch
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.numbers import dim_of
-from tilegrad_compiler.capture.pytorch.patches import Patch
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.capture.pytorch.twins import computed_from
 from tilegrad_compiler.core.values import Value, op

@@ -62,6 +62,7 @@ share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 next_node_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
 AdaptiveSoftmaxOutput = torch.nn.modules.adaptive._ASMoutput
+MARKS_OF_A_STEP = ("_opt_called",)
 CAUSAL_MASK_DETECTOR = "torch.nn.modules.transformer._detect_is_causal_mask"
 SWAP, CONVERT = (torch._C, "_swap_tensor_impl"), (torch.nn.Module, "_apply")
 _swap = getattr(*SWAP)
@@ -241,10 +242,6 @@ def without_fake_tensor_log() -> Any:
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[dict[Any, Any]]:
-    own: list[Any] = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
-    return [*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
-
-
-def note_step(optimizer: torch.optim.Optimizer) -> None:
-    """Keeps schedulers from warning that `optimizer.step()` was never called."""
-    optimizer._opt_called = True  # type: ignore[attr-defined]
+    """In the order in which they run. A wrapper may have none of its own."""
+    own = (getattr(optimizer, f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post"))
+    return [_global_optimizer_pre_hooks, *own, _global_optimizer_post_hooks]

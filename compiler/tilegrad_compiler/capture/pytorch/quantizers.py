@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.ao.quantization import fake_quantize, observer
 
+from tilegrad_compiler.capture.patches import Patch
 from tilegrad_compiler.capture.pytorch import private
-from tilegrad_compiler.capture.pytorch.patches import Patch
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.errors import Error
 

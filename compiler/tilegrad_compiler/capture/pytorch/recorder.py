@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tilegrad_compiler.capture.patches import patched
 from tilegrad_compiler.capture.pytorch import (
     checkpoints,
     fast_path,
@@ -20,7 +21,6 @@ from tilegrad_compiler.capture.pytorch.calls import CallMode
 from tilegrad_compiler.capture.pytorch.custom_gradients import CustomFunctions, refuse_unrecorded
 from tilegrad_compiler.capture.pytorch.layers import traceable_layers
 from tilegrad_compiler.capture.pytorch.lowering import LoweringMode
-from tilegrad_compiler.capture.pytorch.patches import patched
 from tilegrad_compiler.capture.pytorch.raw_data import refuse_changes_to_saved
 from tilegrad_compiler.capture.pytorch.saved_tensors import checking_saving_hooks
 from tilegrad_compiler.capture.pytorch.scripts import running_scripts

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from tilegrad_compiler.capture.patches import Patch, patched
 from tilegrad_compiler.capture.pytorch import private
-from tilegrad_compiler.capture.pytorch.patches import Patch, patched
 from tilegrad_compiler.capture.pytorch.stand_ins import DataUse, StandIns
 from tilegrad_compiler.core.dtypes import NDArray, promote
 from tilegrad_compiler.core.routines import Tracer

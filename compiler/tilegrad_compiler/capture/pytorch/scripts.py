@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from tilegrad_compiler.capture.aliases import Alias
+from tilegrad_compiler.capture.patches import patched
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.coarse import COARSE
 from tilegrad_compiler.capture.pytorch.fast_path import KERNELS
-from tilegrad_compiler.capture.pytorch.patches import patched
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.capture.reading import VALUE_UNKNOWN
 from tilegrad_compiler.core.values import Value

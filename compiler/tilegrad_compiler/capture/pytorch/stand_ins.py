@@ -15,6 +15,7 @@ from tilegrad_compiler.capture.freedom import Layout, plain_layout
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.built_ins import FOR_SYMBOLS
 from tilegrad_compiler.capture.pytorch.chance import Chance
+from tilegrad_compiler.capture.pytorch.counts import Count
 from tilegrad_compiler.capture.pytorch.layouts import laid_out_like
 from tilegrad_compiler.capture.pytorch.numbers import SYMBOLIC, Real, dim_of, integer_of, sym_int
 from tilegrad_compiler.capture.pytorch.shared_arrays import SharedArray
@@ -116,6 +117,19 @@ class StandIns(Recorder):
                 return sym_int(integer_of(value).dim)
             wide = op.StopGradient(value).cast(FLOAT64)
             return torch.SymFloat(Real(lambda: wide))
+
+    def count(self, value: Value) -> Any:
+        self.has_symbols = True
+        return torch.SymInt(Count(lambda: value))
+
+    def gradient_on(self, host: torch.Tensor) -> torch.Tensor | None:
+        with private.without_function_modes():
+            return host.grad if host.is_leaf else None
+
+    def gradient_keepers(self) -> list[torch.Tensor]:
+        with self.paused():
+            tensors = (x for x, _ in self._aliases.values() if x.requires_grad)
+            return [x for x in tensors if x.retains_grad or private.node_of(x) is None]
 
     def read(self, tensor: Any) -> Value:
         if type(tensor) in SYMBOLIC:

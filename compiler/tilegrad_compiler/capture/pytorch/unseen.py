@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tilegrad_compiler.capture.patches import Patch
 from tilegrad_compiler.capture.pytorch import private
-from tilegrad_compiler.capture.pytorch.patches import Patch
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.errors import Error
 
@@ -50,7 +50,16 @@ def _materialize(recorder: StandIns, original: Any, context: Any, value: bool) -
     original(context, value)
 
 
+def _power(recorder: StandIns, original: Any, a: Any, b: Any) -> Any:
+    """PyTorch would ask whether the base is negative, which reads it."""
+    is_number = isinstance(b, (int, float, torch.SymInt, torch.SymFloat))
+    if not (is_number and recorder.reader.is_in_update):
+        return original(a, b)
+    return getattr(a, original.__name__.replace("pow", "float_pow"))(torch.sym_float(b))
+
+
 PATCHES: list[Patch] = [
+    *((torch.SymFloat, name, _power) for name in ("__pow__", "__rpow__")),
     (*private.SWAP, _swap),
     (*private.CONVERT, _convert),
     *((torch, name, _from_array) for name in ("from_numpy", "as_tensor")),

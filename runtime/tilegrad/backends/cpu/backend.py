@@ -79,10 +79,17 @@ def _has_native_kernel(step: Step) -> bool:
         state = [step.inputs[0], *step.inputs[2:]]
         is_stored = all(isinstance(x, GraphValue) and x.source.is_graph_input() for x in state)
         is_single = types[0] == types[2] == FLOAT32  # the weight and its count
-        return is_stored and is_single and all(map(_is_only_stored, step.outputs))
+        if not (is_stored and is_single):
+            return False
+        moments = step.inputs[len(step.inputs) + 2 - len(step.outputs) :]
+        return all(map(_is_only_stored, step.outputs, (*state[:2], *moments)))
     return is_fusable(step) or has_native_form(step)
 
 
-def _is_only_stored(y: Value) -> bool:
-    readers = y.source.consumers() if isinstance(y, GraphValue) else ()
-    return all(str(node.outputs[0].name).endswith(NEXT) for node in readers)
+def _is_only_stored(y: Value, old: Value | None) -> bool:
+    """In the place of `old`, and nowhere else."""
+    if not (isinstance(y, GraphValue) and isinstance(old, GraphValue)):
+        return False
+    names = [y.source.name] * y.source.is_graph_output()
+    names += [node.outputs[0].name for node in y.source.consumers()]
+    return names == [f"{old.source.name}{NEXT}"]

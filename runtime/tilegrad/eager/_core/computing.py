@@ -88,6 +88,15 @@ class Mode:
     def flag_changed(self, x: Tensor) -> None:
         """`x` has started or stopped needing a gradient."""
 
+    def gradient_of(self, x: Tensor) -> Tensor | None:
+        return x._grad
+
+    def set_gradient(self, x: Tensor, gradient: Tensor | None) -> None:
+        x._grad = gradient
+
+    def keeps_gradient(self, x: Tensor) -> None:
+        """Backward passes are to fill its `grad`."""
+
     def hooks_of(self, x: Tensor) -> Hooks:
         if (node := x.grad_fn) is not None:
             node._tensor_hooks = node._tensor_hooks or {}

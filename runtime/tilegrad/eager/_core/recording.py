@@ -60,6 +60,8 @@ class EagerRecorder(Recorder):
         self.builder = _Builder()
         self.builder.default_float = Defaults.float_type
         self._mode = _Recording(self)
+        self.keepers: list[Tensor] = []
+        """The function's own tensors that are to get a `grad`."""
 
     @contextmanager
     def intercepting(self) -> Iterator[None]:
@@ -102,6 +104,13 @@ class EagerRecorder(Recorder):
 
     def read(self, tensor: Tensor | Free) -> Value:
         return tensor.value() if isinstance(tensor, Free) else super().read(tensor)
+
+    def gradient_on(self, host: Tensor) -> Tensor | None:
+        return host._grad
+
+    def gradient_keepers(self) -> list[Tensor]:
+        tensors = (*(source.stand_in for source in self.sources.values()), *self.keepers)
+        return [x for x in tensors if x.requires_grad and (x.is_leaf or x.retains_grad)]
 
     def is_stand_in(self, candidate: Any) -> bool:
         kind = type(candidate)
@@ -228,6 +237,18 @@ class _Recording(Mode):
         """Only later uses count towards the gradient, so they get a value of their own."""
         alias = self._recorder.alias_of(x)
         alias.value = (op.Identity if x.requires_grad else op.StopGradient)(alias.read())
+        self.keeps_gradient(x)
+
+    def keeps_gradient(self, x: Tensor) -> None:
+        self._recorder.keepers.append(x)
+
+    def gradient_of(self, x: Tensor) -> Tensor | None:
+        leaves = self._recorder.leaves
+        return leaves.get(x) if leaves else super().gradient_of(x)
+
+    def set_gradient(self, x: Tensor, gradient: Tensor | None) -> None:
+        leaves = self._recorder.leaves
+        (leaves.set if leaves else super().set_gradient)(x, gradient)
 
     def hooks_of(self, x: Tensor) -> Hooks:
         return self._recorder.hooks.setdefault(self._read(x), {})
@@ -273,13 +294,17 @@ class _Recording(Mode):
         create_graph: bool,
     ) -> Gradients:
         self._recorder.locate()
+        values = [(self._read(y), self._read(g)) for y, g in seeds]
+        if accumulating and (leaves := self._recorder.leaves):
+            targets = None if inputs is None else list(map(self.local, inputs))
+            leaves.backward(values, targets, retain_graph, create_graph)
+            return []
         if accumulating or inputs is None:
             raise Error(
                 "backward() cannot be called explicitly in `forward`: trainingModel adds the "
                 "backward pass. For a gradient inside `forward`, use autograd.grad."
             )
         wrt = [self._read(x) for x in inputs]
-        values = [(self._read(y), self._read(g)) for y, g in seeds]
         found = self._recorder.gradients(values, wrt, create_graph)
         with Switch(grad_enabled, create_graph):
             return [self._recorder.stand_in(_own(found[x])) if x in found else None for x in wrt]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tilegrad.eager._core import types
+from tilegrad.eager._core.context import tracing
 from tilegrad.eager._core.nodes import (
     AccumulateGrad,
     AsStridedBackward0,
@@ -170,7 +171,7 @@ class Tensor:
     @property
     def grad(self) -> Tensor | None:
         """The sum of the gradients that backward passes have left here, or None."""
-        return self._grad
+        return mode.gradient_of(self) if (mode := tracing.get()) else self._grad
 
     @grad.setter
     def grad(self, new: Tensor | None) -> None:
@@ -183,7 +184,10 @@ class Tensor:
                 f"The grad of a {self.dtype}{list(self.shape)} must have its size and type, and "
                 f"this is a {new.dtype}{list(new.shape)}."
             )
-        self._grad = new
+        if mode := tracing.get():
+            mode.set_gradient(self, new)
+        else:
+            self._grad = new
 
     @property
     def retains_grad(self) -> bool:
@@ -196,6 +200,8 @@ class Tensor:
             raise Error("can't retain_grad on Tensor that has requires_grad=False")
         if node := self._node:
             node._retaining = {**(node._retaining or {}), self._output: weakref.ref(self)}
+            if mode := tracing.get():
+                mode.keeps_gradient(self)
 
     @property
     def _version(self) -> int:

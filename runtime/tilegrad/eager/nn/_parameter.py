@@ -17,7 +17,7 @@ class Parameter(Tensor):
                 f"A Parameter wraps a tensor. Make one of this {type(data).__name__}."
             )
         vars(self).update(vars((Tensor() if data is None else data).detach()))
-        self.requires_grad_(requires_grad)
+        self.requires_grad_(requires_grad)._grad = None  # so that a first one adds no attribute
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"

@@ -9,6 +9,7 @@ from tilegrad.eager._core.computing import mode
 from tilegrad.eager._core.context import enable_grad
 from tilegrad.eager._core.tensor import over
 from tilegrad.eager.optim._optimizer import Optimizer
+from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.core.values import Array
 from tilegrad_compiler.errors import InvalidValueError
 from tilegrad_compiler.training.moments import Moments
@@ -37,6 +38,8 @@ class _RuleOptimizer(Optimizer):
         """Updates the parameters that have a gradient. Returns the loss that `closure` gives."""
         with enable_grad():
             loss = closure() if closure else None
+        if (recorder := active_recorder.get()) and recorder.update_by_formula(self):
+            return loss
         moments = Moments(self.state, mode().elements, over)
         for group in self.param_groups:
             rule = rule_of(self._algorithm, group)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tilegrad.poptorch.settings.base import half_or_single
 from tilegrad.training.optimizers import LINKS, OptimizerLink
+from tilegrad_compiler.capture.active import active_recorder
 from tilegrad_compiler.capture.pytorch.types import from_numpy, to_numpy
 from tilegrad_compiler.core.dtypes import FLOAT16, FLOAT64, DType
 from tilegrad_compiler.core.values import Array, Value, constant
@@ -96,6 +97,8 @@ class Optimizer(torch.optim.Optimizer):
         """Updates eagerly from `.grad`, which is not scaled."""
         with torch.enable_grad():
             loss = closure() if closure else None
+        if (recorder := active_recorder.get()) and recorder.update_by_formula(self):
+            return loss
         members = [(p, group) for p, group in self._members() if p.grad is not None]
         gradients: dict[str, Value] = {
             str(i): Array(to_numpy(p.grad.to_dense()))
@@ -175,7 +178,7 @@ class Optimizer(torch.optim.Optimizer):
 class _Link(OptimizerLink):
     shared_settings = SHARED_SETTINGS
 
-    def rule_of(self, group: Settings) -> UpdateRule:
+    def formula(self, group: Settings) -> UpdateRule:
         return self.optimizer._update_rule(group)  # type: ignore[no-any-return]
 
     def accumulator(self) -> DType | None:

@@ -1,4 +1,4 @@
-"""Replaces parts of PyTorch for the thread that is tracing, and for no other."""
+"""Replaces parts of a library for the thread that is tracing, and for no other."""
 
 from __future__ import annotations
 
