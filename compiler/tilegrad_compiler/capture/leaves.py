@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tilegrad_compiler.autodiff.walk import downstream
+from tilegrad_compiler.capture.recorder import Recorder, Source, Tensor
 from tilegrad_compiler.core.values import Value, op
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.graph.nodes import producer, steps_of
-
-if TYPE_CHECKING:
-    from tilegrad_compiler.capture.recorder import Recorder, Source
-
-Tensor = Any
 
 
 class Slot(NamedTuple):

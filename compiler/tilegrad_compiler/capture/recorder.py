@@ -7,16 +7,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
-from tilegrad_compiler.autodiff.reach import both, conditions_of_reach
 from tilegrad_compiler.autodiff.walk import upstream
 from tilegrad_compiler.capture.aliases import Alias, lasting
 from tilegrad_compiler.capture.freedom import Layout, free_layout
-from tilegrad_compiler.capture.leaves import Leaves
 from tilegrad_compiler.capture.origins import current_origin
 from tilegrad_compiler.capture.python.watching import Watcher
 from tilegrad_compiler.capture.reading import Reader
+from tilegrad_compiler.capture.taken_branches import both, conditions_of_reach
 from tilegrad_compiler.capture.validation import harmless_answer
 from tilegrad_compiler.core.dtypes import BOOL, NDArray
 from tilegrad_compiler.core.values import Origin, Value, current_interpreter, op
@@ -50,6 +49,20 @@ class Probe(NamedTuple):
     now: Callable[[], object]
 
 
+class KeptGradients(Protocol):
+    def get(self, x: Tensor) -> Tensor | None: ...
+
+    def set(self, x: Tensor, gradient: Tensor | None) -> None: ...
+
+    def backward(
+        self,
+        seeds: Sequence[tuple[Value, Value]],
+        inputs: Sequence[Tensor] | None,
+        retains: bool,
+        creates: bool,
+    ) -> None: ...
+
+
 def input_name(name: str) -> str:
     return f"{name}_" if name == RANDOM_STATE else name
 
@@ -75,7 +88,7 @@ class Recorder(ABC):
         """Every other host tensor that is used, by identity."""
         self.sources: dict[int, Source] = {}
         """Both kinds, by the identity of the stand-in."""
-        self.leaves: Leaves | None = None
+        self.leaves: KeptGradients | None = None
         """Where `backward` may be called, and `.grad` is kept."""
         self.update_by_formula: Callable[[Any], bool] = lambda optimizer: False
         """Records the update of an optimizer that has a formula, where that can be done."""
@@ -91,6 +104,8 @@ class Recorder(ABC):
         self.caller_names: Mapping[int, str] = {}
         """What origins call the objects whose methods run, by identity."""
         self.excluded_paths: Sequence[str] = ()
+        self.pinned_origin: Origin | None = None
+        """For code that another tracer has written, whose own lines say nothing."""
         self.annotate: Callable[[Origin], Origin] = lambda origin: origin
         self._sharing: dict[Alias, tuple[Alias, int]] = {}
 
@@ -164,7 +179,7 @@ class Recorder(ABC):
             raise unsupported_operators(self.unsupported) from None
 
     def here(self) -> Origin:
-        return current_origin(self.caller_names, self.excluded_paths)
+        return self.pinned_origin or current_origin(self.caller_names, self.excluded_paths)
 
     def depend_on(self, name: str, now: Callable[[], object]) -> None:
         self.probes.append(Probe(name, str(self.here()), now))

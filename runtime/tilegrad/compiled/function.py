@@ -71,6 +71,7 @@ class Jitted:
         backend: Backend,
         batching: Batching,
         cache: DiskCache | None = None,
+        varying: Varying | None = None,
     ) -> None:
         self.function, self.backend, self.batching = function, backend, batching
         self.cache, self._frontend = cache or DiskCache(), function.state.frontend
@@ -81,7 +82,10 @@ class Jitted:
         """The one used last comes first."""
         self.history = History(function.name)
         self._compiler = Compiler(backend, batching, self.cache, self._frontend)
-        self._schedules, self._varying = Schedules(self.arguments, self._frontend), Varying()
+        self._schedules, self._varying = (
+            Schedules(self.arguments, self._frontend),
+            varying or Varying(),
+        )
         self._search: Search | None = None
         """For the latest call, if the trace of the one before did not serve it."""
 

@@ -90,5 +90,17 @@ class Varying:
         }
 
 
+class Declared(Varying):
+    """For a function whose caller has learnt which sizes vary."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self._sizes = sizes
+
+    def _free(self, shapes: Shapes, is_wide: bool = False, is_ahead: bool = False) -> Sizes:
+        has_elements = all(shapes[i][1][axis] for i, axes in self._sizes.items() for axis in axes)
+        return self._sizes if has_elements else {}
+
+
 def _told(error: Exception) -> str:
     return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"

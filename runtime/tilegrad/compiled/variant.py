@@ -109,7 +109,7 @@ class Variant:
         loaded, binding, effects = self.loaded, self._binding, self.effects
         if loaded.running_in == (thread := get_ident()):
             raise Error("An executor cannot be called from inside its own step.")
-        has_moved = not binding.guard.is_untouched() and binding.guard.changes()
+        has_moved = not binding.guard.is_untouched() and bool(binding.guard.changes())
         if gradients := self._gradients:
             has_moved = gradients.follow(self._hosts, tensors) or has_moved
         if has_moved or len(effects.reads.current) != self._replaced_count:

@@ -82,10 +82,13 @@ class FirstState(defaultdict[Any, Any]):
                 new = self[weight].get(key)
                 if not isinstance(old, recorder.tensor_type):
                     self.is_usable &= new is old
-                elif not (isinstance(new, recorder.tensor_type) and new.shape == old.shape):
+                elif not (isinstance(new, recorder.tensor_type) and self._is_like(new, old)):
                     self.is_usable = False
                 elif (alias := recorder.state_of(old).alias) is not recorder.alias_of(new).root:
                     alias.write(recorder.read(new), with_gradient=False)
+
+    def _is_like(self, a: Any, b: Any) -> bool:
+        return repr(self._recorder.type_of(a)) == repr(self._recorder.type_of(b))
 
     def _born(self, weight: Any, table: _Table, key: Any, x: Any) -> Any:
         recorder, prefix = self._recorder, f"{self._names[id(weight)]}."

@@ -96,13 +96,10 @@ class FusedUpdate:
         found = ((id(w), leaves.get(w)) for _, weights in groups for w in weights)
         gradients = {str(key): recorder.read(g) for key, g in found if g is not None}
         builder.origin = Origin(phase="update")
-        if "max_grad_norm" in link.shared_settings:
-            place = Place(optimizer, ATTRIBUTES, "max_grad_norm")
-            limit = optimizer.max_grad_norm
-            if math.isfinite(limit):
-                before = (holder := place.holder(recorder.watcher.reach)) and holder.contents
-                first = (before or {}).get(place.key, limit)
-                gradients = clipped(gradients, self._value(recorder, place.key, limit, first))
+        if link.shared_settings and math.isfinite(limit := optimizer.max_grad_norm):
+            holder = Place(optimizer, ATTRIBUTES, "").holder(recorder.watcher.reach)
+            first = holder.contents.get("max_grad_norm", limit) if holder else limit
+            gradients = clipped(gradients, self._value(recorder, "max_grad_norm", limit, first))
         for i, ((rule, weights), group) in enumerate(
             zip(groups, optimizer.param_groups, strict=True)
         ):

@@ -282,12 +282,12 @@ class Stepping:
         return None
 
     def _with_hooks(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        hooks = [[*table.values()] for table in self._frontend.step_hooks(optimizer)]
-        self._recorder.watcher.add_root(tuple(map(tuple, hooks)), "the step hooks")
+        hooks: Any = tuple((*table.values(),) for table in self._frontend.step_hooks(optimizer))
+        self._recorder.watcher.add_root(hooks, "the step hooks")
         args = optimizer, *args
         for hook in (hook for table in hooks[:2] for hook in table):
             args, kwargs = hook(optimizer, args, kwargs) or (args, kwargs)
-        closure = (lambda _, closure=None: closure)(*args, **kwargs)
+        closure = args[1] if args[1:] else kwargs.get("closure")
         with self._recorder.gradient_mode(True):
             loss = closure() if closure else None
         self._by_formula(optimizer)

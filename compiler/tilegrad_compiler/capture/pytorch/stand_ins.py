@@ -96,7 +96,7 @@ class StandIns(Recorder):
             shape, dtype = with_symbols(settled, value.shape), TORCH_TYPES[value.dtype]
             if layout or has_symbols(shape):
                 fake = laid_out(layout or plain_layout(shape), dtype)
-                self.has_symbols = True
+                self.has_symbols |= is_symbolic(fake)
             elif like is None:
                 fake = torch.empty(shape, dtype=dtype, device="cpu")
             else:  # the strides decide where `contiguous` and `reshape` copy
@@ -194,6 +194,9 @@ class StandIns(Recorder):
 
     def bind(self, fake: torch.Tensor, alias: Alias) -> None:
         self._aliases[id(fake)] = fake, alias  # holding the tensor keeps its id unique
+
+    def holder_of(self, alias: Alias) -> torch.Tensor:
+        return next(fake for fake, own in self._aliases.values() if own is alias)
 
     def aliases(self) -> list[Alias]:
         return [alias for _, alias in self._aliases.values()]

@@ -6,9 +6,11 @@ and the answer is guarded or checked in later calls.
 
 from __future__ import annotations
 
+import math
 import operator
 import sys
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,7 +20,7 @@ from tilegrad_compiler.capture.trees import Opaque
 from tilegrad_compiler.core.dtypes import BOOL, FLOAT64, INT64
 from tilegrad_compiler.core.shapes import Dim, Symbol, equal, fixed
 from tilegrad_compiler.core.symbols import settled
-from tilegrad_compiler.core.values import RunTimeFloat, Value, constant, op
+from tilegrad_compiler.core.values import RunTimeFloat, Value, constant, current_interpreter, op
 from tilegrad_compiler.errors import Error
 
 if TYPE_CHECKING:  # it brings in onnx
@@ -90,6 +92,17 @@ class FreeInt(Free):
         return settled(self.dim) if _is_ours(frame) else self.plain()
 
 
+class FreeCount(FreeInt):
+    """It becomes a symbol when it is first computed with."""
+
+    def __init__(self, value: Value) -> None:
+        self._value = value
+
+    @cached_property
+    def dim(self) -> Dim:  # type: ignore[override]
+        return current_interpreter().symbol_for(self._value, -math.inf)
+
+
 class FreeFloat(Free):
     def __init__(self, value: Value) -> None:
         self._value = value
@@ -121,7 +134,7 @@ def shown(dim: Dim) -> Any:
 
 def whole(number: Any) -> Any:
     """`operator.index`, which leaves free what is."""
-    return number if type(number) is FreeInt else operator.index(number)
+    return number if isinstance(number, FreeInt) else operator.index(number)
 
 
 def converted(argument: Any, size: Callable[[Dim], Dim] = settled) -> Any:
@@ -156,7 +169,7 @@ def _combined(name: str, a: Any, b: Any) -> Any:
         return NotImplemented
     if name in ("truediv", "floordiv", "mod") and not b:
         raise ZeroDivisionError("division by zero")
-    if name in _ON_SIZES and all(type(x) in (FreeInt, int, bool) for x in (a, b)):
+    if name in _ON_SIZES and all(type(x) in (FreeInt, FreeCount, int, bool) for x in (a, b)):
         return shown(_ON_SIZES[name](converted(a), converted(b)))
     if name not in _ON_FLOATS:
         apply = divmod if name == "divmod" else getattr(operator, name)
@@ -187,7 +200,7 @@ for _name in (
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _define(_name, reflects=False)
 
-_ISINSTANCE, _LIKE = isinstance, {FreeInt: 0, FreeFloat: 0.0}
+_ISINSTANCE, _LIKE = isinstance, {FreeInt: 0, FreeCount: 0, FreeFloat: 0.0}
 
 
 def passes_for(x: Any, kinds: Any, /) -> bool:

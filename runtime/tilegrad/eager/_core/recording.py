@@ -16,7 +16,7 @@ from tilegrad.eager._core.computing import Body, Mode, edges_of, views_of
 from tilegrad.eager._core.context import Switch, grad_enabled, tracing
 from tilegrad.eager._core.generator import draws_are_fixed
 from tilegrad.eager._core.nodes import Gradients, Hooks, Node
-from tilegrad.eager._core.numbers import Free, FreeFloat, passes_for, shown
+from tilegrad.eager._core.numbers import Free, FreeCount, FreeFloat, passes_for, shown
 from tilegrad.eager._core.tape import Tape
 from tilegrad.eager._core.tensor import Tensor, Writes, over
 from tilegrad.eager._core.types import Defaults
@@ -101,6 +101,10 @@ class EagerRecorder(Recorder):
         if value.dtype in FLOATS:
             return FreeFloat(op.StopGradient(value).cast(FLOAT64))
         return shown(self.builder.symbol_for(value.cast(INT64), -math.inf))
+
+    def count(self, value: Value) -> Any:
+        self.watcher.builtins = _FOR_FREE_NUMBERS
+        return FreeCount(value)
 
     def read(self, tensor: Tensor | Free) -> Value:
         return tensor.value() if isinstance(tensor, Free) else super().read(tensor)
