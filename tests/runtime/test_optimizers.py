@@ -1,8 +1,7 @@
 """The update subgraphs and kernels, against `torch.optim`."""
 
 import copy
-import re
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial, wraps
 from types import MethodType
 
@@ -139,27 +138,14 @@ class Renamed(optim.AdamW):
     pass
 
 
-class OwnStep(optim.SGD):
-    def step(self):
-        pass
-
-
 def test_a_subclass_that_keeps_step_is_accepted():
     train(Twins(network(), Renamed))
 
 
-@pytest.mark.parametrize("kind", [optim.LBFGS, OwnStep])
-def test_other_optimizers_are_refused_by_name(kind):
+def test_an_optimizer_that_needs_a_closure_is_refused_by_name():
     model = network()
-    with pytest.raises(AssertionError, match=f"Unsupported optimizer type {kind.__name__}"):
-        tilegrad.trainingModel(model, optimizer=kind(model.parameters()))
-
-
-def test_step_hooks_are_refused():
-    twins = Twins(network())
-    twins.optimizer.register_step_post_hook(print)
-    with pytest.raises(tilegrad.Error, match="step hooks"):
-        twins.step(*batch())
+    with pytest.raises(AssertionError, match="Unsupported optimizer type LBFGS"):
+        tilegrad.trainingModel(model, optimizer=optim.LBFGS(model.parameters()))
 
 
 def clipping(plain):
@@ -168,6 +154,11 @@ def clipping(plain):
         return plain(self)
 
     return clip_first
+
+
+def halve(optimizer, *_):
+    for weight in optimizer.param_groups[0]["params"]:
+        weight.data.mul_(0.5)
 
 
 def disguised(plain):
@@ -181,7 +172,8 @@ def under_a_scheduler(optimizer, patch):
 
 def over_a_scheduler(optimizer, patch):
     optim.lr_scheduler.StepLR(optimizer, 1)
-    optimizer.step = disguised(optimizer.step)
+    scheduled = optimizer.step
+    optimizer.step = wraps(scheduled)(lambda: clipping(lambda _: scheduled())(optimizer))
 
 
 ADDITIONS = {
@@ -192,30 +184,29 @@ ADDITIONS = {
     ),
     "under a scheduler": under_a_scheduler,
     "over a scheduler": over_a_scheduler,
-    "hook before": lambda x, patch: every_optimizer.register_optimizer_step_pre_hook(clipping(x)),
-    "hook after": lambda x, patch: every_optimizer.register_optimizer_step_post_hook(clipping(x)),
+    "hook before": lambda x, patch: every_optimizer.register_optimizer_step_pre_hook(halve),
+    "hook after": lambda x, patch: every_optimizer.register_optimizer_step_post_hook(halve),
 }
 
 
 @pytest.mark.parametrize("add", ADDITIONS.values(), ids=ADDITIONS)
-def test_code_around_the_step_is_refused_whenever_it_appears(add, monkeypatch):
+def test_code_around_the_step_runs_whenever_it_appears(add, monkeypatch):
     train(twins := Twins(network()), 2)
-    line = r"(?s)clip_first.*test_optimizers.py:\d+: def clip_first"
-    with monkeypatch.context() as patch, add(twins.optimizer, patch) or nullcontext():
-        with pytest.raises(tilegrad.Error, match=line):
-            twins.step(*batch())
-        with pytest.raises(tilegrad.Error, match=line):
-            tilegrad.trainingModel(network(), optimizer=twins.optimizer)
-    vars(twins.optimizer).pop("step", None)
+    with ExitStack() as stack:
+        patch = stack.enter_context(monkeypatch.context())
+        for optimizer in twins.optimizer, twins.eager_optimizer:
+            stack.enter_context(add(optimizer, patch) or nullcontext())
+        train(twins, 2)
+    for optimizer in twins.optimizer, twins.eager_optimizer:
+        vars(optimizer).pop("step", None)
     train(twins, 1)
 
 
 def test_the_step_of_another_optimizer_is_refused():
-    twins = Twins(network())
-    for other in twins.eager_optimizer.step, MethodType(optim.Adam.step, twins.optimizer):
-        twins.optimizer.step = other
-        with pytest.raises(tilegrad.Error, match=re.escape("SGD.step has been wrapped or")):
-            twins.step(*batch())
+    train(twins := Twins(network()), 1)
+    twins.optimizer.step = twins.eager_optimizer.step
+    with pytest.raises(tilegrad.Error, match="of no weight of its own"):
+        twins.step(*batch())
 
 
 def test_a_weight_that_is_listed_twice_is_refused():

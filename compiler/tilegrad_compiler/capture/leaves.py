@@ -28,18 +28,16 @@ class Leaves:
         self,
         recorder: Recorder,
         before_last_use: Callable[[list[Value]], None] = lambda needed: None,
-        finds_nothing: bool = False,
     ) -> None:
         """`before_last_use` is told what matters to a pass after which no other can follow."""
         self._recorder, self._before_last_use = recorder, before_last_use
-        self._finds_nothing = finds_nothing
         self._held: dict[int, tuple[Tensor, Tensor | None]] = {}
         self._first: dict[int, Tensor | None] = {}
         self.found: list[Slot] = []
 
     def get(self, x: Tensor) -> Tensor | None:
         recorder, (owner, source) = self._recorder, self._owner(x)
-        if id(owner) not in self._held and source and not self._finds_nothing:
+        if id(owner) not in self._held and source:
             state = None
             if (gradient := recorder.gradient_on(source.host)) is not None:
                 state = recorder.state_of(gradient, f"{source.name}.grad")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilegrad_compiler.capture.leaves import Leaves
 from tilegrad_compiler.capture.python.holders import SEQUENCE
@@ -26,13 +26,16 @@ class TracedUpdate:
         self._versions: dict[str, int] = {}
         self._lengths: dict[int, int] = {}
 
-    def record(self, loss: Value, gradients: dict[str, Value]) -> None:
+    def record(self, loss: Value, gradients: dict[str, Value], weights: Iterable[Any]) -> None:
+        """`weights` are the optimizer's. Those without one of `gradients` have None."""
         recorder, builder, boundary = self._recorder, self._recorder.builder, self._boundary
         sources = {x.name: x for x in recorder.state.values()}
         reached = recorder.reaching([loss], {sources[k].initial: g for k, g in gradients.items()})
         holders = recorder.watcher.reach.holders.values()
         self._lengths = {id(x.owner): len(x.owner) for x in holders if x.kind is SEQUENCE}
-        recorder.leaves = leaves = Leaves(recorder, finds_nothing=True)
+        recorder.leaves = leaves = Leaves(recorder)
+        for weight in (*weights, *(source.host for source in sources.values())):
+            leaves.set(weight, None)
         with builder.attributing(Origin(phase="update")):
             for name, source in sources.items():
                 if source.alias.version:
@@ -47,6 +50,9 @@ class TracedUpdate:
                     leaves.set(source.host, recorder.gradient_tensor(g, False))
             with recorder.watcher.running(True):
                 self._update()
+        for _, name in leaves.found:
+            if name:
+                raise Error(f"The optimizer's step reads {name}, which is of no weight of its own.")
 
     def divide(self, step: TracedStep, is_whole: bool) -> None:
         step.boundary, late = self._boundary, late_values(step.steps, self._boundary)

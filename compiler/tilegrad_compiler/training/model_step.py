@@ -92,8 +92,9 @@ class StepFunction:
             recorder.raise_unsupported()
             self._check_members(before)
             self._after_forward(returned)
-            if self._update and self._loss:
-                self._update.record(self._loss, self._found["gradients"])
+            if self._update and self._loss and self._training:
+                weights = (x for group in self._training.groups for x in group.parameters)
+                self._update.record(self._loss, self._found["gradients"], weights)
         return returned
 
     def _check_members(self, before: Mapping[str, Any]) -> None:

@@ -119,10 +119,11 @@ class Schedules:
     def _guard(
         self, step: TracedStep, tape: Tape, given: Sequence[str], held: dict[str, Place]
     ) -> Guard:
-        reads, arguments = step.effects.reads, self._arguments
+        reads, arguments, line = step.effects.reads, self._arguments, ""
         for owner, kind, key in held.values():
             for holder in (x for x in reads.by_owner[id(owner)] if x.kind is kind):
                 holder.free.add(key)
+                line = line or holder.line_of(key)
 
         kept = [x for x in _constants_of(step) if type(x) is Number]
         reads.current |= {id(x): tape.value(x) for x in kept}
@@ -134,7 +135,7 @@ class Schedules:
             reads.current |= {id(x): tape.latest[x.place] for x in kept}
             return is_alike
 
-        fact = Fact("Value", f"the comparisons of {', '.join([*given, *held])}")
+        fact = Fact("Value", f"the comparisons of {', '.join([*given, *held])}", line)
         return Guard(lambda: {fact: holds()}, lambda: holds)
 
 

@@ -96,7 +96,7 @@ def test_bad_arguments(T):
             refused()
 
 
-def test_an_optimizer_of_the_users_own_steps_eagerly_and_is_not_compiled():
+def test_an_optimizer_of_the_users_own_steps_eagerly_and_compiled():
     class Sign(eager.optim.SGD):
         @eager.no_grad()
         def step(self):
@@ -107,5 +107,5 @@ def test_an_optimizer_of_the_users_own_steps_eagerly_and_is_not_compiled():
     model().backward()
     (optimizer := Sign(model.parameters())).step()
     assert model.w.tolist() == [2, -2]
-    with pytest.raises(tilegrad.Error, match="Unsupported optimizer"):
-        tilegrad.trainingModel(model, optimizer=optimizer)
+    tilegrad.trainingModel(model, optimizer=optimizer)()
+    assert model.w.tolist() == [1, -1]
