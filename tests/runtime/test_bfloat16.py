@@ -5,7 +5,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from graphs import build, caller, on_cpu, on_numpy, program_of
-from tilegrad.backends.cpu import unfolding
 from tilegrad.backends.cpu.backend import Cpu, lower_for_cpu
 from tilegrad.backends.cpu.executable import CpuExecutable
 from tilegrad.native._native import instruction_sets
@@ -61,16 +60,6 @@ def test_a_product_rounds_its_weight_and_its_result(sizes, flips, instruction_se
     results = on_cpu(function, arrays, True, instruction_set)
     for got, want in zip(results, on_numpy(function, arrays), strict=True):
         assert_same(got, want)
-
-
-def test_a_product_is_the_same_however_it_is_split(instruction_set):
-    random = np.random.default_rng(0)
-    for dtype in BFLOAT16, FLOAT32:
-        arrays = [halves(random, *shape).astype(dtype) for shape in [(3, 150, 600), (3, 600, 210)]]
-        program = program_of(lambda a, b: [a.cast(FLOAT32) @ b.cast(FLOAT32)], map(Array, arrays))
-        image = Cpu().lower(program, lambda *_: None)
-        alone, split = (caller(CpuExecutable(image, n, instruction_set)) for n in (1, 64))
-        assert_same(*alone(*arrays), *split(*arrays))
 
 
 def test_a_product_takes_any_size(instruction_set):
@@ -132,34 +121,49 @@ def test_attention_and_its_gradient(sizes, causal, instruction_set):
         assert_allclose(got.astype(np.float64), want, rtol=0, atol=2**-7 * np.abs(want).max())
 
 
-@pytest.mark.parametrize(
-    ("windows", "sizes"),
-    [
-        (Windows((3, 3), (1, 1), (1, 1, 1, 1), (1, 1)), (19, 21)),
-        (Windows((3, 5), (1, 1), (2, 1, 2, 3), (2, 1)), (2, 3)),
-        (Windows((3, 2), (2, 3), (1, 0, 1, 1), (1, 2)), (10, 9)),
-        (Windows((2, 1, 3), (1, 2, 1), (0,) * 6, (1, 1, 1)), (3, 4, 5)),
-    ],
-)
-def test_a_convolution_and_its_gradients_as_products(windows, sizes, instruction_set, monkeypatch):
-    monkeypatch.setattr(unfolding, "multiplies_bfloat16", lambda: True)
-    shapes = (4, *sizes), (6, 4, *windows.kernel_shape), (6,), (6, *windows.counts(sizes))
+def with_gradient(forward):
+    def function(g, x, *rest):
+        def run(xs):
+            return [forward(*xs, *rest)]
 
-    def convolve(xs):
-        return [op.Conv(*xs, group=1, **vars(windows))]
+        return [*run([x]), *pull_back_function(run, [x], [g], [True])]
 
-    def function(x, w, bias, g):
-        y = convolve([x, w, bias])
-        return [*y, *pull_back_function(convolve, [x, w], [g], [True, True])]
+    return function
 
-    def shaped(batch):
-        return (batch, *shapes[0]), *shapes[1:3], (batch, *shapes[3])
 
-    types = [Value(shape, BFLOAT16) for shape in shaped(Symbol.named("a"))]
-    image = Cpu().lower(program_of(function, types), lambda *_: None)
-    assert image.model.count(b"node_Product_") >= 3 and b"Conv" not in image.model
-    step, random = caller(CpuExecutable(image, 2, instruction_set)), np.random.default_rng(0)
-    for batch in 5, 0, 1:
-        arrays = [whole_numbers(random, *shape) for shape in shaped(batch)]
-        for got, want in zip(step(*arrays), on_numpy(function, arrays), strict=True):
-            assert_same(got, want)
+def normalized(axes):
+    def forward(x, scale):
+        scale = scale.cast(FLOAT32)
+        return op.Normalization(x.cast(FLOAT32), scale, scale, axes=axes, epsilon=0.1).cast(x.dtype)
+
+    return forward
+
+
+POOL = vars(Windows((3, 3), (2, 2), (1,) * 4, (1, 1)))
+NARROW = {  # a function, the shapes of its result and its operands, and its kernels' name
+    "layer": (normalized((1,)), [(70, 37), (70, 37), (37,)], "Normalization"),
+    "batch": (normalized((0, 2)), [(3, 5, 41), (3, 5, 41), (5, 1)], "Normalization"),
+    "pooling": (lambda x: op.MaxPooling(x, **POOL), [(2, 3, 5, 19), (2, 3, 9, 37)], "MaxPooling"),
+}
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_norms_and_pooling_read_and_write_bfloat16(name, instruction_set):
+    random, (forward, shapes, kernel) = np.random.default_rng(0), NARROW[name]
+    arrays, function = [halves(random, *shape) for shape in shapes], with_gradient(forward)
+    assert [t for k, t in kernels_of(function, arrays) if kernel in k] == [BFLOAT16] * 2
+    results = on_cpu(function, arrays, True, instruction_set)
+    for got, want in zip(results, on_numpy(function, arrays), strict=True):
+        assert_allclose(got.astype(FLOAT32), want.astype(FLOAT32), rtol=2**-7, atol=1e-6)
+
+
+def test_cross_entropy_reads_and_writes_bfloat16(instruction_set):
+    random = np.random.default_rng(0)
+    arrays = [halves(random, 9).astype(FLOAT32), halves(random, 9, 77), np.arange(9) * 9]
+    function = with_gradient(lambda x, labels: op.CrossEntropy(x.cast(FLOAT32), labels, ignored=9))
+    wanted = [("CrossEntropy", FLOAT32), ("CrossEntropyGrad", BFLOAT16)]
+    assert kernels_of(function, arrays) == wanted
+    losses, gradient = on_cpu(function, arrays, True, instruction_set)
+    exact = on_numpy(function, arrays)
+    assert_allclose(losses, exact[0], rtol=1e-6)
+    assert_allclose(gradient.astype(FLOAT32), exact[1].astype(FLOAT32), rtol=2**-7)

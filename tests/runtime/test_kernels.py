@@ -21,7 +21,7 @@ from tilegrad_compiler.training.program import Program
 
 SEEDS = int(os.environ.get("KERNEL_SEEDS", 8))
 VECTOR_SETS = [x for x in instruction_sets() if x not in ("amx", "avx512_bf16")]
-"""Those two are avx512 but for bfloat16 products, which test_bfloat16.py runs."""
+"""Those two are avx512 but for their products, which test_products.py runs."""
 pytestmark = pytest.mark.parametrize("instruction_set", VECTOR_SETS)
 
 
@@ -51,6 +51,7 @@ def conv_grad_weight(random):
 
 def max_pooling(random):
     windows, sizes = random_windows(random)
+    sizes = (*sizes[:-1], sizes[-1] + int(random.choice([0, 45])))
     x = floats(random, 2, 3, *sizes).round()  # with ties
     x.flat[random.integers(x.size, size=4)] = [np.nan, np.nan, -np.inf, -np.inf]
     return [x], vars(windows)
@@ -220,7 +221,10 @@ def check(function, arrays, instruction_set):
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_kernel_equals_its_expansion(name, seed, instruction_set):
     arrays, attributes = MAKERS[name](np.random.default_rng(seed))
-    assert len(check(lambda *xs: apply(name, *xs, **attributes), arrays, instruction_set)) == 1
+    used = check(lambda *xs: apply(name, *xs, **attributes), arrays, instruction_set)
+    assert used == ["ScaledAttention"] * (name == "ScaledAttentionGrad") + [
+        NATIVE[name].kernel.name
+    ]
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
@@ -305,6 +309,21 @@ def test_a_norm_takes_over_the_addition_and_the_relu_after_it(seed, instruction_
 
     used = check(function, [*arrays, floats(random, *arrays[0].shape)], instruction_set)
     assert used == ["Normalization"]
+
+
+@pytest.mark.parametrize("gives_places", [False, True])
+def test_pooling_goes_before_a_relu_unless_its_places_show(gives_places, instruction_set):
+    random, geometry = np.random.default_rng(0), vars(Windows((3,), (2,), (1, 1), (1,)))
+    arrays = [floats(random, 2, 3, 41).round() - 1, floats(random, 2, 3, 21)]
+    arrays[0][0, 0, 5] = np.nan
+
+    def function(x, g):
+        y, places = apply("MaxPooling", rectified := op.Relu(x), **geometry)
+        gradient = op.ReluGrad(op.MaxPoolingGrad(g, places, sizes=(41,)), rectified)
+        return [y, gradient, *[places] * gives_places]
+
+    used = check(function, arrays, instruction_set)
+    assert (used[0], used[-1]) == ("Fused" if gives_places else "MaxPooling", "MaxPoolingGrad")
 
 
 UPDATE_FORMS = {

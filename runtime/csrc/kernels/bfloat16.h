@@ -45,6 +45,53 @@ inline float as_float(BFloat16 x) {
   return wide;
 }
 
+// An array of float32 or of bfloat16, for kernels that take either.
+struct Numbers {
+  static Numbers of(const Tensor& tensor, Index count) {
+    if (tensor.type == Type::kBFloat16) return {tensor.as<BFloat16>(count), Type::kBFloat16};
+    return {tensor.as<float>(count), Type::kFloat};
+  }
+
+  static Numbers output(Call& call, size_t position, const Shape& shape, bool narrow) {
+    return {call.output<void>(position, shape), narrow ? Type::kBFloat16 : Type::kFloat};
+  }
+
+  bool is_narrow() const { return type == Type::kBFloat16; }
+  Index width() const { return is_narrow() ? sizeof(BFloat16) : sizeof(float); }
+  Numbers operator+(Index count) const {
+    return {static_cast<char*>(data) + count * width(), type};
+  }
+
+  Floats get(Index at, Index count = kLanes) const {
+    return is_narrow() ? load(static_cast<BFloat16*>(data) + at, count)
+                       : load(static_cast<float*>(data) + at, count);
+  }
+
+  Floats get(Index at, Index count, float rest) const {
+    if (count >= kLanes) return get(at);
+    return lane_numbers() < static_cast<int32_t>(count) ? get(at, count) : splat(rest);
+  }
+
+  void put(Index at, Floats vector, Index count = kLanes) const {
+    is_narrow() ? store(static_cast<BFloat16*>(data) + at, vector, count)
+                : store(static_cast<float*>(data) + at, vector, count);
+  }
+
+  float* floats() const {
+    require(!is_narrow(), "an operand has the wrong type");
+    return static_cast<float*>(data);
+  }
+
+  // Calls `action` with a pointer of the right type.
+  template <typename Action>
+  void typed(const Action& action) const {
+    is_narrow() ? action(static_cast<BFloat16*>(data)) : action(static_cast<float*>(data));
+  }
+
+  void* data = nullptr;
+  Type type = Type::kFloat;
+};
+
 template <typename From, typename To>
 void convert(const From* from, Index count, To* to) {
   Index i = 0;

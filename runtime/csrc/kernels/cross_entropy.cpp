@@ -8,19 +8,44 @@
 namespace tilegrad {
 namespace {
 
+struct Exponentials {
+  float peak, sum;
+};
+
 struct Rows {
   Rows(const Tensor& input, const Tensor& targets, Index ignored) : shape(input.shape) {
     require(shape.size() == 2, "the logits must be a matrix");
     count = shape[0], classes = shape[1];
-    logits = input.as<float>(count * classes), labels = targets.as<Index>(count);
+    logits = Numbers::of(input, count * classes), labels = targets.as<Index>(count);
     for (Index i = 0; i < count; ++i) {
       require(labels[i] == ignored || all_below(labels + i, 1, classes), "a label is out of range");
     }
   }
 
+  // Stores exp(x - the row's maximum) in whole vectors, and meanwhile fetches the next row.
+  Exponentials exponentiate(Index row, float* to) const {
+    const Numbers x = logits + row * classes, next = x + (row + 1 < count ? classes : 0);
+    Floats peaks = splat(-kInfinity);
+    each_vector(classes,
+                [&](Index i, Index left) { peaks = larger(peaks, x.get(i, left, -kInfinity)); });
+    const float peak = joined(peaks, larger);
+    const float sum = sum_over(classes, [=](Index i, Index left) {
+      const Floats power = exponential(x.get(i, left, -kInfinity) - peak);
+      __builtin_prefetch((next + i).data, 0, 2);
+      store(to + i, power);
+      return power;
+    });
+    return {peak, sum};
+  }
+
+  bool is_finite(Index row) const {
+    const Numbers x = logits + row * classes;
+    return std::isfinite(sum_over(classes, [=](Index i, Index left) { return x.get(i, left); }));
+  }
+
   const Shape& shape;
   Index count, classes;
-  const float* logits;
+  Numbers logits;
   const Index* labels;
 };
 
@@ -28,34 +53,36 @@ void cross_entropy(Call& call, Index ignored) {
   const Rows rows(call.input(0), call.input(1), ignored);
   float* losses = call.output<float>(0, {rows.count});
   call.in_ranges(rows.count, rows.classes, [&](Index begin, Index end) {
-    const Scratch powers(rows.classes);
+    const Scratch powers(rows.classes + kLanes);
     for (Index i = begin; i < end; ++i) {
       losses[i] = 0;
       if (rows.labels[i] == ignored) continue;
-      const float* x = rows.logits + i * rows.classes;
-      const Exponentials row = exponentiate(x, rows.classes, powers.data());
-      losses[i] = std::log(row.sum) - (x[rows.labels[i]] - row.peak);
+      const Exponentials row = rows.exponentiate(i, powers.data());
+      const float chosen = rows.logits.get(i * rows.classes + rows.labels[i], 1)[0];
+      losses[i] = std::log(row.sum) - (chosen - row.peak);
     }
   });
 }
 
-void cross_entropy_grad(Call& call, Index ignored) {
+void cross_entropy_grad(Call& call, Index ignored, bool narrow) {
   const Rows rows(call.input(1), call.input(2), ignored);
   const float* g = call.input(0).as<float>(rows.count);
-  float* result = call.output<float>(0, rows.shape);
+  const Numbers result = Numbers::output(call, 0, rows.shape, narrow);
   call.in_ranges(rows.count, rows.classes, [&](Index begin, Index end) {
     [[maybe_unused]] const FlushDenormals flush;
+    const Scratch memory(rows.classes + kLanes);
+    float* powers = memory.data();
     for (Index i = begin; i < end; ++i) {
-      float* to = result + i * rows.classes;
-      const float* x = rows.logits + i * rows.classes;
-      const bool counts = rows.labels[i] != ignored;
-      if (!counts && std::isfinite(row_sum(x, rows.classes))) {  // else a NaN may have to pass
-        std::fill_n(to, rows.classes, 0.0f);
+      const Numbers to = result + i * rows.classes;
+      const Index label = rows.labels[i];
+      if (label == ignored && rows.is_finite(i)) {  // else a NaN may have to pass
+        std::memset(to.data, 0, rows.classes * to.width());
         continue;
       }
-      const float factor = (counts ? g[i] : 0) / exponentiate(x, rows.classes, to).sum;
-      for (Index k = 0; k < rows.classes; ++k) to[k] *= factor;
-      if (counts) to[rows.labels[i]] -= g[i];
+      const float factor = (label == ignored ? 0 : g[i]) / rows.exponentiate(i, powers).sum;
+      each_vector(rows.classes,
+                  [=](Index k, Index left) { to.put(k, load(powers + k) * factor, left); });
+      if (label != ignored) to.put(label, splat(powers[label] * factor - g[i]), 1);
     }
   });
 }
@@ -68,15 +95,18 @@ void equals_integer(Call& call) {
   for (Index i = 0; i < count; ++i) result[i] = x[i] == y;
 }
 
-template <void (*Compute)(Call&, Index)>
-Kernel make(const Attributes& attributes) {
-  return [ignored = attributes.integer("ignored")](Call& call) { Compute(call, ignored); };
-}
-
 const Operator kOperators[] = {
     {"EqualsInteger", [](const Attributes&) { return Kernel(equals_integer); }},
-    {"CrossEntropy", make<cross_entropy>},
-    {"CrossEntropyGrad", make<cross_entropy_grad>},
+    {"CrossEntropy",
+     [](const Attributes& attributes) -> Kernel {
+       return
+           [ignored = attributes.integer("ignored")](Call& call) { cross_entropy(call, ignored); };
+     }},
+    {"CrossEntropyGrad",
+     [](const Attributes& attributes) -> Kernel {
+       return [ignored = attributes.integer("ignored"), narrow = attributes.integer("narrow")](
+                  Call& call) { cross_entropy_grad(call, ignored, narrow); };
+     }},
 };
 
 }  // namespace

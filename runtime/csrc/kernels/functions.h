@@ -11,16 +11,22 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 inline Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7FFFFFFF); }
 
+inline Floats larger(Floats a, Floats b) { return b > a ? b : a; }
+
 inline Floats relu(Floats x) { return x <= 0 ? splat(0) : x; }
 
-// Results below the normal range are zero.
-inline Floats exponential(Floats x) {
+// Of `x` or `most`, whichever is less. Results below the normal range are zero.
+inline Floats exponential(Floats x, float most = 89) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves a whole number in the low bits
-  const Floats bounded = x > 89 ? splat(89) : x < -87.3f ? splat(0) : x;  // denormals are slow
+#if defined(__AVX512F__)
+  const Floats bounded = _mm512_maskz_min_ps(~0, splat(most), x);
+#else
+  const Floats bounded = x > most ? splat(most) : x < -87.3f ? splat(0) : x;  // denormals are slow
+#endif
   const Floats shifted = bounded * 1.44269504f + kRounder, n = shifted - kRounder;
   const Floats r = bounded - n * 0.693359375f + n * 2.12194440e-4f;
-  Floats series = r * (1.f / 5040) + 1.f / 720;
-  for (const float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+  Floats series = r * 0.00138145598f + 0.0083687357f;  // fitted to within 4e-9
+  for (const float term : {0.0416683899f, 0.166665205f, 0.499999934f, 1.f, 1.f})
     series = series * r + term;
 #if defined(__AVX512F__)
   return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-87.3f), _CMP_NLT_UQ), series, n);
@@ -56,7 +62,7 @@ inline Normal standard_normal(Floats x) {
 
 // Adds `term(i, remaining)` over the vectors of a row. A term must be zero beyond the row's end.
 template <typename Term>
-double sum_over(Index count, const Term& term) {
+[[gnu::always_inline]] inline double sum_over(Index count, const Term& term) {
   constexpr Index kStretch = 128 * kLanes;  // short enough for single precision
   double all = 0;
   for (Index start = 0; start < count; start += kStretch) {
@@ -78,31 +84,29 @@ double row_sum(const T* x, Index count) {
   return sum_over(count, [=](Index i, Index left) { return load(x + i, left); });
 }
 
+// Of whole vectors.
+inline bool all_finite(const float* x, Index count) {
+  Ints largest{};
+#pragma GCC unroll 4
+  for (Index i = 0; i < count; i += kLanes) {
+    const Ints bits = Ints(magnitude(load(x + i)));
+    largest = bits > largest ? bits : largest;
+  }
+  return total(Floats(largest) * 0) == 0;
+}
+
+// Calls `action(i, remaining)` for each vector of a row.
+template <typename Action>
+[[gnu::always_inline]] inline void each_vector(Index count, const Action& action) {
+  Index i = 0;
+  for (; i + kLanes <= count; i += kLanes) action(i, kLanes);
+  if (i < count) action(i, count - i);
+}
+
 // Stores `element(i, remaining)` for each vector of a row.
 template <typename Element>
 void fill_row(float* to, Index count, const Element& element) {
-  Index i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(to + i, element(i, kLanes));
-  if (i < count) store(to + i, element(i, count - i), count - i);
-}
-
-struct Exponentials {
-  float peak, sum;
-};
-
-// Stores exp(x - the row's maximum), which may be in place.
-inline Exponentials exponentiate(const float* x, Index count, float* to) {
-  const auto larger = [](Floats a, Floats b) { return b > a ? b : a; };
-  Floats peaks = splat(-kInfinity);
-  for (Index i = 0; i < count; i += kLanes)
-    peaks = larger(peaks, load(x + i, count - i, -kInfinity));
-  const float peak = joined(peaks, larger);
-  const float sum = sum_over(count, [=](Index i, Index left) {
-    const Floats power = exponential(load(x + i, left, -kInfinity) - peak);
-    store(to + i, power, left);
-    return power;
-  });
-  return {peak, sum};
+  each_vector(count, [&](Index i, Index left) { store(to + i, element(i, left), left); });
 }
 
 }  // namespace tilegrad

@@ -82,6 +82,18 @@ Floats shuffled(Floats first, Floats second) {
 #endif
 }
 
+// The same with lanes that are known at run time, each modulo their number.
+inline Floats picked(Floats first, Floats second, Ints lanes) {
+#if defined(__clang__)
+  Floats result;
+  for (int i = 0; i < kLanes; ++i)
+    result[i] = (lanes[i] & kLanes ? second : first)[lanes[i] & (kLanes - 1)];
+  return result;
+#else
+  return __builtin_shuffle(first, second, lanes);
+#endif
+}
+
 template <int Distance, size_t... Lane>
 Floats swapped(Floats x, std::index_sequence<Lane...>) {
   return shuffled<(Lane ^ Distance)...>(x, x);

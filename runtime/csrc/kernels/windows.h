@@ -1,27 +1,11 @@
 // The geometry of a window that slides over any number of spatial axes.
 #pragma once
 
-#include "kernel.h"
-#include "simd.h"
+#include "lanes.h"
 
 namespace tilegrad {
 
 constexpr Index kLeastTasks = 8;
-
-// Rows are short, so a call of memcpy would cost more than the copy.
-template <typename T>
-void copy_row(const T* from, Index count, T* to) {
-  if (count < kLanes) {
-    for (Index i = 0; i < kLanes; ++i) {
-      if (i < count) to[i] = from[i];
-    }
-    return;
-  }
-  for (Index i = 0; i < count; i += kLanes) {
-    const Index at = std::min(i, count - kLanes);
-    std::memcpy(to + at, from + at, kLanes * sizeof(T));
-  }
-}
 
 // The flat offsets, in an array of `sizes`, of a grid of `counts` points that lie `steps` apart.
 inline Shape grid_offsets(const Shape& sizes, const Shape& counts, const Shape& steps) {

@@ -1,7 +1,7 @@
 // Finds the rows that a product can leave out. The gradient of a padded position is all zeros.
 #pragma once
 
-#include "multiplier.h"
+#include "matrix.h"
 
 namespace tilegrad {
 

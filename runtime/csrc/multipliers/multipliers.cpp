@@ -20,9 +20,9 @@ Floats accumulated(Singles<Rounds>, Floats sums, const float* a, Floats b) {
 
 template <typename Format>
 class InVectors final : public Packing<Format, kVectorRows> {
-  void multiply_tile(const float* left, Index left_step, const float* right, Index rows,
+  void multiply_tile(const float* left, Index left_step, const float* right, Index rows, Index,
                      Index chunks, float* sums, Index sums_step, bool adds,
-                     Lookahead& ahead) const override {
+                     Lookaheads& ahead) const override {
     const auto chosen = left_step ? fitting<false>(rows) : fitting<true>(rows);
     chosen(left, left_step, right, chunks, sums, sums_step, adds, ahead);
   }
@@ -37,7 +37,7 @@ class InVectors final : public Packing<Format, kVectorRows> {
 
   template <int Rows, bool IsPacked>
   static void tile(const float* left, Index left_step, const float* right, Index chunks, float* to,
-                   Index step, bool adds, Lookahead& ahead) {
+                   Index step, bool adds, Lookaheads& ahead) {
     const Index apart = IsPacked ? kLanes : left_step;
     Floats sums[Rows][2] = {};
     for (; chunks > 0; --chunks, left += IsPacked ? kVectorRows * kLanes : kLanes) {
@@ -63,8 +63,26 @@ class InVectors final : public Packing<Format, kVectorRows> {
 };
 
 #if defined(__AMX_BF16__)
-// Registers 0 to 3 hold the sums, 4 and 5 the left operand, and 6 and 7 the right one.
-class InTiles final : public Packing<Pairs, 32> {
+// Registers 0 to 3 hold the sums, 4 and 5 the left operand, and 6 and 7 the right one. This adds
+// their products, with new operands on one side or on both.
+template <bool IsTall, bool IsWide>
+[[gnu::always_inline]] inline void add_products(const float* left, const float* right,
+                                                bool loads_left, bool loads_right) {
+  if (loads_left) _tile_loadd(4, left, 64);
+  if (loads_right) _tile_stream_loadd(6, right, 128);
+  _tile_dpbf16ps(0, 4, 6);
+  if (IsTall && !loads_left) _tile_dpbf16ps(2, 5, 6);
+  if (IsWide && loads_right) _tile_stream_loadd(7, right + 16, 128);
+  if (IsWide) _tile_dpbf16ps(1, 4, 7);
+  if (IsTall && loads_left) _tile_loadd(5, left + 256, 64);
+  if (IsTall && loads_left) _tile_dpbf16ps(2, 5, 6);
+  if (IsTall && IsWide) _tile_dpbf16ps(3, 5, 7);
+}
+
+template <typename Format>
+class InTiles final : public Packing<Format, 32> {
+  static constexpr Index kPart = 32 * kLanes, kChunk = Format::kParts * kPart;  // in words
+
   void start() const override {
     struct alignas(64) Layout {
       uint8_t palette[16];
@@ -78,11 +96,30 @@ class InTiles final : public Packing<Pairs, 32> {
 
   void stop() const override { _tile_release(); }
 
-  void multiply_tile(const float* left, Index, const float* right, Index, Index chunks, float* sums,
-                     Index sums_step, bool adds, Lookahead& ahead) const override {
+  void multiply_tile(const float* left, Index, const float* right, Index rows, Index columns,
+                     Index chunks, float* sums, Index sums_step, bool adds,
+                     Lookaheads& ahead) const override {
+    const auto tile = rows > 16      ? columns > 16 ? quarters<true, true> : quarters<true, false>
+                      : columns > 16 ? quarters<false, true>
+                                     : quarters<false, false>;
+    if (Format::kParts == 1 || !adds)
+      return tile(left, right, chunks, sums, sums_step, adds, ahead);
+    alignas(Floats) float own[kPart * 2];  // a long sum is more accurate in blocks
+    tile(left, right, chunks, own, 32, false, ahead);
+#pragma GCC unroll 8
+    for (Index i = 0; i < 64; ++i) {
+      float* place = sums + i / 2 * sums_step + i % 2 * kLanes;
+      store(place, load(place) + load(own + i * kLanes));
+    }
+  }
+
+  template <bool IsTall, bool IsWide>
+  static void quarters(const float* left, const float* right, Index chunks, float* sums,
+                       Index sums_step, bool adds, Lookaheads& ahead) {
     const Index bytes = sums_step * sizeof(float);
     float* lower = sums + 16 * sums_step;
-    asm volatile("" ::: "memory");  // GCC's tile instructions do not say that they touch it
+    asm volatile("" ::"r"(sums)
+                 : "memory");  // GCC's tile instructions do not say that they touch it
     if (adds) {
       _tile_loadd(0, sums, bytes);
       _tile_loadd(1, sums + 16, bytes);
@@ -94,16 +131,18 @@ class InTiles final : public Packing<Pairs, 32> {
       _tile_zero(2);
       _tile_zero(3);
     }
-    for (; chunks > 0; --chunks, left += 512, right += 512) {
-      _tile_loadd(4, left, 64);
-      _tile_stream_loadd(6, right, 128);
-      _tile_dpbf16ps(0, 4, 6);
-      _tile_stream_loadd(7, right + 16, 128);
-      _tile_dpbf16ps(1, 4, 7);
-      _tile_loadd(5, left + 256, 64);
-      _tile_dpbf16ps(2, 5, 6);
-      _tile_dpbf16ps(3, 5, 7);
-      ahead.step();
+    for (; chunks > 0; --chunks, left += kChunk, right += kChunk) {
+      constexpr auto add = add_products<IsTall, IsWide>;
+      if constexpr (Format::kParts == 1) {
+        add(left, right, true, true), ahead.step();
+      } else {  // the three products that are left out are below float32's rounding
+        add(left, right + 2 * kPart, true, true), add(left, right + kPart, false, true);
+        ahead.step();
+        add(left + kPart, right, true, false), add(left, right, false, true);
+        ahead.step();
+        add(left + 2 * kPart, right, true, false), add(left, right, true, false);
+        ahead.step();
+      }
     }
     _tile_stored(0, sums, bytes);
     _tile_stored(1, sums + 16, bytes);
@@ -112,19 +151,24 @@ class InTiles final : public Packing<Pairs, 32> {
     asm volatile("" ::: "memory");
   }
 };
+#endif
 
-constexpr InTiles kRounding;
+constexpr InVectors<Singles<false>> kPlain;
+#if defined(__AMX_BF16__)
+constexpr InTiles<Pairs> kRounding;
+constexpr InTiles<Thirds> kSplitting;
 #elif defined(__AVX512BF16__)
 constexpr InVectors<Pairs> kRounding;
+constexpr const auto& kSplitting = kPlain;
 #else
 constexpr InVectors<Singles<true>> kRounding;
+constexpr const auto& kSplitting = kPlain;
 #endif
-constexpr InVectors<Singles<false>> kExact;
 
 }  // namespace
 
-const Multiplier& Multiplier::of(bool rounds) {
-  return rounds ? static_cast<const Multiplier&>(kRounding) : kExact;
-}
+const Multiplier& Multiplier::plain() { return kPlain; }
+const Multiplier& Multiplier::rounding() { return kRounding; }
+const Multiplier& Multiplier::splitting() { return kSplitting; }
 
 }  // namespace tilegrad

@@ -10,7 +10,8 @@ namespace tilegrad {
 // It also puts a strip's row of results in its place.
 template <bool Rounds>
 struct Singles {
-  static constexpr Index kPerWord = 1;
+  static constexpr Index kPerWord = 1, kParts = 1;
+  static constexpr float kScale = 1;
 
   template <typename T>
   static Floats along(const T* from, Index count) {
@@ -31,7 +32,8 @@ struct Singles {
 
 #if defined(__AVX512BF16__)
 struct Pairs {
-  static constexpr Index kPerWord = 2;
+  static constexpr Index kPerWord = 2, kParts = 1;
+  static constexpr float kScale = 1;
 
   static Floats along(const BFloat16* from, Index count) {
     return Floats(_mm512_maskz_loadu_epi16(mask(count), from));
@@ -64,12 +66,26 @@ struct Pairs {
 
   static __mmask32 mask(Index count) { return count < 32 ? (1u << count) - 1 : ~0u; }
 };
+
+// A float32 as the exact sum of three bfloat16, from the largest to the smallest. It is scaled up
+// first, so that no part is denormal. From 2^88 on, its parts are not finite.
+struct Thirds : Singles<false> {
+  static constexpr Index kPerWord = 2, kParts = 3;
+  static constexpr float kScale = 0x1p24f;
+
+  static std::array<Words, kParts> split(Floats x) {
+    const Floats high = _mm512_fnmadd_ps(x, splat(kScale * 65536), x * (kScale * 65537));
+    const Floats rest = _mm512_fmsub_ps(x, splat(kScale), high);
+    const Words middle = Words(rest) & 0xFFFF0000;
+    return {Words(high), middle, Words(rest - Floats(middle))};
+  }
+};
 #endif
 
 template <typename Format, Index TileRows>
 class Packing : public Multiplier {
  public:
-  constexpr Packing() : Multiplier(TileRows, kChunk) {}
+  constexpr Packing() : Multiplier(TileRows, kChunk, kParts, kUnit) {}
 
   void pack_left(Matrix a, Index rows, Index depth, float* to) const final {
     pack<true>(a, rows, depth, to);
@@ -85,8 +101,8 @@ class Packing : public Multiplier {
       const auto all_rows = [=](Index width) __attribute__((always_inline)) {
         for (Index i = 0; i < rows; ++i) {
           const float* row = sums + i * kStrip;
-          Format::put(to + i * result.row_step, load(row) + first, load(row + kLanes) + second,
-                      width);
+          Format::put(to + i * result.row_step, load(row) * kUnit + first,
+                      load(row + kLanes) * kUnit + second, width);
         }
       };
       columns == kStrip ? all_rows(kStrip) : all_rows(columns);
@@ -94,47 +110,66 @@ class Packing : public Multiplier {
   }
 
  private:
-  static constexpr Index kChunk = kLanes * Format::kPerWord;
+  static constexpr Index kChunk = kLanes * Format::kPerWord, kParts = Format::kParts;
+  static constexpr float kUnit = 1 / (Format::kScale * Format::kScale);
 
   // A line is a row of the left operand, or a column of the right one.
   template <bool IsLeft>
   static void pack(Matrix by_lines, Index lines, Index depth, float* to) {
-    by_lines.typed([&](const auto* from) {
+    const auto pack_from = [&](const auto* from) {
       by_lines.column_step == 1
           ? in_squares<IsLeft, true>(from, by_lines.row_step, by_lines.picks, lines, depth, to)
           : in_squares<IsLeft, false>(from, by_lines.column_step, by_lines.picks, lines, depth, to);
-    });
+    };
+    if constexpr (kParts == 1) {
+      by_lines.typed(pack_from);
+    } else {
+      pack_from(by_lines.floats().data);
+    }
   }
 
   template <bool IsLeft, bool IsAlong, typename T>
   static void in_squares(const T* from, Index step, const Index* picks, Index lines, Index depth,
                          float* to) {
-    const Index chunks = ceil_div(depth, kChunk),
-                room = round_up(lines, IsLeft ? TileRows : kStrip);
+    using Reader = std::conditional_t<kParts == 1, Format, Singles<false>>;
+    constexpr Index kGroup = IsLeft ? TileRows : kStrip;
+    const Index chunks = ceil_div(depth, kChunk), room = round_up(lines, kGroup);
     const auto place = [=](Index i) { return (picks ? picks[i] : i) * step; };
-    const auto square = [=](Index line, Index chunk, Index height,
-                            Index length) __attribute__((always_inline)) {
-      Floats words[kLanes];
+    const auto read = [=](Floats* words, Index line, Index k, Index height,
+                          Index length) __attribute__((always_inline)) {
 #pragma GCC unroll 16
       for (Index i = 0; i < kLanes; ++i) {
-        const Index k = chunk * kChunk, deeper = i * Format::kPerWord;
+        const Index deeper = i * Reader::kPerWord;
         words[i] = Floats{};
-        if (IsAlong && i < height) words[i] = Format::along(from + place(line + i) + k, length);
+        if (IsAlong && i < height && length > 0)
+          words[i] = Reader::along(from + place(line + i) + k, length);
         if (!IsAlong && height > 0 && deeper < length) {
           const Index at = place(k + deeper),
                       next = deeper + 1 < length ? place(k + deeper + 1) : at;
-          words[i] = Format::across(from + at + line, next - at, length - deeper, height);
+          words[i] = Reader::across(from + at + line, next - at, length - deeper, height);
         }
       }
       if (IsAlong != IsLeft) swap_blocks<kLanes / 2>(words, std::make_index_sequence<kLanes>());
-      constexpr Index kGroup = IsLeft ? TileRows : kStrip;
-      Index within = line % kGroup, at = (line - within) * chunks + chunk * kGroup;
+    };
+    const auto square = [=](Index line, Index chunk, Index height,
+                            Index length) __attribute__((always_inline)) {
+      Floats words[kLanes], later[kLanes];  // split numbers pair up with those a vector deeper
+      read(words, line, chunk * kChunk, height, length);
+      if (kParts > 1) read(later, line, chunk * kChunk + kLanes, height, length - kLanes);
+      Index within = line % kGroup, at = ((line - within) * chunks + chunk * kGroup) * kParts;
 #pragma GCC unroll 16
       for (Index i = 0; i < kLanes; ++i) {
-        if (!IsLeft) store(to + at * kLanes + i * kStrip + within, words[i]);
-        if (!IsLeft || line + i >= room) continue;
-        store(to + (at + within) * kLanes, words[i]);
-        if (++within == kGroup) within = 0, at += kGroup * chunks;
+        if (kGroup % kLanes && line + i >= room) continue;
+        float* target = to + at * kLanes + (IsLeft ? within * kLanes : i * kStrip + within);
+        if constexpr (kParts == 1) {
+          store(target, words[i]);
+        } else {
+          const auto low = Format::split(words[i]), high = Format::split(later[i]);
+#pragma GCC unroll 3
+          for (Index part = 0; part < kParts; ++part)
+            store(target + part * kGroup * kLanes, Floats(low[part] >> 16 | high[part]));
+        }
+        if (IsLeft && ++within == kGroup && kGroup % kLanes) within = 0, at += kGroup * chunks;
       }
     };
     const Index groups = ceil_div(room, kLanes);

@@ -16,7 +16,7 @@ from tilegrad.backends.cpu.heads import interleave_heads
 from tilegrad.backends.cpu.in_place import write_state_in_place
 from tilegrad.backends.cpu.iteration import TURNS, iterated
 from tilegrad.backends.cpu.native import has_native_form, use_native_kernels
-from tilegrad.backends.cpu.unfolding import unfold_convolutions
+from tilegrad.backends.cpu.pooling import pool_before_rectifying
 from tilegrad.backends.guards import guarding
 from tilegrad.backends.image import Image
 from tilegrad.backends.interface import Backend, Executable
@@ -65,10 +65,14 @@ def lower_for_cpu(graph: ir.Graph, native: bool, observe: Observer) -> None:
         move_casts(graph)  # again, to cancel those after the kernels that narrow
         widen_at_readers(graph, is_fusable)
 
-    ours = [forget_cheap_values, move_casts, unfold_convolutions, use_native_kernels]
+    ours = [forget_cheap_values, move_casts, use_native_kernels]
     ours += [place_casts, interleave_heads, fuse_elementwise]
     guard_kernels = guarding(lambda step: native and has_native_form(step))
-    passes = [*passes_for(Cpu(native=native).has_kernel, guard_kernels), *ours * native]
+    passes = [
+        *[pool_before_rectifying] * native,
+        *passes_for(Cpu(native=native).has_kernel, guard_kernels),
+        *ours * native,
+    ]
     for_bodies = [*passes, lower_loops, supply_sizes]
     run_passes(graph, [*passes, write_state_in_place, lower_loops, supply_sizes], observe)
 

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import onnx_ir as ir
 
-from tilegrad_compiler.core.dtypes import BFLOAT16, FLOAT32, DType
+from tilegrad_compiler.core.dtypes import BFLOAT16, BOOL, FLOAT32, DType
 from tilegrad_compiler.core.values import Step, Value, apply
 from tilegrad_compiler.graph.builder import GraphBuilder
 from tilegrad_compiler.graph.nodes import GraphValue, producer, step_of, value_of
@@ -35,7 +35,23 @@ def is_only_narrowed(y: Value) -> bool:
     if not isinstance(y, GraphValue) or y.source.is_graph_output():
         return False
     readers = y.source.consumers()
-    return all(x.op_type == "Cast" and value_of(x.outputs[0]).dtype == BFLOAT16 for x in readers)
+    return all(
+        is_only_narrowed(value_of(x.outputs[0]))
+        if _masked(value_of(x.outputs[0])) is y
+        else x.op_type == "Cast" and value_of(x.outputs[0]).dtype == BFLOAT16
+        for x in readers
+    )
+
+
+def narrow_form(x: Value) -> Value:
+    """`x` in bfloat16, if that holds it exactly."""
+    return before_widening(x) or (x.cast(BFLOAT16) if before_widening(_masked(x)) else x)
+
+
+def _masked(y: Value) -> Value | None:
+    """What `y` is but for some zeros, which rounding before or after does not change."""
+    step = producer(y, "Mul")
+    return step.inputs[0] if step and _before_cast(step.inputs[1], BOOL, FLOAT32) else None
 
 
 def move_casts(graph: ir.Graph) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
+from tilegrad.backends.cpu.casts import before_widening
 from tilegrad.backends.cpu.native import NATIVE, SMALL, kernel
 from tilegrad_compiler.core.dtypes import BFLOAT16, BOOL, FLOAT32
 from tilegrad_compiler.core.shapes import Dim, Shape, numel
@@ -15,6 +16,7 @@ from tilegrad_compiler.core.symbols import typical
 from tilegrad_compiler.core.values import Step, Value
 from tilegrad_compiler.graph.builder import GraphBuilder
 from tilegrad_compiler.graph.nodes import hand_over, removing, step_of, value_of
+from tilegrad_compiler.operators.updates import UPDATES
 
 _LOGIC = ("Less", "LessOrEqual", "Equal", "Not", "And", "Or")  # these give booleans
 INSTRUCTIONS = (
@@ -93,7 +95,11 @@ def fuse_elementwise(graph: ir.Graph) -> None:
 
     for node in graph:
         is_candidate = node.op_type in INSTRUCTIONS or node.op_type in _COPIES
-        joined = [node] if is_candidate and is_fusable(step_of(node)) else []
+        joined = (
+            [node]
+            if is_candidate and is_fusable(step_of(node)) and not _is_for_update(node)
+            else []
+        )
         for before in node.predecessors():
             if (chain := chains.get(before)) and chain is not joined:
                 is_alike = before.outputs[0].shape == node.outputs[0].shape
@@ -110,6 +116,13 @@ def fuse_elementwise(graph: ir.Graph) -> None:
             _fuse(builder, sorted(chain, key=order.__getitem__))
             for node in chain:
                 remove(node)
+
+
+def _is_for_update(node: ir.Node) -> bool:
+    """An update widens its gradient itself."""
+    readers = node.outputs[0].consumers() if node.op_type == "Cast" else ()
+    is_read = bool(readers) and all(reader.op_type in UPDATES for reader in readers)
+    return is_read and before_widening(value_of(node.outputs[0])) is not None
 
 
 def _finish_in_norms(graph: ir.Graph, remove: Callable[[ir.Node], None]) -> None:

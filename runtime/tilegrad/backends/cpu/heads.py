@@ -9,7 +9,7 @@ from tilegrad_compiler.graph.nodes import producer
 from tilegrad_compiler.passes.rewriting import Replacement, rewrite
 
 _SWAP = (0, 2, 1, 3)
-_OPERANDS = {"ScaledAttention": 3, "ScaledAttentionGrad": 4}
+_OPERANDS = {"ScaledAttention": 3, "ScaledAttentionGrad": 5}
 """How many of each kernel's operands have heads."""
 
 
@@ -27,7 +27,7 @@ def _interleaved(step: Step) -> Replacement:
     inputs = [*map(_swapped, operands), *step.inputs[count:]]
     attributes = {**step.attributes, "interleaved": True}
     results = current_interpreter().apply(step.operator, inputs, attributes)
-    return [op.Transpose(y, perm=_SWAP) for y in results]
+    return [op.Transpose(y, perm=_SWAP) if y.ndim == len(_SWAP) else y for y in results]
 
 
 def _cancelled(step: Step) -> Replacement:

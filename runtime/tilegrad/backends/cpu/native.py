@@ -11,7 +11,12 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from tilegrad.backends.cpu.casts import before_narrowing, before_widening, is_only_narrowed
+from tilegrad.backends.cpu.casts import (
+    before_narrowing,
+    before_widening,
+    is_only_narrowed,
+    narrow_form,
+)
 from tilegrad_compiler.core.dtypes import BFLOAT16, BOOL, FLOAT32, INT64
 from tilegrad_compiler.core.shapes import Dim, Shape, numel
 from tilegrad_compiler.core.symbols import typical
@@ -26,7 +31,7 @@ from tilegrad_compiler.core.values import (
     full,
     interpreting,
 )
-from tilegrad_compiler.graph.nodes import producer
+from tilegrad_compiler.graph.nodes import GraphValue, producer, step_of
 from tilegrad_compiler.operators.table import same_type
 from tilegrad_compiler.passes.rewriting import Replacement, rewrite
 
@@ -49,10 +54,7 @@ class Row(NamedTuple):
 
 NATIVE: dict[str, Row] = {
     name: Row(OPERATORS[name], lambda step, *inputs, **attributes: (inputs, attributes))
-    for name in (
-        *("ConvGradWeight", "CrossEntropy", "CrossEntropyGrad", "GatherGrad"),
-        *("MaxPooling", "MaxPoolingGrad", "SeededDropout", "SeededUniform"),
-    )
+    for name in ("GatherGrad", "SeededDropout", "SeededUniform")
 }
 """By the operator that a kernel takes over. These first ones take their steps as they are."""
 
@@ -103,32 +105,60 @@ def _floats(*shapes: Shape) -> list[Value]:
     return [Value(shape, FLOAT32) for shape in shapes]
 
 
+def _rounded(step: Step, a: Value, b: Value, bias: Value | None = None) -> Form:
+    """For a kernel that multiplies, and can round its operands to bfloat16 as it reads them."""
+    if (left := before_widening(a)) and (right := before_widening(b)):
+        operands = [before_narrowing(left), before_narrowing(right), before_widening(bias) or bias]
+        return operands, {"rounds": True, **_narrowing(step)}
+    return [a, b, bias], {"rounds": False, "narrow": False}
+
+
+def _stored(x: Value) -> Value:
+    """For a kernel that reads bfloat16 too."""
+    return before_widening(x) or x
+
+
+def _narrowing(step: Step) -> dict[str, bool]:
+    """For one that can write its first result so."""
+    return {"narrow": is_only_narrowed(step.outputs[0])}
+
+
+def _result(shape: Shape, narrow: bool) -> Value:
+    return Value(shape, BFLOAT16 if narrow else FLOAT32)
+
+
 def _convolved(
-    x: Value, w: Value, *_: Value, sizes: Shape, transposed: bool, group: int, **__: Any
-) -> list[Value]:
-    return _floats((x.shape[0], w.shape[1] * group if transposed else w.shape[0], *sizes))
+    x: Value, w: Value, *_: Value, sizes: Shape, transposed: bool, group: int, **rest: Any
+) -> Value:
+    filters = w.shape[1] * group if transposed else w.shape[0]
+    return _result((x.shape[0], filters, *sizes), rest["narrow"])
 
 
-@_row("DirectConv", _convolved, "Conv", "ConvTranspose", "SizedConvTranspose")
+@_row("Convolution", _convolved, "Conv", "ConvTranspose", "SizedConvTranspose")
 def _convolution(
     step: Step, *inputs: Value, output_padding: Any = None, **attributes: Any
 ) -> Form | None:
-    """onnxruntime keeps what is a plain matrix product, and planes too small to fill a vector."""
     if attributes["kernel_shape"] is None:  # it is symbolic
         return None
+    operands, types = _rounded(step, *inputs)
     sizes, transposed = step.outputs[0].shape[2:], output_padding is not None
-    is_pointwise = {*attributes["kernel_shape"], *attributes["strides"], attributes["group"]} == {1}
-    vectorised = inputs[0].shape[2:] if transposed else sizes
-    is_small = typical(numel(vectorised)) < 25 and attributes["group"] == 1
-    if (is_pointwise and not transposed) or is_small:
-        return None
-    return inputs, {**attributes, "sizes": sizes, "transposed": transposed}
+    return operands, {**attributes, **types, "sizes": sizes, "transposed": transposed}
 
 
-def _multiplied(a: Value, b: Value, *_: Value, narrow: bool, **flips: bool) -> list[Value]:
+def _correlated(x: Value, g: Value, *, group: int, kernel_shape: Shape, **rest: Any) -> Value:
+    return _result((g.shape[1], x.shape[1] // group, *kernel_shape), rest["narrow"])
+
+
+@_row("ConvolutionGradWeight", _correlated, "ConvGradWeight")
+def _conv_grad_weight(step: Step, x: Value, g: Value, **attributes: Any) -> Form | None:
+    operands, types = _rounded(step, x, g)
+    return operands, attributes | types
+
+
+def _multiplied(a: Value, b: Value, *_: Value, narrow: bool, **flips: bool) -> Value:
     batch = max(a.shape[:-2], b.shape[:-2], key=len)
     rows, columns = a.shape[flips["transA"] - 2], b.shape[-1 - flips["transB"]]
-    return [Value((*batch, rows, columns), BFLOAT16 if narrow else FLOAT32)]
+    return _result((*batch, rows, columns), narrow)
 
 
 @_row("Product", _multiplied, "Gemm", "MatMul")
@@ -141,14 +171,32 @@ def _product(
         return None
     if bias and bias.shape not in (y.shape[1:], (1, y.shape[1])):
         return None
-    if (left := before_widening(a)) and (right := before_widening(b)):
-        operands = [before_narrowing(left), before_narrowing(right), before_widening(bias) or bias]
-        return operands, {**flips, "rounds": True, "narrow": is_only_narrowed(y)}
+    operands, types = _rounded(step, a, b, bias)
     rows, columns = map(typical, y.shape[-2:])
     is_small = typical(y.size) * typical(a.shape[-1 - flips["transA"]]) <= _SMALL_PRODUCT
-    if not is_small and (rows < 4 or columns < 24):
+    if not (is_small or types["rounds"]) and (rows < 4 or columns < 24):
         return None
-    return [a, b, bias], {**flips, "rounds": False, "narrow": False}
+    return operands, flips | types
+
+
+@_row("CrossEntropy", lambda logits, labels, **_: _floats(labels.shape))
+def _cross_entropy(step: Step, logits: Value, labels: Value, **attributes: Any) -> Form | None:
+    return [_stored(logits), labels], attributes
+
+
+@_row("CrossEntropyGrad", lambda g, x, _, narrow, **__: _result(x.shape, narrow))
+def _cross_entropy_grad(step: Step, g: Value, x: Value, labels: Value, **rest: Any) -> Form | None:
+    return [g, _stored(x), labels], rest | _narrowing(step)
+
+
+@_row("MaxPooling", OPERATORS["MaxPooling"].infer)
+def _max_pooling(step: Step, x: Value, **geometry: Any) -> Form | None:
+    return [_stored(x)], geometry
+
+
+@_row("MaxPoolingGrad", lambda g, _, sizes, narrow: _result((*g.shape[:2], *sizes), narrow))
+def _max_pooling_grad(step: Step, g: Value, places: Value, **attributes: Any) -> Form | None:
+    return [_stored(g), places], attributes | _narrowing(step)
 
 
 @_row("EqualsInteger", OPERATORS["Equal"].infer, "Equal")
@@ -173,7 +221,7 @@ def _sum(step: Step, x: Value, *, axes: Sequence[int], keepdims: bool) -> Form |
     outer, inner = numel(shape[:first]), numel(shape[end:])
     if typical(x.size) > SMALL and 1 < typical(inner) < 16:
         return None
-    return [before_widening(x) or x], {
+    return [_stored(x)], {
         "outer": outer,
         "inner": inner,
         "shape": (0, *step.outputs[0].shape),
@@ -194,7 +242,11 @@ def _norm_layout(x: Value, scale: Value, axes: Sequence[int]) -> tuple[Dim, ...]
     return sizes if inner != 1 or outer == period == 1 else None
 
 
-@_row("Normalization", lambda x, *_, statistics, **__: _floats(x.shape, statistics, statistics))
+def _normalized(x: Value, *_: Value, statistics: Shape, narrow: bool, **__: Any) -> list[Value]:
+    return [_result(x.shape, narrow), *_floats(statistics, statistics)]
+
+
+@_row("Normalization", _normalized)
 def _normalization(
     step: Step, x: Value, scale: Value, bias: Value, *, axes: Sequence[int], epsilon: float
 ) -> Form | None:
@@ -203,41 +255,57 @@ def _normalization(
         return None
     attributes = {"sizes": sizes, "epsilon": epsilon, "statistics": step.outputs[1].shape}
     bias = bias if bias.shape == scale.shape else bias.reshape().expand(*scale.shape)
-    return [x, scale, bias], attributes | {"rectifies": 0}
+    return [_stored(x), scale, bias], attributes | {"rectifies": 0} | _narrowing(step)
 
 
-@_row("NormalizationBackward", lambda g, x, w, **_: list(map(same_type, (x, w, w))), "NormBackward")
+def _normalized_back(g: Value, x: Value, scale: Value, *, narrow: bool, **_: Any) -> list[Value]:
+    return [_result(x.shape, narrow), *_floats(scale.shape, scale.shape)]
+
+
+@_row("NormalizationBackward", _normalized_back, "NormBackward")
 def _norm_backward(
     step: Step, g: Value, x: Value, scale: Value, *, axes: Sequence[int], epsilon: float
 ) -> Form | None:
     sizes = _norm_layout(x, scale, axes)
-    return ([g, x, scale], {"sizes": sizes, "epsilon": epsilon}) if sizes else None
+    attributes = {"sizes": sizes, "epsilon": epsilon, **_narrowing(step)}
+    return ([_stored(g), _stored(x), scale], attributes) if sizes else None
 
 
-@_row("ScaledAttention", lambda q, k, v, *_, **__: Value(q.shape[:-1] + v.shape[-1:], q.dtype))
-def _attention(
-    step: Step,
-    query: Value,
-    key: Value,
-    value: Value,
-    bias: Value | None = None,
-    *rest: Value | None,
-    **attributes: Any,
-) -> Form | None:
-    if not query.shape[:-2] == key.shape[:-2] == value.shape[:-2] == step.outputs[0].shape[:-2]:
+def _attended(q: Value, k: Value, v: Value, *_: Value, **__: Any) -> list[Value]:
+    """The second output is what the kernel keeps for its gradient."""
+    return [Value(q.shape[:-1] + v.shape[-1:], q.dtype), *_floats((numel(q.shape[:-1]), 2))]
+
+
+@_row("ScaledAttention", _attended)
+def _attention(step: Step, *inputs: Any, **attributes: Any) -> Form | None:
+    (query, key, value, bias, *_), heads = (*inputs, None), step.outputs[0].shape[:-2]
+    if not query.shape[:-2] == key.shape[:-2] == value.shape[:-2] == heads:
         return None
     if bias and (bias.shape[-1:] != key.shape[-2:-1] or bias.ndim > query.ndim):
         return None
-    count = 3 if len(step.outputs) == 1 else 4  # a gradient's own operand comes first
-    narrow = list(map(before_widening, step.inputs[:count]))
+    narrow = list(map(before_widening, inputs[:3]))
     is_narrow = all(narrow) and all(map(is_only_narrowed, step.outputs))
-    operands = [*narrow, *step.inputs[count:]] if is_narrow else step.inputs
+    operands = [*narrow, *inputs[3:]] if is_narrow else inputs
     return operands, {**attributes, "has_bias": bias is not None, "interleaved": False}
 
 
-@_row("ScaledAttentionGrad", OPERATORS["ScaledAttentionGrad"].infer)
-def _attention_grad(step: Step, g: Value, *operands: Any, **attributes: Any) -> Form | None:
-    return _attention(step, *operands, **attributes)
+@_row("ScaledAttentionGrad", lambda g, y, *inputs, **_: list(map(same_type, inputs[:3])))
+def _attention_grad(step: Step, g: Value, *inputs: Any, **attributes: Any) -> Form | None:
+    if (form := _attention(step, *inputs, **attributes)) is None:
+        return None
+    operands = list(filter(None, form[0]))
+    y, moments = _once(NATIVE["ScaledAttention"].kernel, operands, form[1])
+    return [g if y.dtype == FLOAT32 else narrow_form(g), y, *operands, moments], form[1]
+
+
+def _once(operator: Operator, inputs: list[Value], attributes: dict[str, Any]) -> Sequence[Value]:
+    """A kernel's results, from a node that has them already if there is one."""
+    readers = inputs[0].source.consumers() if isinstance(inputs[0], GraphValue) else ()
+    for step in map(step_of, readers):
+        is_alike = step.operator is operator and step.attributes == attributes
+        if is_alike and list(map(id, step.inputs)) == list(map(id, inputs)):
+            return step.outputs
+    return current_interpreter().apply(operator, inputs, attributes)
 
 
 _GATES = {"lstm": 4, "gru": 3}

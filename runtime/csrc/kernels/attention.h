@@ -1,0 +1,121 @@
+// What scaled dot-product attention and its gradient share. Both take a block of one head's keys
+// and a block of its queries at a time, so the weights are never stored whole.
+#pragma once
+
+#include "functions.h"
+#include "generator.h"
+#include "packed.h"
+
+namespace tilegrad {
+
+constexpr Index kKeys = 256;             // of a block
+constexpr Index kStep = kKeys + kLanes;  // between rows of scores, which would collide otherwise
+
+struct AttentionSettings {
+  explicit AttentionSettings(const Attributes& attributes)
+      : scale(attributes.real("scale")),
+        rate(attributes.real("rate")),
+        causal(attributes.integer("causal")),
+        has_bias(attributes.integer("has_bias")),
+        interleaved(attributes.integer("interleaved")),
+        stream(attributes.integer("stream")) {}
+
+  float scale, rate;
+  bool causal, has_bias;
+  bool interleaved;  // the operands and results are [batch, position, head, feature]
+  Index stream;
+};
+
+// The operands from `first` on: query, key, value, then the bias and the random state if any.
+// With bfloat16 ones, the products round their operands, and the results are bfloat16.
+struct Attention : AttentionSettings {
+  Attention(const AttentionSettings& settings, Call& call, size_t first)
+      : AttentionSettings(settings) {
+    const Tensor query = call.input(first), key = call.input(first + 1),
+                 value = call.input(first + 2);
+    const size_t rank = query.shape.size(), along = interleaved ? 1 : rank - 2;
+    require(rank >= 2 && key.shape.size() == rank && value.shape.size() == rank,
+            "the ranks differ");
+    require(!interleaved || rank == 4, "interleaved heads need four axes");
+    Shape shape = query.shape;
+    std::swap(shape[along], shape[rank - 2]);
+    heads = product(shape, 0, rank - 2), queries = shape[rank - 2], width = shape.back();
+    keys = key.shape[along], value_width = value.shape.back();
+    side_by_side = interleaved ? shape[1] : 1;
+    q = Matrix::of(query, heads * queries * width, width);
+    k = Matrix::of(key, heads * keys * width, width);
+    v = Matrix::of(value, heads * keys * value_width, value_width);
+    widest = round_up(std::max(width, value_width), Multiplier::kStrip);
+    if (has_bias) find_bias_rows(call.input(first + 3), shape);
+    if (rate > 0) generator = Generator(call.input(first + 3 + has_bias), stream);
+  }
+
+  void find_bias_rows(const Tensor& given, const Shape& shape) {
+    require(
+        given.shape.size() <= shape.size() && !given.shape.empty() && given.shape.back() == keys,
+        "the bias misfits");
+    Shape sizes = given.shape;
+    sizes.insert(sizes.begin(), shape.size() - sizes.size(), 1);
+    bias = given.as<float>(given.size()), bias_rows = {0};
+    for (size_t axis = 0; axis + 1 < shape.size(); ++axis) {
+      require(sizes[axis] == 1 || sizes[axis] == shape[axis], "the bias misfits");
+      Shape longer;
+      for (const Index outer : bias_rows) {
+        for (Index i = 0; i < shape[axis]; ++i)
+          longer.push_back(outer * sizes[axis] + i % sizes[axis]);
+      }
+      bias_rows = std::move(longer);
+    }
+  }
+
+  Matrix output(Call& call, size_t position, const Shape& shape) const {
+    return {call.output<void>(position, shape), q.type, shape.back(), 1};
+  }
+
+  // One head's `count` rows, of a tensor that is described as a plain matrix.
+  Matrix of_head(Matrix all, Index head, Index count) const {
+    const Index place = head % side_by_side;
+    Matrix own = all.from((head - place) * count + place, 0);
+    own.row_step *= side_by_side;
+    return own;
+  }
+
+  // The processor does not foresee rows that lie so far apart.
+  void prefetch(Matrix all, Index head, Index count) const {
+    Lookahead ahead(of_head(all, head, count), count, all.row_step, count);
+    for (Index i = 0; i < count; ++i) ahead.step();
+  }
+
+  template <typename Attempt>
+  void choose_multiplier(const Attempt& attempt) const {
+    Multiplier::choose(q.type == Type::kBFloat16, std::min({queries, keys, width}) >= 24, attempt);
+  }
+
+  // How many keys from `key` on, of one block, the queries before `end` see.
+  Index visible(Index end, Index key) const {
+    return std::clamp<Index>((causal ? std::min(keys, end) : keys) - key, 0, kKeys);
+  }
+
+  // Gives the function from a vector's place in a block to its scores. `sums` are a query's.
+  auto scores(Index head, Index row, Index key, const float* sums, float unit) const {
+    const float* added = has_bias ? bias + bias_rows[head * queries + row] * keys + key : nullptr;
+    return [=, factor = scale * unit](Index j, Index left) {
+      const Floats score = load(sums + j) * factor + (added ? load(added + j, left) : Floats{});
+      return left >= kLanes                                ? score
+             : lane_numbers() < static_cast<int32_t>(left) ? score
+                                                           : splat(-kInfinity);
+    };
+  }
+
+  Floats kept(Index head, Index row, Index key) const {
+    return generator.dropout((head * queries + row) * keys + key, rate);
+  }
+
+  Index heads, side_by_side, queries, keys, width, value_width, widest;
+  Matrix q, k, v;
+  const float* bias = nullptr;
+  Shape bias_rows;
+  Generator generator;
+};
+
+}  // namespace tilegrad

@@ -1,0 +1,209 @@
+// The gradient of attention, which computes the weights again, and their dropout mask.
+//
+// A query's gradient adds up the blocks of keys in order, and a key's the blocks of queries. So a
+// head can be cut into stripes both ways, whose crossings on one diagonal run side by side, and no
+// result depends on the cut.
+
+#include <atomic>
+
+#include "attention.h"
+
+namespace tilegrad {
+namespace {
+
+constexpr Index kQueries = Multiplier::kRowUnit;
+constexpr Index kKeyUnit = 32;  // a multiplier writes no row past a multiple of it
+
+struct Range {
+  Index begin, end;
+};
+
+// Its operands are the result's gradient, the result, attention's own, and the moments that it
+// gave.
+struct Gradient : Attention {
+  Gradient(const AttentionSettings& settings, Call& call)
+      : Attention(settings, call, 2),
+        g(Matrix::of(call.input(0), heads * queries * value_width, value_width)),
+        y(Matrix::of(call.input(1), heads * queries * value_width, value_width)),
+        moments(call.input(call.input_count() - 1).as<float>(2 * heads * queries)) {
+    for (size_t i = 0; i < 3; ++i) results[i] = output(call, i, call.input(i + 2).shape);
+  }
+
+  Matrix g, y, results[3];
+  const float* moments;
+};
+
+// One head's sums, in whole tiles.
+class Head {
+ public:
+  static Index size(const Attention& a) {
+    return (round_up(a.queries, kQueries) + 2 * round_up(a.keys, kKeyUnit)) * a.widest +
+           round_up(a.queries, kLanes);
+  }
+
+  Head(const Gradient& gradient, const Multiplier& multiplier, Index head, float* memory)
+      : a(gradient),
+        m(multiplier),
+        head_(head),
+        of_queries_{m, memory, a.widest},
+        of_keys_(of_queries_.from(round_up(a.queries, kQueries))),
+        of_values_(of_keys_.from(round_up(a.keys, kKeyUnit))),
+        means_(of_values_.row(round_up(a.keys, kKeyUnit))) {}
+
+  // Each query's mean of its weights' gradients.
+  void start() const {
+    const Matrix g = a.of_head(a.g, head_, a.queries), y = a.of_head(a.y, head_, a.queries);
+    for (Index i = 0; i < a.queries; ++i) {
+      const Numbers left{g.from(i, 0).data, g.type}, right{y.from(i, 0).data, y.type};
+      Floats sum{};
+      each_vector(a.value_width,
+                  [&](Index j, Index n) { sum += left.get(j, n) * right.get(j, n); });
+      means_[i] = total(sum);
+    }
+    if (!a.keys) clear(of_queries_.data, a.queries * a.widest);
+    if (a.causal || !a.queries) clear(of_keys_.data, means_ - of_keys_.data);
+  }
+
+  void add(Range queries, Range keys) const {
+    const Index block = a.causal && a.keys <= kKeys ? round_up(24, m.tile_rows) : kQueries;
+    const Scratch scores(2 * block * kStep);
+    const Sums weights{m, scores.data(), kStep}, slopes = weights.from(block);
+    for (Index key = keys.begin, count; key < keys.end && (count = a.visible(queries.end, key));
+         key += kKeys) {
+      const Matrix k = a.of_head(a.k, head_, a.keys).from(key, 0),
+                   v = a.of_head(a.v, head_, a.keys).from(key, 0);
+      const PackedRight key_rows(m, k, count, a.width),
+          key_columns(m, k.transposed(), a.width, count);
+      const PackedRight value_columns(m, v.transposed(), a.value_width, count);
+      for (Index row = queries.begin; row < queries.end; row += block) {
+        const Index rows = std::min(block, queries.end - row), seen = a.visible(row + rows, key);
+        if (!seen) continue;
+        const Matrix g = a.of_head(a.g, head_, a.queries).from(row, 0),
+                     q = a.of_head(a.q, head_, a.queries).from(row, 0);
+        weights.multiply({m, q, rows, a.width}, 0, key_columns, rows, seen);
+        slopes.multiply({m, g, rows, a.value_width}, 0, value_columns, rows, seen);
+        for (Index i = 0; i < rows; ++i)
+          through_softmax(row + i, key, seen, weights.row(i), slopes.row(i));
+        const bool adds = a.causal || row > 0;
+        of_values_.from(key).multiply({m, weights.matrix().transposed(), seen, rows}, 0,
+                                      {m, g, rows, a.value_width}, seen, a.value_width, adds);
+        of_keys_.from(key).multiply({m, slopes.matrix().transposed(), seen, rows}, 0,
+                                    {m, q, rows, a.width}, seen, a.width, adds);
+        of_queries_.from(row).multiply({m, slopes.matrix(), rows, seen}, 0, key_rows, rows, a.width,
+                                       key > 0);
+      }
+    }
+  }
+
+  // Says whether the results are finite.
+  bool finish() const {
+    const auto scaled = [=](Index) { return a.scale; };
+    bool is_finite =
+        of_queries_.write(a.queries, a.width, a.of_head(a.results[0], head_, a.queries), scaled);
+    for (Index key = 0; key < a.keys; key += kKeys) {
+      const Index count = std::min(kKeys, a.keys - key);
+      const auto result = [&](int i) {
+        return a.of_head(a.results[i], head_, a.keys).from(key, 0);
+      };
+      is_finite &= of_keys_.from(key).write(count, a.width, result(1), scaled);
+      is_finite &=
+          of_values_.from(key).write(count, a.value_width, result(2), [](Index) { return 1.f; });
+    }
+    return is_finite;
+  }
+
+ private:
+  // Turns the sums into the dropped shares, and their gradient into that of the scores.
+  void through_softmax(Index row, Index key, Index seen, float* weights, float* slopes) const {
+    const Index own = a.visible(row + 1, key);
+    const float* moments = a.moments + 2 * (head_ * a.queries + row);
+    const float peak = moments[0], share = moments[1], mean = means_[row], unit = m.unit;
+    const auto scores = a.scores(head_, row, key, weights, unit);
+    const auto all = [=](const auto& kept) {
+      each_vector(own, [=](Index j, Index left) {
+        const Floats weight = exponential(scores(j, left) - peak, 0) * share, factor = kept(j);
+        store(slopes + j, (load(slopes + j, left) * (factor * unit) - mean) * weight);
+        store(weights + j, weight * factor);
+      });
+    };
+    a.rate > 0 ? all([&](Index j) { return a.kept(head_, row, key + j); })
+               : all([](Index) { return splat(1); });
+    for (Index j = round_up(own, kLanes); j < seen; j += kLanes)
+      store(weights + j, Floats{}), store(slopes + j, Floats{});
+  }
+
+  const Gradient& a;
+  const Multiplier& m;
+  Index head_;
+  Sums of_queries_, of_keys_, of_values_;
+  float* means_;
+};
+
+bool head_by_head(Call& call, const Gradient& a, const Multiplier& m) {
+  std::atomic<bool> is_finite = true;
+  // Neighbouring heads share pages and lines, so they go to one thread if there are enough.
+  const Index together = std::clamp<Index>(a.heads / (4 * call.threads()), 1, a.side_by_side);
+  call.in_ranges(ceil_div(a.heads, together), together * a.queries * a.keys,
+                 [&](Index begin, Index end) {
+                   [[maybe_unused]] const FlushDenormals flush;
+                   const Multiplier::Turn turn(m);
+                   const Scratch memory(Head::size(a));
+                   end = std::min(a.heads, end * together);
+                   for (Index i = begin * together; i < end; ++i) {
+                     if (a.interleaved && i + 1 < end && a.keys <= kKeys) {
+                       for (const Matrix& x : {a.q, a.g, a.y, a.results[0]})
+                         a.prefetch(x, i + 1, a.queries);
+                       for (const Matrix& x : {a.k, a.v, a.results[1], a.results[2]})
+                         a.prefetch(x, i + 1, a.keys);
+                     }
+                     const Head head(a, m, i, memory.data());
+                     head.start(), head.add({0, a.queries}, {0, a.keys});
+                     if (!head.finish()) is_finite = false;
+                   }
+                 });
+  return is_finite;
+}
+
+bool in_stripes(Call& call, const Gradient& a, const Multiplier& m, Index wanted) {
+  std::atomic<bool> is_finite = true;
+  const Scratch memory(a.heads * Head::size(a));
+  const auto head = [&](Index i) { return Head(a, m, i, memory.data() + i * Head::size(a)); };
+  const Index queries = round_up(ceil_div(a.queries, wanted), kQueries),
+              keys = round_up(ceil_div(a.keys, wanted), kKeys);
+  const Index rows = ceil_div(a.queries, queries), columns = ceil_div(a.keys, keys);
+  call.parallel(a.heads, [&](Index i) { head(i).start(); });
+  for (Index diagonal = 0; diagonal < rows + columns - 1; ++diagonal) {
+    const Index first = std::max<Index>(0, diagonal - rows + 1),
+                end = std::min(columns, diagonal + 1);
+    call.parallel((end - first) * a.heads, [&](Index task) {
+      [[maybe_unused]] const FlushDenormals flush;
+      const Multiplier::Turn turn(m);
+      const Index column = first + task % (end - first), row = diagonal - column;
+      head(task / (end - first))
+          .add({row * queries, std::min(a.queries, (row + 1) * queries)},
+               {column * keys, (column + 1) * keys});
+    });
+  }
+  call.parallel(a.heads, [&](Index i) {
+    if (!head(i).finish()) is_finite = false;
+  });
+  return is_finite;
+}
+
+void attention_gradients(Call& call, const AttentionSettings& settings) {
+  const Gradient a(settings, call);
+  const bool is_cut = a.heads < call.threads() && std::min(a.queries, a.keys) > kKeys;
+  a.choose_multiplier([&](const Multiplier& m) {
+    return is_cut ? in_stripes(call, a, m, ceil_div(8 * call.threads(), a.heads))
+                  : head_by_head(call, a, m);
+  });
+}
+
+const Operator kOperator{"ScaledAttentionGrad", [](const Attributes& attributes) -> Kernel {
+                           return [settings = AttentionSettings(attributes)](Call& call) {
+                             attention_gradients(call, settings);
+                           };
+                         }};
+
+}  // namespace
+}  // namespace tilegrad

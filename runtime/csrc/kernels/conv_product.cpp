@@ -1,0 +1,108 @@
+// Convolution as a product of [filter] by [channel, tap] and [channel, tap] by [image, place].
+// The groups are its batch.
+
+#include "convolution.h"
+#include "multiplication.h"
+
+namespace tilegrad {
+namespace {
+
+// `places`, `count` times, each `step` further on.
+Shape repeated(const Shape& places, Index count, Index step) {
+  Shape all(count * places.size());
+  for (Index i = 0, at = 0; i < count; ++i) {
+    for (const Index place : places) all[at++] = i * step + place;
+  }
+  return all;
+}
+
+// All the images, in their own type.
+class Staged {
+ public:
+  Staged(Call& call, const Convolution& c)
+      : c_(c),
+        planes_(c.batch * c.groups * c.depth),
+        images_(c.x),
+        memory_(c.plan.stages_as_it_is()
+                    ? 0
+                    : ceil_div(planes_ * c.plan.staged * c.x.width(), sizeof(float))) {
+    if (c.plan.stages_as_it_is()) return;
+    images_.data = memory_.data();
+    c.x.typed([&](auto* from) {
+      call.in_ranges(planes_, c.plan.staged, [&](Index begin, Index end) {
+        for (Index i = begin; i < end; ++i) {
+          auto* to = static_cast<decltype(from)>(images_.data) + i * c.plan.staged;
+          std::memset(to, 0, c.plan.staged * sizeof *to);
+          c.plan.stage(from + i * c.area, to);
+        }
+      });
+    });
+  }
+
+  // It serves until the next call.
+  Operand windows(const Part& part) {
+    const Index of_group = c_.depth * c_.plan.staged;
+    places_ = repeated(part.sources, c_.batch, c_.groups * of_group);
+    return {images_, part.offsets, places_, of_group};
+  }
+
+ private:
+  const Convolution& c_;
+  Index planes_;
+  Numbers images_;
+  Scratch memory_;
+  Shape places_;
+};
+
+// Of a tensor like the result.
+struct ByFilter {
+  ByFilter(const Convolution& c, const Part& part)
+      : lines(repeated({0}, c.filters, c.plane)),
+        places(repeated(part.targets, c.batch, c.groups * c.filters * c.plane)),
+        operand(c.y, lines, places, c.filters * c.plane) {}
+
+  Shape lines, places;
+  Operand operand;
+};
+
+Operand weights_of(const Convolution& c) {
+  return {{c.w.data, c.w.type, c.depth * c.taps, 1}, c.filters * c.depth * c.taps};
+}
+
+}  // namespace
+
+void convolve_as_product(Call& call, const Convolution& c) {
+  Staged staged(call, c);
+  for (const Part& part : c.plan.parts) {
+    const ByFilter result(c, part);
+    Multiplication m{c.groups,
+                     c.filters,
+                     static_cast<Index>(result.places.size()),
+                     static_cast<Index>(part.offsets.size()),
+                     c.rounds,
+                     weights_of(c),
+                     staged.windows(part),
+                     result.operand,
+                     {{c.bias.data, c.bias.type, 0, 1}, c.filters}};
+    const Shape lines = repeated({0}, c.filters, c.taps),
+                places = repeated(part.taps, c.depth, c.filters * c.taps);
+    if (c.transposed) m.a = {c.w, lines, places, c.depth * c.filters * c.taps};
+    m.run(call);
+  }
+}
+
+void weight_gradient_as_product(Call& call, const Convolution& c) {
+  Staged staged(call, c);
+  const ByFilter gradient(c, c.plan.parts[0]);
+  Multiplication{c.groups,
+                 c.filters,
+                 c.depth * c.taps,
+                 c.batch * c.plane,
+                 c.rounds,
+                 gradient.operand,
+                 staged.windows(c.plan.parts[0]).transposed(),
+                 weights_of(c)}
+      .run(call);
+}
+
+}  // namespace tilegrad

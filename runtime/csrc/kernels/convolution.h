@@ -1,0 +1,30 @@
+// The three ways to compute a convolution, and its weight's gradient.
+#pragma once
+
+#include "bfloat16.h"
+#include "staging.h"
+
+namespace tilegrad {
+
+// The gradient reads `y`, as the result's gradient, and writes `w`.
+struct Convolution {
+  const Plan& plan;
+  Index batch, groups, depth, filters;  // the last two in each group
+  Index taps, area, plane;              // of the kernel, the input and the result
+  bool transposed, rounds;
+  Numbers x, w, bias, y;
+};
+
+// With many filters, as a matrix product.
+void convolve_as_product(Call&, const Convolution&);
+void weight_gradient_as_product(Call&, const Convolution&);
+
+// With one filter for each channel.
+void convolve_depthwise(Call&, const Convolution&);
+void weight_gradient_depthwise(Call&, const Convolution&);
+
+// Otherwise, in float32 alone.
+void convolve_directly(Call&, const Convolution&);
+void weight_gradient_directly(Call&, const Convolution&);
+
+}  // namespace tilegrad

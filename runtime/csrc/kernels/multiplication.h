@@ -1,0 +1,18 @@
+// A batch of matrix products on all threads, for linear layers and convolutions alike.
+#pragma once
+
+#include "operand.h"
+
+namespace tilegrad {
+
+struct Multiplication {
+  // The result does not depend on the number of threads.
+  void run(Call& call) const;
+
+  Index batch, rows, columns, depth;
+  bool rounds;  // both operands to bfloat16, whatever they are stored as
+  Operand a, b, result;
+  Operand bias = {};  // for each column of a plain result, and for each row of another
+};
+
+}  // namespace tilegrad

@@ -1,0 +1,70 @@
+// Products on one thread, of operands that are packed once and used several times.
+#pragma once
+
+#include "functions.h"
+#include "multiplier.h"
+
+namespace tilegrad {
+
+struct PackedLeft {
+  PackedLeft(const Multiplier& m, Matrix a, Index rows, Index its_depth)
+      : words(m.left_size(rows, its_depth)), depth(its_depth) {
+    m.pack_left(a, rows, depth, words.data());
+  }
+
+  Scratch words;
+  Index depth;
+};
+
+struct PackedRight {
+  PackedRight(const Multiplier& m, Matrix b, Index its_depth, Index columns)
+      : words(m.right_size(its_depth, columns)), depth(its_depth) {
+    m.pack_right(b, depth, columns, words.data());
+  }
+
+  Scratch words;
+  Index depth;
+};
+
+// Rows of results in a multiplier's unit, with room for whole tiles.
+struct Sums {
+  float* row(Index i) const { return data + i * step; }
+  Sums from(Index i) const { return {m, row(i), step}; }
+  Matrix matrix() const { return {data, Type::kFloat, step, 1}; }
+
+  // Of `a`'s rows from `first` on. `b` may be deeper than `a`.
+  void multiply(const PackedLeft& a, Index first, const PackedRight& b, Index rows, Index columns,
+                bool adds = false) const {
+    const Index chunks = m.chunks(a.depth), left = m.words(a.depth), right = m.words(b.depth);
+    Lookaheads none;
+    for (Index i = 0; i < rows; i += m.tile_rows) {
+      for (Index j = 0; j < columns; j += Multiplier::kStrip) {
+        m.multiply_tile(a.words.data() + (first + i) * left, 0, b.words.data() + j * right,
+                        rows - i, columns - j, chunks, row(i) + j, step, adds, none);
+      }
+    }
+  }
+
+  // Stores row i times `factor(i)`, and says whether all that is finite.
+  template <typename Factor>
+  bool write(Index rows, Index columns, Matrix to, const Factor& factor) const {
+    Floats faults{};
+    to.typed([&](auto* place) {
+      for (Index i = 0; i < rows; ++i, place += to.row_step) {
+        Floats own{};
+        each_vector(columns, [&, scale = m.unit * factor(i), from = row(i)](Index j, Index left) {
+          const Floats x = load(from + j, left) * scale;
+          store(place + j, x, left), own += x * 0;
+        });
+        faults += own;
+      }
+    });
+    return total(faults) == 0;
+  }
+
+  const Multiplier& m;
+  float* data;
+  Index step;
+};
+
+}  // namespace tilegrad

@@ -1,0 +1,148 @@
+"""The kernels that multiply matrices, at sizes of several blocks, against PyTorch in float64."""
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+
+from graphs import caller, program_of
+from tilegrad.backends import sessions
+from tilegrad.backends.cpu.backend import Cpu
+from tilegrad.backends.cpu.executable import CpuExecutable
+from tilegrad.native._native import instruction_sets
+from tilegrad_compiler.autodiff.walk import pull_back_function
+from tilegrad_compiler.core.dtypes import BFLOAT16, FLOAT32
+from tilegrad_compiler.core.symbols import Symbol
+from tilegrad_compiler.core.values import Value, op
+from tilegrad_compiler.operators.windows import Windows
+
+
+@pytest.fixture(autouse=True)
+def many_cores(monkeypatch):
+    monkeypatch.setattr(sessions, "allowed_cpus", lambda: 5)
+
+
+def lowered(function, types):
+    types = [Value(x.shape, x.dtype) for x in types]
+    return Cpu().lower(program_of(function, types), lambda *_: None)
+
+
+def everywhere(image, arrays):
+    """The results on each instruction set, which five threads must not change."""
+    for name in instruction_sets():
+        alone, split = (caller(CpuExecutable(image, n, name))(*arrays) for n in (1, 5))
+        for first, second in zip(alone, split, strict=True):
+            assert_array_equal(first.astype(FLOAT32), second.astype(FLOAT32), err_msg=name)
+        yield alone
+
+
+def with_gradients(function, count):
+    def whole(g, *inputs):
+        def run(xs):
+            return [function(*xs)]
+
+        wanted = [i < count for i in range(len(inputs))]
+        return [*run(inputs), *pull_back_function(run, inputs, [g], wanted)[:count]]
+
+    return whole
+
+
+def judged(function, count, g, *arrays):
+    inputs = [torch.tensor(x.astype(np.float64), requires_grad=True) for x in arrays]
+    y = function(*inputs)
+    gradients = torch.autograd.grad(y, inputs[:count], torch.tensor(g.astype(np.float64)))
+    return [x.detach().numpy() for x in (y, *gradients)]
+
+
+def normal(*shapes):
+    random = np.random.default_rng(0)
+    return [random.normal(size=shape).astype(FLOAT32) for shape in shapes]
+
+
+def products(a, b):
+    return (y for (y,) in everywhere(lowered(lambda x, y: [x @ y], [a, b]), [a, b]))
+
+
+@pytest.mark.parametrize(
+    "scales", [(1, 1), (1e-36, 1e20), (1e-17, 1e-17), (1e30, 1e-30), (1e15, 1e15)]
+)
+def test_a_float32_product_is_as_accurate_as_pytorchs_at_any_scale(scales):
+    a, b = (x * np.float32(s) for x, s in zip(normal((70, 1500), (1500, 90)), scales, strict=True))
+    exact = a.astype(np.float64) @ b.astype(np.float64)
+    allowed = 2 * np.linalg.norm((torch.tensor(a) @ torch.tensor(b)).numpy() - exact)
+    assert all(np.linalg.norm(y - exact) < allowed for y in products(a, b))
+
+
+def test_a_float32_product_loses_no_bit_of_an_operand():
+    bits = np.random.default_rng(0).integers(0x6B000000, size=(300, 64), dtype=np.uint32)
+    bits[:2] = np.arange(128).reshape(2, 64) + np.array([[0], [0x3FFFFFC0]])  # denormal; near 2
+    for y in products(a := bits.view(FLOAT32), -np.eye(64, dtype=FLOAT32)):
+        assert_array_equal(y, -a)
+
+
+def test_infinities_in_a_product_keep_their_signs():
+    a, b = normal((70, 80), (80, 90))
+    a[3, 5], b[7, 11], b[5, :9], a[60, 0] = np.inf, -np.inf, 0, np.nan
+    with np.errstate(all="ignore"):
+        exact = (a[:, :, None].astype(np.float64) * b).sum(1)
+    for y in products(a, b):
+        assert_allclose(y, exact, atol=1e-4)
+
+
+CONVOLUTIONS = {  # windows, sizes, and the groups with the channels and filters of each
+    "padded": (Windows((3, 3), (1, 1), (1,) * 4, (1, 1)), (9, 13), (1, 67, 70)),
+    "strided": (Windows((3, 4), (2, 3), (1, 0) * 2, (1, 2)), (14, 25), (2, 65, 65)),
+    "pointwise": (Windows((1,), (1,), (0, 0), (1,)), (203,), (1, 130, 129)),
+    "skipping": (Windows((1, 1, 2), (2, 2, 1), (0,) * 6, (1, 1, 1)), (4, 5, 3), (1, 64, 64)),
+    "depthwise": (Windows((7, 5), (1, 1), (3, 2) * 2, (1, 1)), (12, 15), (37, 1, 1)),
+    "depthwise strided": (Windows((3, 2), (2, 3), (1, 0) * 2, (2, 1)), (10, 9), (16, 1, 1)),
+    "narrow": (Windows((3, 5), (1, 1), (2, 1) * 2, (2, 1)), (2, 3), (2, 3, 2)),
+}
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_a_convolution_and_its_gradients_with_any_batch(name, dtype):
+    windows, sizes, (groups, depth, filters) = CONVOLUTIONS[name]
+
+    def shapes(batch):
+        weight = groups * filters, depth, *windows.kernel_shape
+        y, x = (batch, weight[0], *windows.counts(sizes)), (batch, groups * depth, *sizes)
+        return y, x, weight, weight[:1]
+
+    def judge(*operands):
+        geometry = windows.strides, windows.before, windows.dilations
+        return getattr(torch, f"conv{len(sizes)}d")(*operands, *geometry, groups)
+
+    function = with_gradients(lambda *xs: op.Conv(*xs, group=groups, **vars(windows)), 2)
+    image = lowered(function, [Value(shape, dtype) for shape in shapes(Symbol.named("a"))])
+    assert image.model.count(b"node_Convolution") >= 3
+    for batch in 5, 0:
+        # Float32 holds any sum of these products, so a result is exact before it is rounded.
+        arrays = [(x * 3).round().astype(dtype) for x in normal(*shapes(batch))]
+        wanted = judged(judge, 2, *arrays)
+        for results in everywhere(image, arrays):
+            for got, want in zip(results, wanted, strict=True):
+                assert_array_equal(got.astype(FLOAT32), want.astype(dtype).astype(FLOAT32))
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
+@pytest.mark.parametrize(
+    ("queries", "keys", "causal"), [(801, 530, True), (290, 600, True), (270, 777, False)]
+)
+def test_attention_over_several_blocks_of_keys(queries, keys, causal, dtype):
+    shapes = (queries, 40), (queries, 25), (keys, 25), (keys, 40), (1, keys)
+    arrays = [x.astype(dtype) for x in normal(*((2, *shape) for shape in shapes))]
+    arrays[-1][0, :, 300:] += 3  # which raises the largest score
+    arrays[-1][1, :, causal:260] = -np.inf  # and these hide a whole block
+    hidden = torch.full((queries, keys), -torch.inf if causal else 0.0).triu(1)
+
+    def judge(q, k, v, bias):
+        return (q @ k.mT * 0.25 + bias + hidden).softmax(-1) @ v
+
+    attributes = {"scale": 0.25, "causal": causal, "rate": 0.0, "stream": 0}
+    image = lowered(with_gradients(lambda *xs: op.ScaledAttention(*xs, **attributes), 3), arrays)
+    wanted, error = judged(judge, 3, *arrays), 3e-6 if dtype == FLOAT32 else 2**-7
+    for results in everywhere(image, arrays):
+        for got, want in zip(results, wanted, strict=True):
+            assert_allclose(got.astype(np.float64), want, rtol=0, atol=error * np.abs(want).max())
