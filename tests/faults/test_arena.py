@@ -100,10 +100,9 @@ def little_memory():
 
 
 def attended(x):
-    """Each head's task takes scratch memory for 144 floats a key."""
-    keys = x.reshape(2, x.size // 2, 1)
-    query = keys.mean((1,))
-    return [op.ScaledAttention(query, keys, keys, scale=1.0, causal=False, rate=0.0, stream=0)]
+    """Each head's task takes scratch memory for whole tiles, over 50 floats a feature."""
+    rows = x.reshape(2, 1, x.size // 2)
+    return [op.ScaledAttention(rows, rows, rows, scale=1.0, causal=False, rate=0.0, stream=0)]
 
 
 @pytest.mark.parametrize(
