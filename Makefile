@@ -34,7 +34,7 @@ test-sanitized: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/pip install --quiet jax optax
-	$(BIN)/python tools/benchmark.py
+	$(BIN)/python tools/benchmark.py $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check

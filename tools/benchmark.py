@@ -21,40 +21,15 @@ from typing import Any
 import torch
 from rich import box, console, table
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 import tilegrad
-from workloads import WORKLOADS, Classifier, Residual, Workload, adamw
+from floors import best_rate, operations
+from workloads import REAL, WORKLOADS, Classifier, Residual, Workload, adamw
 
 Step = Callable[[Any, Any], Any]
-ROUNDS = 5
+TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 # Parts of their names.
 MATRIX_KERNELS = ("Conv", "Gemm", "MatMul", "Product", "Attention", "Recurrence")
-
-
-class LoraClassifier(nn.Module):
-    """distilbert's architecture with random weights, and adapters on the queries and values."""
-
-    def __init__(self, dropout: float) -> None:
-        import peft
-        import transformers
-
-        super().__init__()
-        config = transformers.AutoConfig.for_model("distilbert", dropout=dropout)
-        base: Any = transformers.AutoModelForSequenceClassification
-        adapters = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["q_lin", "v_lin"])
-        self.model = peft.get_peft_model(base.from_config(config), adapters)
-
-    def forward(self, ids: Tensor) -> Any:
-        return self.model(input_ids=ids).logits
-
-
-ALL = WORKLOADS | {
-    "lora": Workload(
-        LoraClassifier, lambda: (torch.randint(30000, (8, 128)), torch.randint(2, (8,))), adamw
-    )
-}
 
 
 def tilegrad_step(workload: Workload, model: nn.Module) -> Step:
@@ -122,10 +97,10 @@ def peak_megabytes() -> float:
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
-def serve(name: str, peer: str, pipe: Connection) -> None:
+def serve(name: str, dtype: str, peer: str, pipe: Connection) -> None:
     """Sends the first step's time, for each request a step's time and the memory, and a profile."""
-    workload = ALL[name]
-    model, batches = workload.model(), [workload.batch() for _ in range(8)]
+    workload = WORKLOADS[name]
+    model, batches = workload.model(dtype == "bfloat16"), [workload.batch() for _ in range(8)]
     fed: list[Any] = (
         [(x.numpy(), y.int().numpy()) for x, y in batches] if peer == "JAX" else batches
     )
@@ -146,27 +121,6 @@ def serve(name: str, peer: str, pipe: Connection) -> None:
     pipe.send(step.profile().kernels if peer == "tilegrad" else None)
 
 
-def matmul_rate() -> float:
-    a, times = torch.randn(2048, 2048), []
-    for _ in range(40):  # long enough to meet a quiet moment
-        start = time.perf_counter()
-        a @ a
-        times.append(time.perf_counter() - start)
-    return 2 * 2048**3 / min(times)
-
-
-def matrix_flops(workload: Workload) -> int:
-    with (
-        torch.backends.mkldnn.flags(
-            False, allow_tf32=None
-        ),  # whose fused operators are not counted
-        sdpa_kernel(SDPBackend.MATH),
-        FlopCounterMode(display=False) as counter,
-    ):
-        workload.model()(*workload.batch()).backward()
-    return int(counter.get_total_flops())
-
-
 def above_the_floor(kernels: dict[str, float], floor: float) -> str:
     """The five largest, in milliseconds."""
     others = Counter({k: s for k, s in kernels.items() if not any(m in k for m in MATRIX_KERNELS)})
@@ -183,16 +137,16 @@ def compile_seconds(depth: int) -> float:
     return time.perf_counter() - start
 
 
-def rows_of(name: str, peers: list[str], rate: float) -> list[list[str]]:
+def rows_of(name: str, dtype: str, peers: list[str], count: int) -> list[list[str]]:
     context, pipes, first = multiprocessing.get_context("spawn"), {}, {}
-    floor = matrix_flops(ALL[name]) / rate
+    floor = operations(WORKLOADS[name]) / best_rate(TYPES[dtype])
     for peer in peers:
         pipes[peer], theirs = context.Pipe()
-        context.Process(target=serve, args=(name, peer, theirs)).start()
+        context.Process(target=serve, args=(name, dtype, peer, theirs)).start()
         theirs.close()
         first[peer] = pipes[peer].recv()
     rounds: dict[str, list[tuple[float, float]]] = {peer: [] for peer in peers}
-    for peer in peers * ROUNDS:
+    for peer in peers * count:
         time.sleep(0.1)  # for the last one's threads to stop spinning
         pipes[peer].send(True)
         rounds[peer].append(pipes[peer].recv())
@@ -200,23 +154,28 @@ def rows_of(name: str, peers: list[str], rate: float) -> list[list[str]]:
     for peer, results in rounds.items():
         pipes[peer].send(False)
         if kernels := pipes[peer].recv():
-            print(f"{name}, ms above the floor: {above_the_floor(kernels, floor)}")
+            print(f"{name} in {dtype}, ms above the floor: {above_the_floor(kernels, floor)}")
         seconds = statistics.median(s for s, _ in results)
         ratio = statistics.median(
             a[0] / b[0] for a, b in zip(results, rounds[peers[0]], strict=True)
         )
         speeds = f"{seconds * 1e3:.3f}", f"{ratio:.2f}", f"{floor / seconds:.0%}"
-        rows.append([name, peer, *speeds, f"{first[peer]:.1f}", f"{results[-1][1]:.0f}"])
+        rows.append([name, dtype, peer, *speeds, f"{first[peer]:.1f}", f"{results[-1][1]:.0f}"])
     return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(ALL))
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--peers", nargs="+", default=list(PEERS), choices=list(PEERS))
-    arguments, rate = parser.parse_args(), matmul_rate()
+    parser.add_argument("--types", nargs="+", default=list(TYPES), choices=list(TYPES))
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - WORKLOADS.keys():
+        parser.error(f"there is no workload {min(unknown)}; choose from {', '.join(WORKLOADS)}")
     headings = (
         "Workload",
+        "Type",
         "Peer",
         "Step, ms",
         "Times the first's",
@@ -229,12 +188,15 @@ def main() -> None:
         environ["TORCHINDUCTOR_CACHE_DIR"] = empty_cache
         for name in arguments.workloads:
             peers = [peer for peer in arguments.peers if peer != "JAX" or name in ("tiny", "mlp")]
-            for row in rows_of(name, peers, rate):
-                result.add_row(*row)
-    print(f"{torch.get_num_threads()} threads; a large matmul reaches {rate / 1e9:.0f} GFLOP/s")
+            for dtype in [x for x in arguments.types if x == "float32" or name in REAL]:
+                for row in rows_of(name, dtype, peers, arguments.rounds):
+                    result.add_row(*row)
+    rates = ", ".join(f"{best_rate(TYPES[x]) / 1e9:.0f} in {x}" for x in arguments.types)
+    print(f"{torch.get_num_threads()} threads; GFLOP/s of a large product: {rates}")
     console.Console(width=140).print(result)
-    _, shallow, deep = map(compile_seconds, (1, 10, 100))  # the first loads the libraries
-    print(f"10 residual blocks compile in {shallow:.1f} s, and 100 in {deep:.1f} s")
+    if arguments.workloads == list(WORKLOADS):
+        _, shallow, deep = map(compile_seconds, (1, 10, 100))  # the first loads the libraries
+        print(f"10 residual blocks compile in {shallow:.1f} s, and 100 in {deep:.1f} s")
 
 
 if __name__ == "__main__":
