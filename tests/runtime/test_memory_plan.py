@@ -3,6 +3,7 @@
 import copy
 import gc
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -32,8 +33,8 @@ def trained(model, x):
     return losses, step.state_dict()
 
 
-def arena_after(model, x):
-    step = tilegrad.trainingModel(copy.deepcopy(model))
+def arena_after(model, x, options=None):
+    step = tilegrad.trainingModel(copy.deepcopy(model), options)
     step.compile(x, x)
     gc.collect()  # a session that goes takes the arena with it
     release_memory()
@@ -58,3 +59,12 @@ def test_a_network_keeps_about_one_value_for_each_convolution(monkeypatch):
     assert 16 * x.nbytes < arena_after(model, x) < 24 * x.nbytes
     monkeypatch.setattr(forgetting, "_WORTHWHILE", 2**60)
     assert arena_after(model, x) > 31 * x.nbytes
+
+
+@pytest.mark.parametrize(("accumulation", "replicas"), [(3, 1), (1, 2), (2, 2)])
+def test_micro_batches_add_their_gradients_in_place(accumulation, replicas):
+    model = regression(nn.Sequential(*(nn.Linear(300, 300) for _ in range(12))))
+    options = tilegrad.Options().replicationFactor(replicas)
+    options.Training.gradientAccumulation(accumulation)
+    weights = sum(weight.nbytes for weight in model.parameters())
+    assert weights < arena_after(model, torch.randn(12, 300), options) < 2.3 * weights

@@ -181,7 +181,29 @@ Kernel assign(const Attributes& attributes) {
   };
 }
 
+Kernel zeros(const Attributes& attributes) {
+  Shape shape = attributes.integers("shape");
+  require(!shape.empty(), "the shape is missing");
+  shape.erase(shape.begin());  // a list cannot be empty, so it starts with a filler
+  return [=](Call& call) {
+    float* y = call.output<float>(0, shape);
+    call.in_ranges(product(shape), 1, [=](Index at, Index end) { clear(y + at, end - at); });
+  };
+}
+
+// Takes a token, a total that started as such zeros, and a term.
+void add_in_place(Call& call) {
+  const Index size = call.input(1).size();
+  float *total = call.input(1).as<float>(size), *term = call.input(2).as<float>(size);
+  give_token(call);
+  call.in_ranges(size, 1, [=](Index i, Index end) {
+    for (; i < end; ++i) total[i] += term[i];
+  });
+}
+
 const Operator kOperators[] = {
+    {"Zeros", zeros},
+    {"AddInPlace", [](const Attributes&) { return Kernel(add_in_place); }},
     {"Barrier", [](const Attributes&) { return Kernel(give_token); }},
     {"Assign", assign},
     {"SgdUpdateInPlace", sgd},

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from tilegrad.backends.cpu import host_calls
+from tilegrad.backends.cpu.accumulation import ADD_IN_PLACE, accumulate_in_place
 from tilegrad.backends.cpu.bundling import supply_sizes
 from tilegrad.backends.cpu.casts import move_casts, widen_at_readers
 from tilegrad.backends.cpu.executable import CpuExecutable
@@ -66,7 +67,7 @@ def lower_for_cpu(graph: ir.Graph, native: bool, observe: Observer) -> None:
         widen_at_readers(graph, is_fusable)
 
     ours = [forget_cheap_values, move_casts, use_native_kernels]
-    ours += [place_casts, interleave_heads, fuse_elementwise]
+    ours += [place_casts, interleave_heads, accumulate_in_place, fuse_elementwise]
     guard_kernels = guarding(lambda step: native and has_native_form(step))
     passes = [
         *[pool_before_rectifying] * native,
@@ -87,7 +88,7 @@ def _has_native_kernel(step: Step) -> bool:
             return False
         moments = step.inputs[len(step.inputs) + 2 - len(step.outputs) :]
         return all(map(_is_only_stored, step.outputs, (*state[:2], *moments)))
-    return is_fusable(step) or has_native_form(step)
+    return step.operator is ADD_IN_PLACE or is_fusable(step) or has_native_form(step)
 
 
 def _is_only_stored(y: Value, old: Value | None) -> bool:
