@@ -26,14 +26,19 @@ inline Floats load(const BFloat16* from, Index count = kLanes) {
 #endif
 }
 
-inline void store(BFloat16* to, Floats vector, Index count = kLanes) {
-  const Halves halves = __builtin_convertvector(Words(rounded(vector)) >> 16, Halves);
+// Of a vector that is rounded already.
+inline void store_upper_halves(BFloat16* to, Floats vector, Index count) {
+  const Halves halves = __builtin_convertvector(Words(vector) >> 16, Halves);
 #if defined(__AVX512F__)
   _mm256_mask_storeu_epi16(to, count < kLanes ? (1u << count) - 1 : ~0u, __m256i(halves));
 #else
   count < kLanes ? std::memcpy(to, &halves, count * sizeof *to)
                  : std::memcpy(to, &halves, sizeof halves);
 #endif
+}
+
+inline void store(BFloat16* to, Floats vector, Index count = kLanes) {
+  store_upper_halves(to, rounded(vector), count);
 }
 
 inline float as_float(float x) { return x; }
@@ -76,6 +81,8 @@ struct Numbers {
     is_narrow() ? store(static_cast<BFloat16*>(data) + at, vector, count)
                 : store(static_cast<float*>(data) + at, vector, count);
   }
+
+  void prefetch(Index at) const { tilegrad::prefetch(static_cast<char*>(data), at * width()); }
 
   float* floats() const {
     require(!is_narrow(), "an operand has the wrong type");

@@ -24,14 +24,14 @@ struct Rows {
 
   // Stores exp(x - the row's maximum) in whole vectors, and meanwhile fetches the next row.
   Exponentials exponentiate(Index row, float* to) const {
-    const Numbers x = logits + row * classes, next = x + (row + 1 < count ? classes : 0);
+    const Numbers x = logits + row * classes;
     Floats peaks = splat(-kInfinity);
     each_vector(classes,
                 [&](Index i, Index left) { peaks = larger(peaks, x.get(i, left, -kInfinity)); });
     const float peak = joined(peaks, larger);
     const float sum = sum_over(classes, [=](Index i, Index left) {
       const Floats power = exponential(x.get(i, left, -kInfinity) - peak);
-      __builtin_prefetch((next + i).data, 0, 2);
+      x.prefetch(classes + i);
       store(to + i, power);
       return power;
     });

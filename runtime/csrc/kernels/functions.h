@@ -1,6 +1,7 @@
 // Elementary functions of vectors, good to a few units in the last place. All pass NaN on.
 #pragma once
 
+#include <cmath>
 #include <limits>
 
 #include "bfloat16.h"
@@ -10,6 +11,11 @@ namespace tilegrad {
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 inline Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7FFFFFFF); }
+
+inline Floats root(Floats x) {
+  for (int i = 0; i < kLanes; ++i) x[i] = std::sqrt(x[i]);
+  return x;
+}
 
 inline Floats larger(Floats a, Floats b) { return b > a ? b : a; }
 
@@ -60,10 +66,11 @@ inline Normal standard_normal(Floats x) {
   return {x < 0 ? tail : 1 - tail, density};
 }
 
+constexpr Index kStretch = 128 * kLanes;  // a sum that is short enough for single precision
+
 // Adds `term(i, remaining)` over the vectors of a row. A term must be zero beyond the row's end.
 template <typename Term>
 [[gnu::always_inline]] inline double sum_over(Index count, const Term& term) {
-  constexpr Index kStretch = 128 * kLanes;  // short enough for single precision
   double all = 0;
   for (Index start = 0; start < count; start += kStretch) {
     const Index end = std::min(count, start + kStretch);

@@ -1,6 +1,5 @@
 // Runs a chain of element-wise operators block by block, so that nothing between them is stored.
 
-#include <cmath>
 #include <iterator>
 
 #include "functions.h"
@@ -8,7 +7,7 @@
 namespace tilegrad {
 namespace {
 
-constexpr Index kBlock = 512;
+constexpr Index kBlock = 512, kAhead = 2 * kBlock;
 constexpr float kGeluScale = 0.797884561f, kGeluCubic = 0.044715f;
 
 // Inside a chain, all are floats, and a boolean is 0 or 1.
@@ -17,6 +16,7 @@ using Function = void (*)(const float*, const float*, const float*, float*, Inde
 template <Floats (*Element)(Floats, Floats)>
 void over_block(const float* a, const float* b, const float*, float* to, Index count) {
   fill_row(to, count, [=](Index i, Index left) {
+    prefetch(a, i + kAhead), prefetch(b, i + kAhead), prefetch(to, i + kAhead);
     return Element(load(a + i, left, 1), load(b + i, left, 1));
   });
 }
@@ -44,10 +44,7 @@ Floats subtract(Floats a, Floats b) { return a - b; }
 Floats multiply(Floats a, Floats b) { return a * b; }
 Floats divide(Floats a, Floats b) { return a / b; }
 Floats negate(Floats x, Floats) { return -x; }
-Floats root(Floats x, Floats) {
-  for (int i = 0; i < kLanes; ++i) x[i] = std::sqrt(x[i]);
-  return x;
-}
+Floats square_root(Floats x, Floats) { return root(x); }
 Floats rectify(Floats x, Floats) { return relu(x); }
 Floats relu_grad(Floats g, Floats y) { return y <= 0 ? Floats{} : g; }
 Floats logistic(Floats x, Floats) { return sigmoid(x); }
@@ -70,7 +67,7 @@ constexpr Function kFunctions[] = {
     over_block<less>,      over_block<at_most>,   over_block<equal>,          over_block<opposite>,
     over_block<multiply>,  over_block<either>,    over_block<narrowed>,       select,
     over_block<same>,      over_block<add>,       over_block<subtract>,       over_block<multiply>,
-    over_block<divide>,    over_block<negate>,    over_block<root>,           over_block<rectify>,
+    over_block<divide>,    over_block<negate>,    over_block<square_root>,    over_block<rectify>,
     over_block<relu_grad>, over_block<logistic>,  over_block<squash>,         over_block<gelu>,
     over_block<gelu_grad>, over_block<tanh_gelu>, over_block<tanh_gelu_grad>,
 };
@@ -80,7 +77,18 @@ void widen(const T* from, Index count, float* to) {
   std::copy_n(from, count, to);
 }
 
-void widen(const BFloat16* from, Index count, float* to) { convert(from, count, to); }
+void widen(const BFloat16* from, Index count, float* to) {
+  fill_row(to, count,
+           [=](Index i, Index left) { return prefetch(from, i + kAhead), load(from + i, left); });
+}
+
+void narrow(const float* from, Index count, float* exact, BFloat16* to) {
+  fill_row(exact, count, [=](Index i, Index left) {
+    const Floats x = rounded(load(from + i, left));
+    prefetch(from, i + kAhead), prefetch(to, i + kAhead), store_upper_halves(to + i, x, left);
+    return x;
+  });
+}
 
 // Element i of the result reads element (i / inner) % count of an operand.
 template <typename T>
@@ -173,8 +181,11 @@ struct Fused {
         for (Index i = operands; i < values; ++i) {
           const Index* words = &program[(i - operands) * kWords];
           float* result = place(i);
+          if (slots[i].halves) {
+            narrow(place(words[1]), length, result, slots[i].halves + start);
+            continue;
+          }
           kFunctions[words[0]](place(words[1]), place(words[2]), place(words[3]), result, length);
-          if (slots[i].halves) convert(result, length, slots[i].halves + start);
           if (uint8_t* booleans = slots[i].booleans) {
             for (Index j = 0; j < length; ++j) booleans[start + j] = result[j] != 0;
           }

@@ -79,9 +79,9 @@ class Lookahead {
 };
 
 struct Lookaheads {
-  void step() { left.step(), right.step(); }
+  void step() { left.step(), right.step(), result.step(); }
 
-  Lookahead left, right;
+  Lookahead left, right, result;
 };
 
 }  // namespace tilegrad

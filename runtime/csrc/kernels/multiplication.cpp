@@ -171,6 +171,11 @@ class Blocks : Multiplication {
           ahead.left = next_tiles(band, left, row, k, group / height * steps);
         }
         const Index count = std::min(height, band.rows - row);
+        if (is_last && result.is_plain() && row + height < band.rows) {
+          ahead.result = {
+              result.item(band.item).matrix.from(band.first + row + height, begin).unpicked(),
+              std::min(height, band.rows - row - height), end - begin, steps};
+        }
         for (Index column = begin; column < end; column += kStrip) {
           m_.multiply_tile(at, step, right.data() + (column - begin) * words, count, end - column,
                            chunks, tile, kStrip, k > 0, ahead);

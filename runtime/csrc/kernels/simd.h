@@ -72,6 +72,13 @@ inline void store(float* to, Floats vector, int64_t count) {
 #endif
 }
 
+// Into the second cache. The element need not exist.
+template <typename T>
+void prefetch(const T* array, int64_t at) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(array) + at * sizeof(T)),
+                     0, 2);
+}
+
 // Picks lanes from two vectors, which are numbered as one.
 template <int... Lane>
 Floats shuffled(Floats first, Floats second) {

@@ -19,6 +19,23 @@ template <int Size, size_t... Lane>
   if constexpr (Size > 1) swap_blocks<Size / 2>(rows, lanes);
 }
 
+// Lane i is the total of vector i. This overwrites them.
+template <int Size = kLanes / 2, size_t... Lane>
+[[gnu::always_inline]] inline Floats totals(Floats* vectors, std::index_sequence<Lane...> lanes) {
+#pragma GCC unroll 8
+  for (int i = 0; i < Size; ++i) {
+    const Floats upper = vectors[i], lower = vectors[i + Size];
+    vectors[i] = shuffled<(Lane & Size ? kLanes + Lane - Size : Lane)...>(upper, lower) +
+                 shuffled<(Lane & Size ? kLanes + Lane : Lane + Size)...>(upper, lower);
+  }
+  if constexpr (Size > 1) return totals<Size / 2>(vectors, lanes);
+  return vectors[0];
+}
+
+inline Floats totals(Floats* vectors) {
+  return totals(vectors, std::make_index_sequence<kLanes>());
+}
+
 // to[column][row] = from[row][column]. Each row of `to` gets `width` elements: zeros after `rows`.
 inline void transpose(const float* from, Index from_step, Index rows, Index columns, float* to,
                       Index to_step, Index width) {

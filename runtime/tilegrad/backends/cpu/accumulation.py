@@ -20,7 +20,6 @@ from tilegrad_compiler.operators.table import same_type
 from tilegrad_compiler.passes.cleanup import remove_dead_code
 from tilegrad_compiler.passes.rewriting import Replacement, rewrite
 
-
 _TOKEN = Value((), FLOAT32)
 ADD_IN_PLACE = kernel("AddInPlace", lambda *_: same_type(_TOKEN))
 _ZEROS = kernel("Zeros", lambda _, shape: Value(shape[1:], FLOAT32))
