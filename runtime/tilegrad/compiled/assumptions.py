@@ -103,6 +103,9 @@ def _alike(used: set[int], sees_every_look: bool, old: Tensor, new: Tensor) -> b
 def _on_probes(probes: Sequence[Probe]) -> Guard:
     def watched() -> Test:
         first = [probe.now() for probe in probes]
+        if len(probes) == 1:
+            now, expected = probes[0].now, first[0]
+            return lambda: now() == expected
         return lambda: [probe.now() for probe in probes] == first
 
     facts = [Fact("Value", f"{x.name} ({i})", x.location) for i, x in enumerate(probes, 1)]

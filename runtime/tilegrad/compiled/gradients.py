@@ -10,9 +10,12 @@ from typing import Any
 from tilegrad.compiled.arguments import Arguments
 from tilegrad.compiled.guards import Fact, Guard, Test
 from tilegrad.frontends.interface import Frontend, Tensor
+from tilegrad_compiler.capture.leaves import Slot
 from tilegrad_compiler.core.dtypes import NDArray
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.training.step import TracedStep
+
+_SMALL = 2**16  # bytes
 
 
 def _tensor(owner: Any, tensors: Sequence[Tensor]) -> Tensor:
@@ -47,31 +50,34 @@ def guard_on_gradients(step: TracedStep, arguments: Arguments) -> Guard:
 
 class Gradients:
     def __init__(self, step: TracedStep, frontend: Frontend) -> None:
-        self._frontend, self._left = frontend, step.left_gradients
+        self._frontend = frontend
         self._read = [x for x in step.found_gradients if x.name in step.state]
+        self._plain, self._others = list[Slot](), list[Slot]()
+        for slot in step.left_gradients:
+            is_plain = type(slot.owner) is not int and slot.name and slot.owner.is_contiguous()
+            (self._plain if is_plain else self._others).append(slot)
         read = {id(x.owner) for x in self._read}
-        self._dropped = (
-            [] if step.reads else [x.owner for x in self._left if id(x.owner) not in read]
-        )
+        unread = (x for x, _ in self._plain if id(x) not in read and not step.reads)
+        self._dropped = [x for x in unread if x.nbytes > _SMALL]
         """Those go before the run, as in eager code, unless another trace may have to take over."""
 
-    def follow(self, hosts: dict[str, Tensor], tensors: Sequence[Tensor]) -> bool:
+    def prepare(self, hosts: dict[str, Tensor], tensors: Sequence[Tensor]) -> bool:
         """Puts the present gradients among the state. Says whether any is another."""
-        new = {k: g for x, k in self._read if (g := _tensor(x, tensors).grad) is not hosts[k]}
-        hosts |= new
-        return bool(new)
-
-    def drop(self, tensors: Sequence[Tensor]) -> None:
-        for owner in self._dropped:
-            _tensor(owner, tensors).grad = None
+        for weight in self._dropped:
+            weight.grad = None
+        has_moved = False
+        for owner, name in self._read:
+            if (gradient := _tensor(owner, tensors).grad) is not hosts[name]:
+                hosts[name], has_moved = gradient, True
+        return has_moved
 
     def leave(self, outputs: Mapping[str, NDArray], tensors: Sequence[Tensor]) -> None:
         from_numpy = self._frontend.from_numpy
-        for owner, name in self._left:
-            x, gradient = _tensor(owner, tensors), from_numpy(outputs[name]) if name else None
-            if name and not x.is_contiguous():  # fused optimizers rely on like layouts
-                gradient = self._frontend.library.empty_like(x.detach()).copy_(gradient)
-            x.grad = gradient
+        for weight, name in self._plain:
+            weight.grad = from_numpy(outputs[name])
+        for owner, name in self._others:  # PyTorch's fused optimizers rely on like layouts
+            x, empty_like = _tensor(owner, tensors), self._frontend.library.empty_like
+            x.grad = empty_like(x.detach()).copy_(from_numpy(outputs[name])) if name else None
 
 
 def with_dead_end(library: ModuleType, result: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -21,6 +22,12 @@ class Memory:
         self._arrays = arrays
         self._spans = sorted((*byte_bounds(x), name) for name, x in arrays.items() if x.size)
         self._furthest = list(accumulate((end for _, end, _ in self._spans), max))
+
+    def may_share(self, tensor: Any) -> bool:
+        """A quick test, which is sure only if it says no."""
+        start = tensor.data_ptr()
+        i = bisect_left(self._spans, (start + tensor.nbytes,))
+        return not tensor.is_contiguous() or (i > 0 and self._furthest[i - 1] > start)
 
     def sharing(self, array: NDArray) -> Iterator[str]:
         start, end = byte_bounds(array)

@@ -76,7 +76,7 @@ class Variant:
         self.reads = step.reads
         self._takes_gradients = bool(step.training) and any(x.requires_grad for x in tensors)
         self._checks_arguments = any(
-            (self._takes_gradients, step.reads_offsets, self._changed, step.written_arguments)
+            (self._takes_gradients, step.reads_offsets, step.written_arguments)
         )
         self._has_effects = any(
             (step.effects.writes, step.effects.flags, step.effects.after_each_call)
@@ -110,8 +110,8 @@ class Variant:
         if loaded.running_in == (thread := get_ident()):
             raise Error("An executor cannot be called from inside its own step.")
         has_moved = not binding.guard.is_untouched() and bool(binding.guard.changes())
-        if gradients := self._gradients:
-            has_moved = gradients.follow(self._hosts, tensors) or has_moved
+        if self._gradients and self._gradients.prepare(self._hosts, tensors):
+            has_moved = True
         if has_moved or len(effects.reads.current) != self._replaced_count:
             self._bind()
             binding = self._binding
@@ -121,11 +121,9 @@ class Variant:
             for function, run in zip(loaded.host_functions, self._on_host, strict=True):
                 function.run = run
             loaded.binding = binding
-        if self._checks_arguments:
+        if self._checks_arguments or (self._changed and any(map(self._memory.may_share, tensors))):
             self._check(tensors)
         effects.is_spent = True
-        if gradients:
-            gradients.drop(tensors)
         if self._draws:
             self._state.claim_seed()
         if binding.is_behind or (self._syncs and self._state.link):

@@ -22,6 +22,8 @@ from tilegrad_compiler.errors import Error
 from tilegrad_compiler.training.loss import note_loss
 from tilegrad_compiler.training.optimizers import ALGORITHMS, SCALAR_STATE, Settings, UpdateRule
 
+_IN_NUMPY = frozenset(types.TORCH_TYPES.values()) - {torch.bfloat16}
+
 
 class Loss(torch.Tensor):
     """A plain tensor in every way but `backward`."""
@@ -46,6 +48,7 @@ class Loss(torch.Tensor):
 
 class PyTorch(Frontend):
     library = torch
+    from_numpy = staticmethod(types.from_numpy)
     mark_written = staticmethod(private.bump_versions)
     marks_of_a_step = private.MARKS_OF_A_STEP
 
@@ -66,17 +69,11 @@ class PyTorch(Frontend):
             )
 
     def to_numpy(self, tensor: torch.Tensor) -> NDArray:
-        try:
-            if (array := tensor.numpy()).dtype.kind != "c":
-                return array
-        except (RuntimeError, TypeError):  # it needs a gradient, or is not plain
-            pass
+        if tensor.dtype in _IN_NUMPY and tensor.is_cpu:
+            return tensor.numpy(force=tensor.requires_grad or tensor.is_neg())
         if not tensor.is_cpu:
             raise Error(f"A tensor is on the device {tensor.device}. Move it with .cpu().")
         return types.to_numpy(tensor)
-
-    def from_numpy(self, array: NDArray) -> torch.Tensor:
-        return types.from_numpy(array)
 
     def loss_from_numpy(self, array: NDArray) -> torch.Tensor:
         tensor = types.from_numpy(array)

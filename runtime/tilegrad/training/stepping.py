@@ -21,7 +21,7 @@ from tilegrad_compiler.capture.freedom import Freedom
 from tilegrad_compiler.capture.patches import Patch, patched
 from tilegrad_compiler.capture.python.holders import ATTRIBUTES, ITEMS
 from tilegrad_compiler.capture.python.places import Place
-from tilegrad_compiler.capture.recorder import Recorder
+from tilegrad_compiler.capture.recorder import Probe, Recorder
 from tilegrad_compiler.core.values import Origin
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.training.step import TracedStep
@@ -149,6 +149,7 @@ class Stepping:
         self._known, self._frontend, self.finds_state = known, known.frontend, finds_state
         self.first_states: dict[int, FirstState] = {}
         self._fed: dict[int, list[own_numbers.Fed]] = {}
+        self._cleared: dict[int, Probe] = {}
         self._tables: dict[int, list[Any]] = {}
         self._syncs: dict[object, Callable[[], object]] = {}
         self._postponed = Postponed(known.unpostponed)
@@ -183,6 +184,7 @@ class Stepping:
         finally:
             with self._own_work():
                 self._undo.close()
+                recorder.probes += [x for key, x in self._cleared.items() if key not in self._syncs]
                 for key, fed in reversed(self._fed.items()):
                     written = own_numbers.take_out(recorder, fed, has_ended)
                     self._syncs[key, "numbers"] = partial(own_numbers.sync, _light(written))
@@ -273,7 +275,11 @@ class Stepping:
             return original(optimizer, set_to_none)  # type: ignore[no-any-return]
         with self._own_work():
             weights = _weights_of(optimizer)
-            recorder.depend_on("the optimizer's weights", partial(_identities, optimizer, weights))
+            self._cleared[id(optimizer)] = Probe(
+                "the optimizer's weights",
+                str(recorder.here()),
+                partial(_identities, optimizer, weights),
+            )
             for weight in weights:
                 if set_to_none:
                     recorder.leaves.set(weight, None)

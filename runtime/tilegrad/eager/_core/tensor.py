@@ -105,6 +105,11 @@ class Tensor:
         """The bytes of one element."""
         return self._array.itemsize
 
+    @property
+    def nbytes(self) -> Any:
+        """The size of its elements together."""
+        return self.numel() * self._array.itemsize
+
     def data_ptr(self) -> int:
         """The address of the first element."""
         return address(self._array)
