@@ -80,7 +80,9 @@ def judge(program, trainers=TRAINERS):
         groups = {}
         for trainer in trainers:
             taken = as_far_as_taken(program, trainer)
-            groups.setdefault((taken.rows, taken.layers), (taken, []))[1].append(trainer)
+            groups.setdefault((taken.rows, taken.layers, taken.batching), (taken, []))[1].append(
+                trainer
+            )
         verdicts = [_judge(*group) for group in groups.values()]
     return min(verdicts, key=lambda x: ["failed", "unjudged", "agreed"].index(x.kind))
 

@@ -5,7 +5,7 @@ import pytest
 from tests.fuzz.comparison import judge
 from tests.fuzz.optimizers import Recipe
 from tests.fuzz.programs import LAYERS, LOSSES, Batching, Layer, generate
-from tests.fuzz.trainers import TRAINERS
+from tests.fuzz.trainers import TRAINERS, with_jit
 from tilegrad_compiler.core.values import OPERATORS, op
 from tilegrad_compiler.training import batching
 
@@ -20,6 +20,12 @@ def verified_stages():
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_back_end_follows_pytorch(seed):
     verdict = judge(generate(seed))
+    assert verdict.kind == "agreed", verdict.reason
+
+
+@pytest.mark.parametrize("seed", SEEDS[:12])
+def test_jit_follows_pytorch(seed):
+    verdict = judge(generate(seed), [with_jit])
     assert verdict.kind == "agreed", verdict.reason
 
 

@@ -10,6 +10,7 @@ import torch
 from safetensors.numpy import load_file
 
 import tilegrad
+from tests.fuzz.programs import Batching
 
 DECAY = 0.5  # of the learning rates, after each call
 
@@ -123,6 +124,26 @@ def from_the_export(program, model):
     return _record(calls, {name: state[name] for name in names})
 
 
+def with_jit(program, model):
+    model, calls = copy.deepcopy(model), []
+    optimizer = program.recipe.eager(list(model.parameters()))
+
+    @tilegrad.jit
+    def step(x, tokens):
+        optimizer.zero_grad()
+        y, loss = model(x, tokens)
+        loss.backward()
+        program.recipe.clip([w.grad for w in model.parameters() if w.grad is not None])
+        y = y.detach().clone()
+        optimizer.step()
+        return y, loss.detach()
+
+    for call in program.calls():
+        calls.append(step(*call))
+        _decay(optimizer)
+    return _record(calls, dict(model.named_parameters()) | dict(model.named_buffers()))
+
+
 def as_far_as_taken(program, trainer):
     """An IPU has one size, and none from data. An export may refuse a batch of 1 or 0."""
     if trainer is on_the_simulator:
@@ -130,6 +151,8 @@ def as_far_as_taken(program, trainer):
             x._replace(wiring="plain") if x.wiring == "on some rows" else x for x in program.layers
         )
         return program._replace(later_rows=program.shape[:1], layers=tuple(plain))
+    if trainer is with_jit:
+        return program._replace(batching=Batching())
     if trainer is from_the_export:
         return program._replace(later_rows=tuple(n for n in program.later_rows if n > 1))
     return program
