@@ -35,6 +35,7 @@ test-sanitized: .venv/installed
 bench: .venv/installed
 	$(BIN)/pip install --quiet jax optax
 	$(BIN)/python tools/benchmark.py $(ARGS)
+	test -n "$(ARGS)" || $(BIN)/python tools/benchmark.py tiny mlp distilbert resnet18 --types float32 --clipping
 
 lint: .venv/installed
 	$(BIN)/ruff check

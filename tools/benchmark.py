@@ -11,7 +11,6 @@ import statistics
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
 from itertools import cycle
 from multiprocessing.connection import Connection
 from os import environ
@@ -23,10 +22,10 @@ from rich import box, console, table
 from torch import Tensor, nn
 
 import tilegrad
+from clipping_steps import CLIPPING, Step
 from floors import best_rate, operations
 from workloads import REAL, WORKLOADS, Classifier, Residual, Workload, adamw
 
-Step = Callable[[Any, Any], Any]
 TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 # Parts of their names.
 MATRIX_KERNELS = ("Conv", "Gemm", "MatMul", "Product", "Attention", "Recurrence")
@@ -106,7 +105,7 @@ def serve(name: str, dtype: str, peer: str, pipe: Connection) -> None:
     )
     workload.optimizer(model.parameters())  # for what PyTorch imports with the first optimizer
     before, start = peak_megabytes(), time.perf_counter()
-    step: Any = PEERS[peer](workload, model)
+    step: Any = (PEERS | CLIPPING)[peer](workload, model)
     step(*fed[0]).item()
     pipe.send(time.perf_counter() - start)
     while pipe.recv():
@@ -167,7 +166,14 @@ def rows_of(name: str, dtype: str, peers: list[str], count: int) -> list[list[st
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
-    parser.add_argument("--peers", nargs="+", default=list(PEERS), choices=list(PEERS))
+    parser.add_argument("--peers", nargs="+", default=list(PEERS), choices=[*PEERS, *CLIPPING])
+    parser.add_argument(
+        "--clipping",
+        dest="peers",
+        action="store_const",
+        const=list(CLIPPING),
+        help="the three ways in, on a step that clips its gradients",
+    )
     parser.add_argument("--types", nargs="+", default=list(TYPES), choices=list(TYPES))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()

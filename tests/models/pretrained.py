@@ -63,3 +63,11 @@ def test_the_lora_example_learns_its_facts():
     from models import lora
 
     assert lora.fine_tune() == lora.FACTS
+
+
+def test_the_trainer_follows_eager_through_the_back_end():
+    from models import trainer
+
+    theirs, ours = (trainer.fine_tune(backend, 20, 0.0) for backend in (None, "tilegrad"))
+    assert ours.losses == pytest.approx(theirs.losses, abs=1e-3)
+    assert ours.held_out_loss == pytest.approx(theirs.held_out_loss, abs=1e-3)

@@ -4,6 +4,7 @@ import copy
 import math
 import pickle
 import random
+from functools import partial
 
 import numpy as np
 import onnxruntime
@@ -14,6 +15,7 @@ from safetensors.numpy import load_file
 from torch import nn, optim
 from torch.optim import lr_scheduler, swa_utils
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import tilegrad
 from own_loop.with_and_without import as_eager, batches, compare, gradients, network
@@ -205,10 +207,12 @@ def test_several_passes_and_updates_in_one_call(jit):
 @as_eager(compiles=2)
 def test_an_argument_gets_its_gradient(jit):
     model, (x, y), seen = network(), batches(1)[0], []
-    attack = jit(lambda x, y: (F.cross_entropy(model(x), y).backward(), x.grad.sign())[1])
-    for given in (x.requires_grad_(), x, x.detach().requires_grad_()):
+    attack = jit(
+        lambda x, y: (F.cross_entropy(model(x.requires_grad_()), y).backward(), x.grad.sign())[1]
+    )
+    for given in (x, x, x.detach()):
         model.zero_grad()
-        seen.append((attack(given, y), given.grad.clone()))
+        seen.append((attack(given, y), given.grad.clone(), given.requires_grad))
     return seen
 
 
@@ -290,6 +294,40 @@ def test_a_function_that_draws_and_takes_from_an_iterator(jit):
     plain = usual_step(model, optimizer)
     step = jit(lambda: (plain(*next(data))[0] * random.random(), scheduler.step()))
     return [step() for _ in range(4)], model.state_dict()
+
+
+@as_eager(1, 1)
+def test_a_weight_that_is_first_used_in_a_checkpoint(jit):
+    model = network()
+    rest = partial(checkpoint, model[1:], use_reentrant=True)
+    backward = jit(lambda x: (model.zero_grad(), rest(model[0](x)).square().sum().backward()))
+    return backward(torch.randn(8, 4)), gradients(model)
+
+
+@as_eager(3, 3)
+def test_a_gradient_scaler_skips_and_grows(jit):
+    optimizer = adam((model := network()).parameters())
+    scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+
+    @jit
+    def step(x, y):
+        optimizer.zero_grad()
+        scaler.scale(F.cross_entropy(model(x), y)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    factors = [1, 1, math.inf, 1, 1, 1]
+    pairs = zip(batches(6), factors, strict=True)
+    return [(step(x * k, y), scaler.get_scale()) for (x, y), k in pairs], model.state_dict()
+
+
+@as_eager(1, 1)
+def test_an_optimizers_step_by_itself(jit):
+    step = jit((optimizer := adam((model := network()).parameters())).step)
+    for x, y in batches():
+        optimizer.zero_grad(), F.cross_entropy(model(x), y).backward(), step()
+        optimizer.param_groups[0]["lr"] /= 2
+    return model.state_dict()
 
 
 def test_dropout_follows_the_hosts_generator():

@@ -61,6 +61,8 @@ class TracedStep(Traced):
     found_gradients: list[Slot] = field(default_factory=list)
     """Each `.grad` that the function depends on."""
     left_gradients: list[Slot] = field(default_factory=list)
+    argument_flags: dict[int, bool] = field(default_factory=dict)
+    """The `requires_grad` of the call's tensors, where the function changes it."""
     attached: set[int] = field(default_factory=set)
     """The results that would have a `grad_fn`, if the function is more than `forward`."""
     syncs: list[Callable[[], object]] = field(default_factory=list)

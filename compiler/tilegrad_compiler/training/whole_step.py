@@ -59,6 +59,8 @@ class WholeStep:
         traced = capture(run, call, recorder, {}, roots, True, freedom)
         step = TracedStep(**vars(traced), training=None, attached=self._attached)
         step.carried, step.changed = {}, dict(sorted(step.changed.items()))
+        flags = ((x.host.requires_grad, x.stand_in.requires_grad) for x in recorder.arguments)
+        step.argument_flags = {i: new for i, (old, new) in enumerate(flags) if new != old}
         step.name_results()
         for owner, g in self._gradients:
             name = "" if g is None else f"<gradient {len(step.stored)}>"

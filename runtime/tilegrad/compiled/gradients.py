@@ -50,7 +50,7 @@ def guard_on_gradients(step: TracedStep, arguments: Arguments) -> Guard:
 
 class Gradients:
     def __init__(self, step: TracedStep, frontend: Frontend) -> None:
-        self._frontend = frontend
+        self._frontend, self._flags = frontend, step.argument_flags
         self._read = [x for x in step.found_gradients if x.name in step.state]
         self._plain, self._others = list[Slot](), list[Slot]()
         for slot in step.left_gradients:
@@ -75,6 +75,8 @@ class Gradients:
         from_numpy = self._frontend.from_numpy
         for weight, name in self._plain:
             weight.grad = from_numpy(outputs[name])
+        for position in self._flags:
+            tensors[position].requires_grad_(self._flags[position])
         for owner, name in self._others:  # PyTorch's fused optimizers rely on like layouts
             x, empty_like = _tensor(owner, tensors), self._frontend.library.empty_like
             x.grad = empty_like(x.detach()).copy_(from_numpy(outputs[name])) if name else None

@@ -60,7 +60,7 @@ class Variant:
         self._on_host = [function.run for function in host_functions(step.steps)]
         self._changed = {*step.changed, *step.updated.keys() - step.gradients} - step.carried.keys()
         self._trained, self._syncs = set(step.gradients), step.syncs
-        has_gradients = step.found_gradients or step.left_gradients
+        has_gradients = step.found_gradients or step.left_gradients or step.argument_flags
         self._gradients = Gradients(step, frontend) if has_gradients else None
         self._carried, self._names = set(step.carried), list(step.arguments)
         self._written_arguments, self._anchors = step.written_arguments, step.anchors

@@ -63,7 +63,10 @@ class UsersStep:
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         owners = self._owners
         given = (owners.get(i, x) for i, x in enumerate(args))
-        return self._function(*given, **{key: owners.get(key, x) for key, x in kwargs.items()})
+        function, owner = self._function, getattr(self._function, "__self__", None)
+        if isinstance(owner, self.state.frontend.library.optim.Optimizer):
+            function = getattr(owner, self.name, function)  # which is where a step is noticed
+        return function(*given, **{key: owners.get(key, x) for key, x in kwargs.items()})
 
     def jitted(self) -> Jitted:
         backend, cache = backend_of(self._options, self.state.frontend, True, self.name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import ContextVar
@@ -18,6 +18,7 @@ from tilegrad_compiler.capture.trees import Constant, attributes_of, own_table, 
 
 Contents = dict[Any, Any]
 IS_IN_C = 1 << 8  # the flag of a class whose attributes cannot be set
+_CONTAINERS = (dict, defaultdict, OrderedDict, list, deque, set, np.ndarray, SimpleNamespace)
 _IMMUTABLE = (int, float, complex, str, bytes, range, frozenset, np.generic, MethodType, Constant)
 
 
@@ -182,7 +183,7 @@ def is_transparent(value: Any) -> bool:
     """Whether its holders show all that there is to it."""
     kind = type(value)
     in_c = [base for base in kind.__mro__ if base.__flags__ & IS_IN_C]
-    is_container = in_c[0] in (dict, OrderedDict, list, deque, set, np.ndarray, SimpleNamespace)
+    is_container = in_c[0] in _CONTAINERS
     return not issubclass(kind, Enum) and (
         is_container or (in_c == [object] and kind is not object)
     )

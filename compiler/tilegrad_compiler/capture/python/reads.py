@@ -104,6 +104,8 @@ class Comparison:
             is_as_good = (
                 type(new) is type(old) and id(old) in reads.by_owner and is_transparent(old)
             )
+            if is_as_good and issubclass(type(old), defaultdict):
+                is_as_good = new.default_factory is old.default_factory
         if not is_as_good:
             self.differences.append(Difference(name, location, _shown(old), _shown(new)))
         elif id(old) not in self.replaced:

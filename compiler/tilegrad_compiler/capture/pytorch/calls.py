@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils.hooks import RemovableHandle
 
-from tilegrad_compiler.capture.pytorch import lenient, packed, private
+from tilegrad_compiler.capture.pytorch import lenient, packed, private, scaling
 from tilegrad_compiler.capture.pytorch.coarse import COARSE, record_whole, stays_whole
 from tilegrad_compiler.capture.pytorch.custom_gradients import backward, inner_gradients
 from tilegrad_compiler.capture.pytorch.fast_path import KERNELS
@@ -263,5 +263,6 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     torch.max_pool1d: _max_pool1d,
     **{f: partial(lenient.bincount, f) for f in (torch.bincount, Tensor.bincount)},
     **packed.CALLS,
+    **scaling.CALLS,
     torch.autograd.grad: inner_gradients,
 }

@@ -38,6 +38,7 @@ sample_dirichlet = torch._sample_dirichlet
 DirichletSample = torch.distributions.dirichlet._Dirichlet
 grouped_mm = torch._grouped_mm
 pad = torch._C._nn.pad
+unscale, update_scale = torch._amp_foreach_non_finite_check_and_unscale_, torch._amp_update_scale_
 UPSAMPLERS = [x for name, x in vars(torch._C._nn).items() if "upsample_" in name]
 layer_norm_backward = decomposition_table[torch.ops.aten.native_layer_norm_backward.default]
 batch_norm_backward = decomposition_table[torch.ops.aten.native_batch_norm_backward.default]

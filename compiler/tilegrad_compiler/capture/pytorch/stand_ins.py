@@ -80,7 +80,7 @@ class StandIns(Recorder):
     def type_of(self, tensor: torch.Tensor) -> Value:
         with private.without_function_modes():
             if torch.nn.parameter.is_lazy(tensor):
-                raise Error("A lazy layer that `forward` does not call has no weights. Remove it.")
+                raise Error("A lazy layer has no weights yet. Call it eagerly first, or remove it.")
             if tensor.layout != torch.strided or tensor.is_nested:
                 raise Error("Sparse and nested tensors are not supported. Use to_dense().")
             return Value(tuple(map(dim_of, tensor.shape)), numpy_type(tensor.dtype))
@@ -206,7 +206,9 @@ class StandIns(Recorder):
         return len(self._aliases)
 
     def tensors_since(self, count: int) -> list[torch.Tensor]:
-        return [x for x, _ in islice(reversed(self._aliases.values()), self.tensor_count - count)]
+        """Without the weights that were first used since."""
+        latest = islice(reversed(self._aliases.values()), self.tensor_count - count)
+        return [x for x, _ in latest if id(x) not in self.sources]
 
     def share(self, tensor: torch.Tensor, array: NDArray) -> None:
         shared = SharedArray(tensor, self.alias_of(tensor), array, str(self.here()))
