@@ -90,7 +90,9 @@ def test_infinities_in_a_product_keep_their_signs():
 
 
 CONVOLUTIONS = {  # windows, sizes, and the groups with the channels and filters of each
-    "padded": (Windows((3, 3), (1, 1), (1,) * 4, (1, 1)), (9, 13), (1, 67, 70)),
+    "padded": (Windows((3, 2), (1, 1), (1,) * 4, (1, 1)), (9, 13), (1, 67, 70)),
+    "Winograd's": (Windows((3, 3), (1, 1), (1,) * 4, (1, 1)), (21, 33), (1, 35, 70)),
+    "Winograd's, far padded": (Windows((3, 3), (1, 1), (0, 3) * 2, (1, 1)), (14, 9), (1, 67, 33)),
     "strided": (Windows((3, 4), (2, 3), (1, 0) * 2, (1, 2)), (14, 25), (2, 65, 65)),
     "pointwise": (Windows((1,), (1,), (0, 0), (1,)), (203,), (1, 130, 129)),
     "skipping": (Windows((1, 1, 2), (2, 2, 1), (0,) * 6, (1, 1, 1)), (4, 5, 3), (1, 64, 64)),
@@ -146,3 +148,14 @@ def test_attention_over_several_blocks_of_keys(queries, keys, causal, dtype):
     for results in everywhere(image, arrays):
         for got, want in zip(results, wanted, strict=True):
             assert_allclose(got.astype(np.float64), want, rtol=0, atol=error * np.abs(want).max())
+
+
+def test_an_infinity_in_an_image_keeps_its_sign_where_winograd_would_lose_it():
+    windows = CONVOLUTIONS["Winograd's"][0]
+    arrays = normal((2, 32, 16, 16), (2, 32, 16, 16), (32, 32, 3, 3))
+    arrays[1][1, 5, 7, 8] = np.inf
+    function = with_gradients(lambda *xs: op.Conv(*xs, group=1, **vars(windows)), 2)
+    wanted = judged(lambda x, w: torch.conv2d(x, w, padding=1), 2, *arrays)
+    for results in everywhere(lowered(function, arrays), arrays):
+        for got, want in zip(results, wanted, strict=True):
+            assert_allclose(got, want, atol=1e-4, equal_nan=False)

@@ -1,43 +1,12 @@
 // Depthwise convolution, with a vector of channels at each place, so that every load is aligned.
 
 #include "convolution.h"
-#include "transposing.h"
+#include "interleaving.h"
 
 namespace tilegrad {
 namespace {
 
 constexpr int kTile = 8;  // sums in registers
-
-// Puts element i of up to a vector of planes at vector `places[i]`, or at vector i.
-void interleave(Numbers from, Index planes, Index area, bool rounds, const Index* places,
-                float* to) {
-  for (Index at = 0; at < area; at += kLanes) {
-    Floats vectors[kLanes];
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) {
-      vectors[i] = i < planes ? from.get(i * area + at, area - at) : Floats{};
-      if (rounds && !from.is_narrow()) vectors[i] = rounded(vectors[i]);
-    }
-    swap_blocks<kLanes / 2>(vectors, std::make_index_sequence<kLanes>());
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) {
-      if (at + i < area) store(to + (places ? places[at + i] : at + i) * kLanes, vectors[i]);
-    }
-  }
-}
-
-void separate(const float* from, Index planes, Index area, Numbers to) {
-  for (Index at = 0; at < area; at += kLanes) {
-    Floats vectors[kLanes];
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) vectors[i] = load(from + std::min(at + i, area - 1) * kLanes);
-    swap_blocks<kLanes / 2>(vectors, std::make_index_sequence<kLanes>());
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) {
-      if (i < planes) to.put(i * area + at, vectors[i], area - at);
-    }
-  }
-}
 
 // A vector of channels of one image.
 struct Slab {
@@ -60,8 +29,8 @@ void each_slab(Call& call, const Convolution& c, const Action& action) {
       const Index channel = i / c.batch * kLanes;
       const Slab slab{i, channel, std::min<Index>(kLanes, c.groups - channel),
                       i % c.batch * c.groups + channel};
-      interleave(c.x + slab.first_plane * c.area, slab.channels, c.area, c.rounds, places.data(),
-                 image.data());
+      Planes{c.x + slab.first_plane * c.area, slab.channels, c.area}.interleave(
+          image.data(), c.rounds, places.data());
       action(slab, image.data(), room.data());
     }
   });
@@ -93,8 +62,8 @@ void convolve_depthwise(Call& call, const Convolution& c) {
   }
   each_slab(call, c, [&](Slab slab, const float* image, float* result) {
     const Scratch weights((c.taps + 1) * kLanes);
-    interleave(c.w + slab.channel * c.taps, slab.channels, c.taps, c.rounds, order.data(),
-               weights.data());
+    Planes{c.w + slab.channel * c.taps, slab.channels, c.taps}.interleave(weights.data(), c.rounds,
+                                                                          order.data());
     const Floats bias = c.bias.data ? c.bias.get(slab.channel, slab.channels) : Floats{};
     const float* own = weights.data();
     for (const Part& part : c.plan.parts) {
@@ -109,7 +78,7 @@ void convolve_depthwise(Call& call, const Convolution& c) {
       }
       own += part.taps.size() * kLanes;
     }
-    separate(result, slab.channels, c.plane, c.y + slab.first_plane * c.plane);
+    Planes{c.y + slab.first_plane * c.plane, slab.channels, c.plane}.separate(result);
   });
 }
 
@@ -120,8 +89,7 @@ void weight_gradient_depthwise(Call& call, const Convolution& c) {
   const Index size = round_up(c.taps, kTile) * kLanes, vectors = ceil_div(c.groups, kLanes);
   const Scratch of_slabs(vectors * c.batch * size);
   each_slab(call, c, [&](Slab slab, const float* image, float* gradient) {
-    interleave(c.y + slab.first_plane * c.plane, slab.channels, c.plane, c.rounds, nullptr,
-               gradient);
+    Planes{c.y + slab.first_plane * c.plane, slab.channels, c.plane}.interleave(gradient, c.rounds);
     float* own = of_slabs.data() + slab.number * size;
     clear(own, size);
     for (Index first = 0; first < c.plane; first += kPlaces) {
@@ -141,8 +109,7 @@ void weight_gradient_depthwise(Call& call, const Convolution& c) {
       for (Index n = 1; n < c.batch; ++n) {
         for (Index i = 0; i < size; ++i) sums[i] += sums[n * size + i];
       }
-      separate(sums, std::min<Index>(kLanes, c.groups - v * kLanes), c.taps,
-               c.w + v * kLanes * c.taps);
+      Planes{c.w + v * kLanes * c.taps, c.groups - v * kLanes, c.taps}.separate(sums);
     }
   });
 }

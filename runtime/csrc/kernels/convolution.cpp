@@ -15,7 +15,7 @@ bool is_depthwise(const Convolution& c) {
 
 // Packing the windows repays with enough filters, and sooner where products are fast.
 bool is_product(const Convolution& c) {
-  const Index least = Multiplier::splitting().splits() ? 64 : c.plane < 128 ? 32 : 128;
+  const Index least = Multiplier::splitting().splits() ? 64 : c.plane < 64 ? 32 : 256;
   return c.rounds || (c.filters >= least && c.depth * c.taps >= 32);
 }
 
@@ -41,6 +41,7 @@ class Settings {
     if (!input.size()) return fill(y, input.shape[0], channels, product(sizes), bias);
     Convolution c = described(input, shape, transposed);
     c.w = Numbers::of(weight, channels * c.depth * c.taps), c.bias = bias, c.y = y;
+    if (suits_winograd(c) && convolve_by_winograd(call, c)) return;
     (is_depthwise(c) ? convolve_depthwise
      : is_product(c) ? convolve_as_product
                      : convolve_directly)(call, c);
@@ -55,6 +56,7 @@ class Settings {
     if (!input.size() || !gradient.size()) return fill(w, 1, 1, product(shape), {});
     Convolution c = described(input, gradient.shape, false);
     c.w = w, c.y = Numbers::of(gradient, c.batch * groups_ * c.filters * c.plane);
+    if (suits_winograd(c) && weight_gradient_by_winograd(call, c)) return;
     (is_depthwise(c) ? weight_gradient_depthwise
      : is_product(c) ? weight_gradient_as_product
                      : weight_gradient_directly)(call, c);

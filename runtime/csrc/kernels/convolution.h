@@ -1,4 +1,4 @@
-// The three ways to compute a convolution, and its weight's gradient.
+// The ways to compute a convolution, and its weight's gradient.
 #pragma once
 
 #include "bfloat16.h"
@@ -14,6 +14,12 @@ struct Convolution {
   bool transposed, rounds;
   Numbers x, w, bias, y;
 };
+
+// With many channels and filters of 3x3. A result that is not finite is to be computed again in
+// another way, which keeps the signs of infinities, and these say whether it is.
+bool suits_winograd(const Convolution&);
+bool convolve_by_winograd(Call&, const Convolution&);
+bool weight_gradient_by_winograd(Call&, const Convolution&);
 
 // With many filters, as a matrix product.
 void convolve_as_product(Call&, const Convolution&);

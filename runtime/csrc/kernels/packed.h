@@ -6,23 +6,33 @@
 
 namespace tilegrad {
 
+// In the cache, plain floats do not repay packing, and are read where they lie.
 struct PackedLeft {
   PackedLeft(const Multiplier& m, Matrix a, Index rows, Index its_depth)
-      : words(m.left_size(rows, its_depth)), depth(its_depth) {
-    m.pack_left(a, rows, depth, words.data());
+      : is_in_place(&m == &Multiplier::plain()),
+        matrix(a),
+        words(is_in_place ? 0 : m.left_size(rows, its_depth)),
+        depth(its_depth) {
+    if (!is_in_place) m.pack_left(a, rows, depth, words.data());
   }
 
+  bool is_in_place;
+  Matrix matrix;
   Scratch words;
   Index depth;
 };
 
 struct PackedRight {
   PackedRight(const Multiplier& m, Matrix b, Index its_depth, Index columns)
-      : words(m.right_size(its_depth, columns)), depth(its_depth) {
-    m.pack_right(b, depth, columns, words.data());
+      : memory(m.right_size(its_depth, columns)), words(memory.data()), depth(its_depth) {
+    m.pack_right(b, depth, columns, memory.data());
   }
 
-  Scratch words;
+  // Of words that are packed already.
+  PackedRight(const float* packed, Index its_depth) : memory(0), words(packed), depth(its_depth) {}
+
+  Scratch memory;
+  const float* words;
   Index depth;
 };
 
@@ -36,11 +46,15 @@ struct Sums {
   void multiply(const PackedLeft& a, Index first, const PackedRight& b, Index rows, Index columns,
                 bool adds = false) const {
     const Index chunks = m.chunks(a.depth), left = m.words(a.depth), right = m.words(b.depth);
+    if (a.is_in_place) {
+      return tilegrad::multiply(a.matrix.from(first, 0).floats(), Packed(b.words, right), rows,
+                                columns, a.depth, data, step, {adds ? data : nullptr, step, 1});
+    }
     Lookaheads none;
     for (Index i = 0; i < rows; i += m.tile_rows) {
       for (Index j = 0; j < columns; j += Multiplier::kStrip) {
-        m.multiply_tile(a.words.data() + (first + i) * left, 0, b.words.data() + j * right,
-                        rows - i, columns - j, chunks, row(i) + j, step, adds, none);
+        m.multiply_tile(a.words.data() + (first + i) * left, 0, b.words + j * right, rows - i,
+                        columns - j, chunks, row(i) + j, step, adds, none);
       }
     }
   }
