@@ -1,5 +1,6 @@
 // The right operand is packed a block at a time, which stays in the cache while the tiles of the
-// left one pass by. Those are read in place, or packed when they are first needed.
+// left one pass by. Those are read in place, or packed when they are first needed. Each task packs
+// its own operands, which is quicker than fetching them from another core's cache.
 
 #include "multiplication.h"
 
@@ -13,8 +14,9 @@ namespace {
 
 constexpr Index kStrip = Multiplier::kStrip, kRowUnit = Multiplier::kRowUnit;
 constexpr Index kMostWords = 256, kMostRows = 8 * kRowUnit, kMostColumns = 192;  // of a block
-constexpr Index kGathered = 128;  // rows of a strip, which then fit the first cache
-constexpr Index kTasksPerThread = 2, kLeastWork = 1 << 18;  // the second in multiplications
+constexpr Index kGathered = 128;       // rows of a strip, which then fit the first cache
+constexpr Index kLeastWork = 1 << 18;  // multiplications, for a thread
+constexpr Index kPackingCost = 48;     // of an element, in multiplications
 
 // The size of the fewest equal parts of at most `most`, in whole units.
 Index evenly(Index size, Index most, Index unit) {
@@ -30,18 +32,29 @@ class Blocks : Multiplication {
   bool run(Call& call) {
     const Index work = batch * rows * columns * depth;
     const Index threads = std::clamp<Index>(work / kLeastWork, 1, call.threads());
-    const Index tasks = threads > 1 ? threads * kTasksPerThread : 1;
     // Tiles come in thirds. Rows that are whole pages apart would collide in the cache.
     is_in_place_ = &m_ == &Multiplier::plain() && a.is_plain() && a.matrix.column_step == 1 &&
                    !a.matrix.picks && depth % kLanes == 0 && depth % 1024 &&
                    rows % (m_.tile_rows / 3) == 0;
     const Index most_depth = kMostWords / kLanes * m_.chunk_depth;
     block_depth_ = evenly(std::max<Index>(depth, 1), most_depth, m_.chunk_depth);
-    block_columns_ = evenly(columns, kMostColumns, kStrip);
-    const Index shares = ceil_div(tasks, batch * ceil_div(columns, kStrip));
-    block_rows_ = evenly(rows, std::min(kMostRows, ceil_div(rows, shares)), m_.tile_rows);
-    const Index bands = batch * ceil_div(rows, block_rows_);
-    bands >= tasks ? band_by_band(call, bands, threads) : together(call, bands, tasks);
+    share_out(batch < 4 * threads ? threads / std::gcd(batch, threads) : 1);
+    const Index across = ceil_div(columns, width_),
+                count = batch * ceil_div(rows, block_rows_) * across;
+    const Index length = ceil_div(count, threads > 1 ? 16 * threads : 1);
+    const bool is_kept = width_ > block_columns_;
+    call.parallel(ceil_div(count, length), [&](Index task) {
+      const Scratch left(is_in_place_ ? 0
+                         : is_kept    ? m_.left_size(block_rows_, depth)
+                                      : m_.left_size(tiles_at_once(), block_depth_));
+      for (Index i = task * length; i < std::min(count, (task + 1) * length); ++i) {
+        const Index begin = i % across * width_, end = std::min(columns, begin + width_);
+        for (Index column = begin; column < end; column += block_columns_) {
+          multiply(band(i / across), {left.data(), column > begin, is_kept}, column,
+                   std::min(end, column + block_columns_));
+        }
+      }
+    });
     return is_finite_;
   }
 
@@ -62,41 +75,22 @@ class Blocks : Multiplication {
     return {number / each, first, std::min(block_rows_, rows - first)};
   }
 
-  void band_by_band(Call& call, Index bands, Index threads) {
-    const Index length = ceil_div(bands, threads > 1 ? 8 * kTasksPerThread * threads : 1);
-    const bool is_kept = columns > block_columns_;
-    call.parallel(ceil_div(bands, length), [&](Index task) {
-      const Scratch left(is_kept ? packed_size() : m_.left_size(tiles_at_once(), block_depth_));
-      for (Index i = task * length; i < std::min(bands, (task + 1) * length); ++i) {
-        for (Index column = 0; column < columns; column += block_columns_) {
-          multiply(band(i), {left.data(), column > 0, is_kept}, column,
-                   std::min(columns, column + block_columns_));
-        }
-      }
-    });
+  // Cuts each product so that this many threads finish soonest. Enough rows are cut alone, for
+  // neighbouring kernels share out rows too.
+  void share_out(Index threads) {
+    const Index strips = ceil_div(columns, kStrip), tiles = ceil_div(rows, m_.tile_rows);
+    const Index most = rows >= 128 * threads ? 1 : std::min(threads, strips);
+    for (Index across = 1, best = INT64_MAX; across <= most; ++across) {
+      const Index down = round_up(ceil_div(rows, kMostRows), ceil_div(threads, across));
+      const Index height = ceil_div(tiles, down) * m_.tile_rows,
+                  width = ceil_div(strips, across) * kStrip;
+      const Index turns = ceil_div(ceil_div(rows, height) * ceil_div(columns, width), threads);
+      const Index cost = turns * (height * width + kPackingCost * (height + width));
+      if (cost < best) best = cost, block_rows_ = height, width_ = width;
+    }
+    block_columns_ = evenly(width_, kMostColumns, kStrip);
   }
 
-  // With few bands, the threads share them packed.
-  void together(Call& call, Index bands, Index tasks) {
-    const Index size = packed_size();
-    const Scratch left(bands * size);
-    const Index parts = ceil_div(block_rows_, kRowUnit), layers = ceil_div(depth, block_depth_);
-    call.parallel(is_in_place_ ? 0 : bands * layers * parts, [&](Index task) {
-      const Index i = task / (layers * parts), k = task / parts % layers * block_depth_;
-      const Index row = task % parts * kRowUnit;
-      pack_left(band(i), row, kRowUnit, k, left.data() + i * size + offset(row, k));
-    });
-    const Index strips = ceil_div(columns, kStrip);
-    const Index wanted = round_up(bands * ceil_div(columns, block_columns_), tasks);
-    const Index blocks = std::min(strips, ceil_div(wanted, bands));
-    call.parallel(bands * blocks, [&](Index task) {
-      const Index i = task / blocks, block = task % blocks;
-      multiply(band(i), {left.data() + i * size, true, true}, block * strips / blocks * kStrip,
-               std::min(columns, (block + 1) * strips / blocks * kStrip));
-    });
-  }
-
-  Index packed_size() const { return is_in_place_ ? 0 : m_.left_size(block_rows_, depth); }
   Index depth_from(Index k) const { return std::min(block_depth_, depth - k); }
   Index tiles_at_once() const { return std::lcm<Index>(m_.tile_rows, kLanes); }  // in rows
 
@@ -104,9 +98,9 @@ class Blocks : Multiplication {
     return m_.left_size(block_rows_, k) + m_.left_size(row, depth_from(k));
   }
 
-  void pack_left(Band band, Index row, Index count, Index k, float* to) const {
-    const Index height = std::min(count, band.rows - row), length = depth_from(k);
-    if (height <= 0 || !length) return;
+  void pack_left(Band band, Index row, Index k, float* to) const {
+    const Index height = std::min(tiles_at_once(), band.rows - row), length = depth_from(k);
+    if (!length) return;
     const Scratch room(a.room(height, length));
     m_.pack_left(a.item(band.item).block(band.first + row, k, height, length, room.data()), height,
                  length, to);
@@ -167,7 +161,7 @@ class Blocks : Multiplication {
         if (row % group == 0) {
           at = step ? static_cast<float*>(a.item(band.item).matrix.from(band.first + row, k).data)
                     : left.words + (left.is_kept ? offset(row, k) : 0);
-          if (!left.is_packed && !step) pack_left(band, row, group, k, at);
+          if (!left.is_packed && !step) pack_left(band, row, k, at);
           ahead.left = next_tiles(band, left, row, k, group / height * steps);
         }
         const Index count = std::min(height, band.rows - row);
@@ -216,6 +210,7 @@ class Blocks : Multiplication {
   const Multiplier& m_;
   bool is_in_place_;  // whether the left operand is read as it lies
   Index block_rows_, block_columns_, block_depth_;
+  Index width_;  // of a task
   std::atomic<bool> is_finite_ = true;
 };
 
