@@ -6,7 +6,7 @@ BUILD := --quiet --no-build-isolation --config-settings=build-dir=build/cmake \
 	--config-settings=cmake.define.TILEGRAD_WERROR=ON
 
 .PHONY: demo bench lint format wheel
-.PHONY: test test-lowest-versions test-models test-portable test-browser test-sanitized
+.PHONY: test test-lowest-versions test-models test-portable test-browser test-sanitized test-neon
 
 demo: .venv/installed
 	$(BIN)/python -m models.digits
@@ -31,6 +31,9 @@ test-browser: .venv/installed
 # Runs the kernels' tests on a build with the address and undefined-behaviour sanitizers.
 test-sanitized: .venv/installed
 	tools/check_sanitized.sh
+
+test-neon: .venv/installed
+	tools/check_neon.sh
 
 bench: .venv/installed
 	$(BIN)/pip install --quiet jax optax
