@@ -117,7 +117,7 @@ def serve(name: str, dtype: str, peer: str, pipe: Connection) -> None:
             if len(times) >= 3 and sum(times) > 0.25:
                 break
         pipe.send((statistics.median(times), peak_megabytes() - before))
-    pipe.send(step.profile().kernels if peer == "tilegrad" else None)
+    pipe.send(step.profile() if peer == "tilegrad" else None)
 
 
 def above_the_floor(kernels: dict[str, float], floor: float) -> str:
@@ -152,8 +152,11 @@ def rows_of(name: str, dtype: str, peers: list[str], count: int) -> list[list[st
     rows = []
     for peer, results in rounds.items():
         pipes[peer].send(False)
-        if kernels := pipes[peer].recv():
-            print(f"{name} in {dtype}, ms above the floor: {above_the_floor(kernels, floor)}")
+        if profile := pipes[peer].recv():
+            print(
+                f"{name} in {dtype}: {profile.serial_share:.0%} serial; ms above the floor:",
+                above_the_floor(profile.kernels, floor),
+            )
         seconds = statistics.median(s for s, _ in results)
         ratio = statistics.median(
             a[0] / b[0] for a, b in zip(results, rounds[peers[0]], strict=True)

@@ -1,6 +1,7 @@
 // Presents our kernels to onnxruntime as custom operators, and our arena as its allocator.
 
 #include <atomic>
+#include <chrono>
 #include <deque>
 #include <exception>
 
@@ -11,6 +12,7 @@ namespace tilegrad {
 namespace {
 
 ort::Table api;
+thread_local std::chrono::duration<double> time_in_parallel;
 
 void check(ort::Status* status) {
   if (!status) return;
@@ -101,7 +103,9 @@ class NodeCall final : public Call {
     if (count == 1) task(0);
     if (count <= 1) return;
     Tasks tasks{task};
+    const auto start = std::chrono::steady_clock::now();
     check(ort::parallel_for(api, context_, Tasks::run, count, 0, &tasks));
+    time_in_parallel += std::chrono::steady_clock::now() - start;
     if (tasks.failure) std::rethrow_exception(tasks.failure);
   }
 
@@ -202,4 +206,9 @@ extern "C" __attribute__((visibility("default"))) ort::Status* RegisterCustomOps
     static ort::Domain* const domain = (offer_arena(), make_domain());
     check(ort::add_domain(api, options, domain));
   });
+}
+
+// How long this thread's kernels have spent so far on work that they split into several tasks.
+extern "C" __attribute__((visibility("default"))) double SecondsInParallel() {
+  return tilegrad::time_in_parallel.count();
 }

@@ -1,5 +1,7 @@
 """The kernels that read and write bfloat16, against float64, on every instruction set here."""
 
+from itertools import permutations
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -87,6 +89,19 @@ def test_a_chain_rounds_as_numpy_does(instruction_set):
     with np.errstate(all="ignore"):
         for got, want in zip(results, on_numpy(function, arrays), strict=True):
             assert_same(got, want)
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32])
+def test_transposes_in_every_order(dtype, instruction_set):
+    arrays = [halves(np.random.default_rng(0), 3, 1, 270, 37).astype(dtype)]
+
+    def function(x):
+        return [op.Transpose(x, perm=order) for order in permutations(range(4))]
+
+    assert kernels_of(function, arrays).count(("Permutation", dtype)) >= 20
+    results = on_cpu(function, arrays, True, instruction_set)
+    for got, want in zip(results, on_numpy(function, arrays), strict=True):
+        assert_same(got, want)
 
 
 def test_sums_read_bfloat16(instruction_set):

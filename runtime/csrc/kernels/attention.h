@@ -88,7 +88,8 @@ struct Attention : AttentionSettings {
 
   template <typename Attempt>
   void choose_multiplier(const Attempt& attempt) const {
-    Multiplier::choose(q.type == Type::kBFloat16, std::min({queries, keys, width}) >= 24, attempt);
+    const bool is_large = std::min(queries, keys) >= 48 && width >= (keys > 128 ? 24 : 48);
+    Multiplier::choose(q.type == Type::kBFloat16, is_large, attempt);
   }
 
   // How many keys from `key` on, of one block, the queries before `end` see.

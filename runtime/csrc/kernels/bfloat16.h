@@ -26,8 +26,10 @@ inline Floats load(const BFloat16* from, Index count = kLanes) {
 #endif
 }
 
-// Of a vector that is rounded already.
-inline void store_upper_halves(BFloat16* to, Floats vector, Index count) {
+// Of a vector that the type holds exactly.
+inline void store_exact(float* to, Floats vector, Index count) { store(to, vector, count); }
+
+inline void store_exact(BFloat16* to, Floats vector, Index count) {
   const Halves halves = __builtin_convertvector(Words(vector) >> 16, Halves);
 #if defined(__AVX512F__)
   _mm256_mask_storeu_epi16(to, count < kLanes ? (1u << count) - 1 : ~0u, __m256i(halves));
@@ -38,7 +40,7 @@ inline void store_upper_halves(BFloat16* to, Floats vector, Index count) {
 }
 
 inline void store(BFloat16* to, Floats vector, Index count = kLanes) {
-  store_upper_halves(to, rounded(vector), count);
+  store_exact(to, rounded(vector), count);
 }
 
 inline float as_float(float x) { return x; }

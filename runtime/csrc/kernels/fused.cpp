@@ -85,7 +85,7 @@ void widen(const BFloat16* from, Index count, float* to) {
 void narrow(const float* from, Index count, float* exact, BFloat16* to) {
   fill_row(exact, count, [=](Index i, Index left) {
     const Floats x = rounded(load(from + i, left));
-    prefetch(from, i + kAhead), prefetch(to, i + kAhead), store_upper_halves(to + i, x, left);
+    prefetch(from, i + kAhead), prefetch(to, i + kAhead), store_exact(to + i, x, left);
     return x;
   });
 }

@@ -5,36 +5,55 @@
 namespace tilegrad {
 namespace {
 
+// Each task has partial sums of its own, and short ones keep the rounding small.
+template <typename T>
+void sum_columns(Call& call, const T* x, Index rows, Index columns, float* result) {
+  constexpr Index kColumns = 2048, kRows = 64;
+  const Index across = ceil_div(columns, kColumns), step = round_up(columns, 8);
+  const Index parts =
+      std::clamp<Index>(std::min(rows / kRows, rows * columns / 16384), 1, ceil_div(64, across));
+  const Scratch memory(2 * parts * step);
+  double* sums = reinterpret_cast<double*>(memory.data());
+  call.in_ranges(
+      parts * across, rows / parts * std::min(columns, kColumns), [&](Index task, Index last) {
+        for (; task < last; ++task) {
+          const Index part = task / across, first = task % across * kColumns,
+                      width = std::min(kColumns, columns - first);
+          double* own = sums + part * step + first;
+          std::fill_n(own, width, 0.0);
+          for (Index start = part * rows / parts, end = (part + 1) * rows / parts; start < end;
+               start += kRows) {
+            alignas(Floats) float few[kColumns];
+            clear(few, round_up(width, kLanes));
+            for (Index row = start; row < std::min(end, start + kRows); ++row) {
+              each_vector(width, [&, from = x + row * columns + first](Index i, Index left) {
+                prefetch(from, i + kColumns), store(few + i, load(few + i) + load(from + i, left));
+              });
+            }
+            for (Index i = 0; i < width; ++i) own[i] += few[i];
+          }
+        }
+      });
+  call.in_ranges(columns, parts, [&](Index begin, Index end) {
+    for (Index part = 1; part < parts; ++part) {
+      for (Index i = begin; i < end; ++i) sums[i] += sums[part * step + i];
+    }
+    std::copy(sums + begin, sums + end, result + begin);
+  });
+}
+
 // Adds up the first and last axis of [outer, kept, inner].
 template <typename T>
 void sum(Call& call, Index outer, Index inner, const Shape& shape) {
   const Index kept = product(shape);
   const T* x = call.input(0).as<T>(outer * kept * inner);
   float* result = call.output<float>(0, shape);
-  if (inner != 1) {
-    return call.in_ranges(kept, outer * inner, [&](Index begin, Index end) {
-      for (Index k = begin; k < end; ++k) {
-        double all = 0;
-        for (Index o = 0; o < outer; ++o) all += row_sum(x + (o * kept + k) * inner, inner);
-        result[k] = all;
-      }
-    });
-  }
-  constexpr Index kColumns = 256, kRows = 64;  // partial sums keep the rounding small
-  call.in_ranges(ceil_div(kept, kColumns), outer * kColumns, [&](Index begin, Index end) {
-    for (Index first = begin * kColumns; first < std::min(end * kColumns, kept);
-         first += kColumns) {
-      const Index width = std::min(kColumns, kept - first);
-      double all[kColumns];
-      std::fill_n(all, width, 0.0);
-      for (Index start = 0; start < outer; start += kRows) {
-        float part[kColumns] = {};
-        for (Index o = start; o < std::min(outer, start + kRows); ++o) {
-          for (Index k = 0; k < width; ++k) part[k] += as_float(x[o * kept + first + k]);
-        }
-        for (Index k = 0; k < width; ++k) all[k] += part[k];
-      }
-      std::copy_n(all, width, result + first);
+  if (inner == 1) return sum_columns(call, x, outer, kept, result);
+  call.in_ranges(kept, outer * inner, [&](Index begin, Index end) {
+    for (Index k = begin; k < end; ++k) {
+      double all = 0;
+      for (Index o = 0; o < outer; ++o) all += row_sum(x + (o * kept + k) * inner, inner);
+      result[k] = all;
     }
   });
 }

@@ -4,6 +4,7 @@
 // kernel is then a fixed offset, so a vector of neighbouring outputs needs plain loads alone.
 #pragma once
 
+#include "bfloat16.h"
 #include "windows.h"
 
 namespace tilegrad {
@@ -157,14 +158,18 @@ struct Plan {
   template <typename T>
   void stage(const T* plane, T* to) const {
     const Index stride = axes.back().stride;
+    const Index each = std::min<Index>(kLanes, ceil_div(2 * kLanes, stride));  // from two vectors
+    const Ints lanes = lane_numbers() * static_cast<int32_t>(stride % (2 * kLanes));
     for (const Run& run : runs) {
       const T* from = plane + run.from;
       if (stride == 1) {
         copy_row(from, run.count, to + run.to);
-      } else if (stride == 2) {  // a constant, for the compiler to use vectors
-        for (Index i = 0; i < run.count; ++i) to[run.to + i] = from[i * 2];
-      } else {
-        for (Index i = 0; i < run.count; ++i) to[run.to + i] = from[i * stride];
+        continue;
+      }
+      for (Index i = 0; i < run.count; i += each, from += each * stride) {
+        const Index count = std::min(each, run.count - i), span = (count - 1) * stride + 1;
+        const Floats later = span > kLanes ? load(from + kLanes, span - kLanes) : Floats{};
+        store_exact(to + run.to + i, picked(load(from, span), later, lanes), count);
       }
     }
   }

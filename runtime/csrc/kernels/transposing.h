@@ -1,8 +1,7 @@
 // Transposes a matrix in squares that fit the registers.
 #pragma once
 
-#include "kernel.h"
-#include "simd.h"
+#include "bfloat16.h"
 
 namespace tilegrad {
 
@@ -37,8 +36,9 @@ inline Floats totals(Floats* vectors) {
 }
 
 // to[column][row] = from[row][column]. Each row of `to` gets `width` elements: zeros after `rows`.
-inline void transpose(const float* from, Index from_step, Index rows, Index columns, float* to,
-                      Index to_step, Index width) {
+template <typename T>
+void transpose(const T* from, Index from_step, Index rows, Index columns, T* to, Index to_step,
+               Index width) {
   const auto square = [=](Index row, Index column, Index height, Index length, Index room) {
     Floats vectors[kLanes];
 #pragma GCC unroll 16
@@ -48,7 +48,7 @@ inline void transpose(const float* from, Index from_step, Index rows, Index colu
     swap_blocks<kLanes / 2>(vectors, std::make_index_sequence<kLanes>());
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes; ++i) {
-      if (i < length) store(to + (column + i) * to_step + row, vectors[i], room);
+      if (i < length) store_exact(to + (column + i) * to_step + row, vectors[i], room);
     }
   };
   for (Index row = 0; row < width; row += kLanes) {

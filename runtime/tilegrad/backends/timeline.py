@@ -19,6 +19,8 @@ class Profile:
     layers: Mapping[str, float]
     """By module and phase, such as `head, backward`."""
     kernels: Mapping[str, float]
+    serial_share: float = 1.0
+    """Of the time in which no kernel of ours has several tasks, so more cores may not help."""
 
     def __str__(self) -> str:
         total, lines = sum(self.kernels.values()), []
@@ -31,13 +33,22 @@ class Profile:
                 f"{k:{width}}  {s * 1e3:9.3f}  {s / (total or 1):5.0%}" for k, s in shown.items()
             ]
             lines.append("")
-        return "\n".join([*lines, f"All kernels: {total * 1e3:.3f} ms"])
+        return "\n".join(
+            [*lines, f"All kernels: {total * 1e3:.3f} ms, {self.serial_share:.0%} of it serial"]
+        )
 
 
 def read_profile(
-    path: Path, layer_of: Mapping[str, str], kernel_of: Mapping[str, str], runs: int
+    path: Path,
+    layer_of: Mapping[str, str],
+    kernel_of: Mapping[str, str],
+    runs: int,
+    parallel: float,
 ) -> Profile:
-    """Each node counts with its median, times how often a run executes it."""
+    """Each node counts with its median, times how often a run executes it.
+
+    All runs together spent `parallel` seconds on several tasks.
+    """
     times = defaultdict(list)
     for event in json.loads(path.read_text()):
         node = event["name"].removesuffix("_kernel_time")
@@ -49,4 +60,5 @@ def read_profile(
         each_run = median(seconds) * len(seconds) / runs
         layers.update({layer_of[node]: each_run})
         kernels.update({kernel_of[node]: each_run})
-    return Profile(dict(layers.most_common()), dict(kernels.most_common()))
+    serial = max(0.0, 1 - parallel / (sum(map(sum, times.values())) or 1))
+    return Profile(dict(layers.most_common()), dict(kernels.most_common()), serial)

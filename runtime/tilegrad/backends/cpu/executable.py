@@ -17,7 +17,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort
 from tilegrad.backends.cpu.bundling import all_nodes, bundled
 from tilegrad.backends.cpu.in_place import DONE
 from tilegrad.backends.cpu.layout import Layout
-from tilegrad.backends.cpu.library import open_with_library, release_memory
+from tilegrad.backends.cpu.library import open_with_library, release_memory, seconds_in_parallel
 from tilegrad.backends.image import NO_MEMORY, Image
 from tilegrad.backends.interface import FAILED, UpdateError
 from tilegrad.backends.ports import HOST, Port, copy_of
@@ -109,10 +109,11 @@ class CpuExecutable:
         nodes = all_nodes(onnx.ModelProto.FromString(self.image.model).graph)
         kernels = {node.name: node.op_type for node in nodes}
         with TemporaryDirectory() as folder, REHEARSING.using(True):
-            session = twin._open(record_in=folder)
+            session, before = twin._open(record_in=folder), seconds_in_parallel()
             for _ in range(runs):
                 twin._run()
-            return read_profile(Path(session.end_profiling()), self.image.layers, kernels, runs)
+            record, parallel = Path(session.end_profiling()), seconds_in_parallel() - before
+            return read_profile(record, self.image.layers, kernels, runs, parallel)
 
     def bind(self, arrays: Mapping[str, NDArray]) -> None:
         for name, array in arrays.items():

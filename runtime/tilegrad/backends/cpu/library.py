@@ -28,6 +28,7 @@ def open_with_library(
     if path not in _loaded:
         library = ctypes.CDLL(str(path))
         library.ReleaseMemory.restype = ctypes.c_size_t
+        library.SecondsInParallel.restype = ctypes.c_double
         library.SetHostCallback(ctypes.c_void_p(_native.host_callback(host_calls.dispatch)))
         _loaded[path] = library
     options.register_custom_ops_library(str(path))
@@ -36,6 +37,11 @@ def open_with_library(
     session = open_session(model, options, providers)
     weakref.finalize(session._sess, release_memory).atexit = False
     return session
+
+
+def seconds_in_parallel() -> float:
+    """What this thread's kernels have spent so far on work that they split into several tasks."""
+    return float(sum(library.SecondsInParallel() for library in list(_loaded.values())))
 
 
 def release_memory() -> int:

@@ -64,6 +64,9 @@ def kernel(name: str, infer: Callable[..., Any] | None) -> Operator:
     return Operator(name, infer, widens=False)
 
 
+_PERMUTATION = kernel("Permutation", OPERATORS["Transpose"].infer)
+
+
 def _row(name: str, infer: Callable[..., Any] | None, *takes: str) -> Callable[[Chooser], Chooser]:
     """Decorates a kernel's chooser. By default it takes the operator of its own name."""
 
@@ -84,6 +87,17 @@ def use_native_kernels(graph: ir.Graph) -> None:
         return [y.cast(like.dtype) for y, like in zip(results, step.outputs, strict=False)]
 
     rewrite(graph, take_over, lambda node: node.op_type in NATIVE)
+
+
+def use_native_transposes(graph: ir.Graph) -> None:
+    """Apart from the others, since the passes between them move and cancel transposes."""
+
+    def take_over(step: Step) -> Replacement:
+        y, apply = step.outputs[0], current_interpreter().apply
+        is_taken = y.dtype in (FLOAT32, BFLOAT16) and y.ndim > 1
+        return apply(_PERMUTATION, step.inputs, step.attributes) if is_taken else None
+
+    rewrite(graph, take_over, lambda node: node.op_type == "Transpose")
 
 
 def has_native_form(step: Step) -> bool:
