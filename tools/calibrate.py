@@ -11,7 +11,7 @@ from __future__ import annotations
 import argparse
 import csv
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
@@ -32,8 +32,9 @@ from tilegrad_sim.costs.kernel import divide_up
 from tilegrad_sim.costs.products import Product, machine, plan_of
 from tilegrad_sim.lowering.flattening import FlatStep, flatten
 from tilegrad_sim.lowering.memory import code_bytes
+from tilegrad_sim.report.summary import summarize
 from tilegrad_sim.settings import DEFAULT_PROPORTION, Settings
-from tilegrad_sim.simulator import simulate
+from tilegrad_sim.simulator import Simulation, simulate
 from tilegrad_sim.targets.target import Target
 
 Row = dict[str, str]
@@ -43,6 +44,7 @@ SCORED |= {"tile_add", "tile_cast", "tile_matmul", "matmul_compute_only"}
 TUNED: dict[str, tuple[float, ...]] = {
     "run_cycles": (4, 8, 16, 24),
     "transpose_bytes_per_cycle": (1.5, 2, 3, 4),
+    "fragment_cycles": (0, 6, 12, 18),
     "kernel_code_bytes": (125, 250, 500, 1000),
 }
 """The figures of a target that are not published, and the values that tuning chooses from."""
@@ -174,15 +176,36 @@ def predict(row: Row, target: Target) -> tuple[float, float | None]:
     if kind == "matmul_compute_only":
         product = Product(sizes["groups"], sizes["m"], sizes["k"], sizes["n"])
         return plan_of(target, product, width, partials, proportion).multiply, None
+    found = simulated(row, target)
+    code = code_bytes(found.tasks, found.settings) * (row["memory_includes_code"] != "true")
+    return found.cycles, float((found.memory[0].tile_peaks - code).sum())
+
+
+def simulated(row: Row, target: Target) -> Simulation:
+    """For a row that describes a whole operator."""
     settings = Settings(
         target,
-        half_partials=("matmul", "conv") * (partials == 2),
-        proportions={0: proportion},
+        half_partials=("matmul", "conv") * (row["partials_dtype"] == "float16"),
+        proportions={0: float(row["available_memory_proportion"] or DEFAULT_PROPORTION)},
         synthetic_data=True,
     )
-    simulation = simulate(Benchmark(row).build(), settings)
-    code = 0 if row["memory_includes_code"] == "true" else code_bytes(simulation.tasks, settings)
-    return simulation.cycles, float((simulation.memory[0].tile_peaks - code).sum())
+    return simulate(Benchmark(row).build(), settings)
+
+
+def judge_margins(rows: Iterable[Row]) -> None:
+    """On the worst tile with its gaps. In a small kernel that only tells where a region starts."""
+    errors, places = [], Counter[str]()
+    for row in (row for row in rows if row["op"] in PRODUCTS and row.get("max_tile_memory_bytes")):
+        target, published = Target.load(row["target"]), int(row["max_tile_memory_bytes"])
+        if float(row["total_memory_bytes"]) / target.tiles > target.low_region_bytes:
+            ours = summarize(simulated(row, target), 1).fullest
+            excess = published - ours.peak_tile_bytes
+            errors.append(excess / published)
+            is_outside = not -ours.margin_below <= excess <= ours.margin_above
+            places[("above" if excess > 0 else "below") if is_outside else "within"] += 1
+    if errors:
+        counts = ", ".join(f"{places[x]} {x}" for x in ("below", "within", "above"))
+        print(f"worst tile of large products: {mean_error(errors):.1%}; {counts} the margin")
 
 
 class Score(NamedTuple):
@@ -280,6 +303,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         errors = zip(*((s.cycles, s.memory, baseline.get(id(s.row))) for s in group), strict=True)
         cells = ("-" if e is None else f"{e:.1%}" for e in map(mean_error, errors))
         print(f"{provenance:26}{family:32}{len(group):5}", *(f"{cell:>8}" for cell in cells))
+    judge_margins(rows)
     cycles, memory = mean_error(s.cycles for s in scores), mean_error(s.memory for s in scores)
     print(json.dumps({"rows": len(scores), "cycles_error": cycles, "memory_error": memory}))
 

@@ -10,8 +10,11 @@ from __future__ import annotations
 import argparse
 import csv
 import json
+import math
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -22,7 +25,7 @@ from torch import Tensor, nn
 import tilegrad
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from models import bert, gpt2, resnet
+from models import bert, gpt2, resnet, vit
 
 Row = dict[str, str]
 RUNS = (
@@ -68,6 +71,31 @@ def predict_fit(row: Row) -> tilegrad.Report:
     return tilegrad.estimate(model, *inputs, options=options_of(row, 1))
 
 
+@cache
+def _inferred(model: str, chip: str, precision: str, size: int, length: int) -> tilegrad.Report:
+    depth, width, heads, hidden = map(int, re.findall(r"\d+", model))
+    options = tilegrad.Options().ipuTarget(chip).enableSyntheticData(True)
+    options.Precision.setPartialsType(torch.float16)
+    options.Precision.setFloat8("products" if "float8 matmuls" in precision else "weights")
+    with torch.device("meta"):
+        network, side = vit.Vit(depth, width, heads, hidden, length), math.isqrt(length) * vit.PATCH
+        images = torch.zeros(size, 3, side, side).half()
+    return tilegrad.estimate(network.half().eval(), images, options=options)
+
+
+def predict_inference(row: Row) -> tuple[tilegrad.Report, float]:
+    """The report, and the row's metric. All tiles have the same code here."""
+    sizes = int(row["micro_batch"]), int(row["seq_len"])
+    report = _inferred(row["model"], row["chip"], row["precision"], *sizes)
+    return report, {
+        "device_cycles": report.cycles,
+        "mean_tile_memory": fmean(report.fullest.tile_peaks) - report.fullest.bytes_by_role["gaps"],
+        "max_tile_memory": report.peak_tile_bytes,
+        "mean_tile_exchange_code": report.fullest.exchange_code_bytes,
+        "max_tile_exchange_code": report.fullest.exchange_code_bytes,
+    }[row["metric"]]
+
+
 def training_run(row: Row) -> tuple[nn.Module, Sequence[Tensor], tilegrad.Options, Any]:
     """The model, one micro-batch, the options and the optimizer."""
     given, split = json.loads(row["options"]), json.loads(row["pipeline_split"])
@@ -108,6 +136,24 @@ def predict_training(row: Row) -> tuple[tilegrad.Report, float]:
     return report, report.samples_per_second * json.loads(row["options"]).get("packing_factor", 1)
 
 
+def _fullness(report: tilegrad.Report) -> str:
+    return f"{report.peak_tile_bytes / report.tile_bytes:14.0%}  {report.verdict}"
+
+
+def compare(
+    rows: Sequence[Row], predict: Callable[[Row], tuple[tilegrad.Report, float]]
+) -> tuple[list[float], list[tilegrad.Report]]:
+    """Prints a line for each row. Gives the sizes of the errors, and the reports."""
+    errors, reports = [], []
+    for row in rows:
+        (report, predicted), published = predict(row), float(row["value"])
+        figures = f"{published:12,.0f}{predicted:12,.0f}{predicted / published - 1:+8.1%}"
+        print(f"{row['name']:40}{figures}{_fullness(report)}", flush=True)
+        errors.append(abs(predicted / published - 1))
+        reports.append(report)
+    return errors, reports
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Prints published beside predicted, and last a summary as JSON."""
     parser = argparse.ArgumentParser(description="Predicts published runs of whole models.")
@@ -119,26 +165,30 @@ def main(arguments: Sequence[str] | None = None) -> None:
     runs = [row for row in rows if row["kind"] == "training" and row["grad_accum"]]
     if not given.all:
         runs = [row for row in runs if row["name"] in RUNS] or runs
-    errors, fitting, verdicts = [], 0, []
-    print(f"{'run':40}{'published':>10}{'predicted':>10}{'error':>8}{'fullest tile':>14}")
-    for row in runs:
-        report, predicted = predict_training(row)
-        errors.append(predicted / float(row["value"]) - 1)
-        fitting += report.fits
-        figures = f"{float(row['value']):10,.0f}{predicted:10,.0f}{errors[-1]:+8.1%}"
-        print(f"{row['name']:40}{figures}{report.peak_tile_bytes / report.tile_bytes:14.0%}")
+    inferences = [row for row in rows if row["kind"] == "inference"]
+    print(f"{'run':40}{'published':>12}{'predicted':>12}{'error':>8}{'fullest tile':>14}  verdict")
+    errors, reports = compare(runs, predict_training)
+    inference_errors, others = compare(inferences, predict_inference)
+    outcomes = [(report, True) for report in (*reports, *{id(x): x for x in others}.values())]
+    verdicts = []
     for row in (row for row in rows if row["kind"] == "fit"):
-        report, published = predict_fit(row), row["fits"] == "true"
-        verdicts.append(report.fits == published)
-        words = "".join(
-            f"{'fits' if fits else 'overflows':>10}" for fits in (published, report.fits)
-        )
-        print(f"{row['name']:40}{words}{report.peak_tile_bytes / report.tile_bytes:22.0%}")
-    sizes = [abs(error) for error in errors] or [0]
-    summary = {"runs": len(runs), "mean_error": fmean(sizes), "worst_error": max(sizes)}
-    print(
-        json.dumps({**summary, "fit": fitting, "verdicts": len(verdicts), "right": sum(verdicts)})
-    )
+        report, fits = predict_fit(row), row["fits"] == "true"
+        outcomes.append((report, fits))
+        verdicts.append(report.fits == fits)
+        words = "".join(f"{'fits' if x else 'overflows':>12}" for x in (fits, report.fits))
+        print(f"{row['name']:40}{words}{'':8}{_fullness(report)}")
+    summary = {
+        "runs": len(runs),
+        "mean_error": fmean(errors or [0]),
+        "worst_error": max(errors, default=0),
+        "fit": sum(report.fits for report in reports),
+        "verdicts": len(verdicts),
+        "right": sum(verdicts),
+        "undecided": sum(report.verdict == "undecided" for report, _ in outcomes),
+        "wrong_definite": sum(x.verdict == ("overflows" if ran else "fits") for x, ran in outcomes),
+        "inference_error": fmean(inference_errors or [0]),
+    }
+    print(json.dumps(summary))
 
 
 if __name__ == "__main__":

@@ -30,16 +30,20 @@ py::tuple account_table(const Table& table, Count tiles, Count steps) {
 
 PYBIND11_MODULE(_native, module) {
   py::class_<Machine>(module, "Machine")
-      .def(py::init<Count, Count, Count, Count, Count, Count, Count, double, double, double, double,
-                    double, double, double, double>(),
-           "tiles"_a, "workers"_a, "element_bytes"_a, "partial_bytes"_a, "panel_inputs"_a,
+      .def(py::init<Count, Count, Count, Count, Count, Count, Count, Count, Count, double, double, double, double,
+                    double, double, double, double, double>(),
+           "tiles"_a, "workers"_a, "bus_tiles"_a, "interleaved_bytes"_a, "element_bytes"_a, "partial_bytes"_a, "panel_inputs"_a,
            "panel_outputs"_a, "row_cycles"_a, "panel_cycles"_a, "run_cycles"_a, "launch_cycles"_a,
-           "sync_cycles"_a, "vector_macs"_a, "exchange_bytes"_a, "copy_bytes"_a,
+           "sync_cycles"_a, "fragment_cycles"_a, "vector_macs"_a, "exchange_bytes"_a, "copy_bytes"_a,
            "reduction_bytes"_a)
       .def_readonly("panel_inputs", &Machine::panel_inputs)
       .def_readonly("panel_outputs", &Machine::panel_outputs);
+  py::enum_<Resident>(module, "Resident")
+      .value("nothing", Resident::nothing)
+      .value("weights", Resident::weights)
+      .value("result", Resident::result);
   py::class_<Product>(module, "Product")
-      .def(py::init<Count, Count, Count, Count, Pair, Pair, Pair, bool, bool>());
+      .def(py::init<Count, Count, Count, Count, Pair, Pair, Pair, bool, bool, Resident>());
   py::class_<Plan>(module, "Plan")
       .def_readonly("matrix_unit", &Plan::matrix_unit)
       .def_readonly("swapped", &Plan::swapped)
@@ -54,6 +58,8 @@ PYBIND11_MODULE(_native, module) {
       .def_readonly("multiply", &Plan::multiply)
       .def_readonly("reduce", &Plan::reduce)
       .def_readonly("sync", &Plan::sync)
+      .def_readonly("most", &Plan::most)
+      .def_readonly("result", &Plan::result)
       .def_readonly("scratch", &Plan::scratch)
       .def_property_readonly("cycles", &Plan::cycles)
       .def_property_readonly("tiles", &Plan::tiles);

@@ -1,6 +1,7 @@
 #include "planner.h"
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 #include <tuple>
 #include <utility>
@@ -11,6 +12,11 @@ namespace {
 
 constexpr Count kVectorBytes = 8;
 constexpr Count kWidestReduction = 32;  // partial sums from more tiles are added in two stages
+constexpr Count kLeastFragment = 128;   // bytes; a tensor is not spread more thinly than this
+constexpr Count kGrain = 16;            // channels; other counts are padded to a multiple
+constexpr double kSharpness = 30;       // a plan that is 2% slower counts half towards the scratch
+constexpr double kNearly = 1.1;         // times the best cycles: as far as a compiler may misjudge
+constexpr double kHopeless = 1.3;       // times the best cycles, beyond which a plan counts nothing
 constexpr Count kSerialSteps[] = {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256};
 
 Count divide_up(Count a, Count b) { return (a + b - 1) / b; }
@@ -69,12 +75,19 @@ struct Share {
   Count groups, inputs, outputs, kernel_height;
 };
 
+// What a way of looking at a product costs besides its arithmetic.
+struct Form {
+  Count ragged = 0;  // the axes that do not fill whole grains
+  Count reuse = 1;   // the rows of an expanded kernel gradient that read the same activations
+};
+
 class Search {
  public:
   Search(const Machine& machine, Count limit) : m_(machine), limit_(limit) {}
 
   // A loop only adds cycles, so longer ones are tried until the best plan stops improving.
-  void consider(const Product& p, Plan plan) {
+  void consider(const Product& p, Plan plan, Form form) {
+    form_ = form;
     const std::vector<Patch> patches = best_patches(p, m_.tiles);
     std::optional<Plan> found;
     int stale = 0;
@@ -93,7 +106,18 @@ class Search {
     keep(best_, *found);
   }
 
-  Plan best() const { return *best_; }
+  Plan best() const {
+    Plan plan = *best_;
+    double total = 0, scratch = 0, result = 0;
+    for (const Plan& other : likely_) {
+      const double weight = std::pow(plan.cycles() / other.cycles(), kSharpness);
+      total += weight, scratch += weight * other.scratch, result += weight * other.result;
+      if (other.cycles() <= kNearly * plan.cycles()) plan.most = std::max(plan.most, other.scratch);
+    }
+    if (total) plan.scratch = scratch / total, plan.result = result / total;
+    plan.most = std::max(plan.most, plan.scratch);
+    return plan;
+  }
 
  private:
   bool keep(std::optional<Plan>& held, const Plan& plan) const {
@@ -106,7 +130,7 @@ class Search {
   }
 
   bool split_over_tiles(const Product& p, const std::vector<Patch>& patches, Plan plan,
-                        std::optional<Plan>& found) const {
+                        std::optional<Plan>& found) {
     const Count in_grain = plan.matrix_unit ? m_.panel_inputs : 1;
     const Count out_grain = plan.matrix_unit ? m_.panel_outputs : 1;
     const Count ins = divide_up(divide_up(p.inputs, plan.serial_inputs), in_grain);
@@ -116,7 +140,12 @@ class Search {
       for (Count k : useful_splits(p.kernel[0], m_.tiles / g))
         for (Count i : useful_splits(ins, m_.tiles / (g * k)))
           for (Count o : useful_splits(outs, m_.tiles / (g * k * i))) {
-            const Patch& patch = patches[m_.tiles / (g * k * i * o)];
+            // A resident tensor has no copies, and a resident result no partial sums.
+            const bool keeps_weights = p.resident == Resident::weights;
+            if (p.resident == Resident::result ? i > 1 : keeps_weights && plan.swapped && o > 1)
+              continue;
+            const Patch& patch =
+                patches[keeps_weights && !plan.swapped ? 1 : m_.tiles / (g * k * i * o)];
             plan.group_split = g, plan.row_split = patch.tiles;
             plan.input_split = k * i, plan.output_split = o;
             cost(p,
@@ -124,8 +153,17 @@ class Search {
                   divide_up(outs, o) * out_grain, divide_up(p.kernel[0], k)},
                  plan);
             improved |= keep(found, plan);
+            if (plan.scratch <= limit_ && plan.cycles() < kHopeless * fastest_) {
+              likely_.push_back(plan);
+              fastest_ = std::min(fastest_, plan.cycles());
+            }
           }
     return improved;
+  }
+
+  double receiving(double bytes, Count senders) const {
+    const double fragments = std::min<double>(senders, bytes / kLeastFragment);
+    return bytes / m_.exchange_bytes + fragments * m_.fragment_cycles;
   }
 
   void cost(const Product& p, const Share& s, Plan& plan) const {
@@ -134,47 +172,63 @@ class Search {
     const Count weights = s.groups * taps * s.inputs * s.outputs;
     const Count results = s.groups * written * s.outputs;
     const Count activations = s.groups * s.inputs * s.patch.reads(p, s.kernel_height);
-    const Count operands = (activations + (p.of_weights ? results : weights)) * m_.element_bytes;
     const Count partials = (p.of_weights ? weights : results) * m_.partial_bytes;
     const Count sharers = p.of_weights ? plan.row_split : plan.input_split;
+    const Count result = partials / m_.partial_bytes / sharers * m_.element_bytes;
+    // With swapped operands, the left one holds the weights and the right one the windows.
+    double left = activations * m_.element_bytes;
+    double right = (p.of_weights ? results : weights) * m_.element_bytes;
+    const double windows = (plan.swapped ? right : left) /= form_.reuse;
+    const double operands = left + right, step = m_.launch_cycles + m_.sync_cycles;
+    if (p.resident == Resident::weights) (plan.swapped ? left : right) = 0;
 
-    plan.exchange = operands / m_.exchange_bytes;
+    plan.exchange = receiving(left, plan.output_split) + receiving(right, plan.row_split);
+    // Neighbours that differ in their outputs alone read the same rows, over the bus they share.
+    if (taps == 1 && !plan.expanded && sharers == 1 && plan.output_split % m_.bus_tiles == 0)
+      plan.exchange -= (left - left / m_.bus_tiles) / m_.exchange_bytes;
     plan.sync = m_.sync_cycles;
-    plan.scratch = operands + partials;
+    plan.scratch = left + right + partials;
+    plan.result = result;
     const Count runs = taps > 1 ? s.patch.images * s.patch.windows[0] : 0;
     if (plan.matrix_unit) {
       const Count panels = s.inputs / m_.panel_inputs * (s.outputs / m_.panel_outputs);
       plan.multiply = matrix_unit_cycles(m_, s.groups * taps * panels, rows, runs);
     } else {
-      // The plain kernels cannot skip the gaps that a stride leaves.
-      plan.multiply = m_.launch_cycles + weights * (written / m_.vector_macs + m_.run_cycles);
+      // The plain kernels cannot skip the gaps that a stride leaves, and add to zeroed sums.
+      plan.multiply = m_.launch_cycles + step + weights * (written / m_.vector_macs + m_.run_cycles);
     }
 
-    const bool narrows = m_.partial_bytes != m_.element_bytes;
-    plan.reduce = narrows ? m_.launch_cycles + partials / m_.copy_bytes : 0;
+    // Copies on the tile: the operands are put together, with borders and in whole grains.
+    plan.reduce = step + (taps > 1 ? left / m_.copy_bytes : 0) +
+                  form_.ragged * (step + (operands + partials) / m_.copy_bytes);
+    if (plan.expanded) {
+      plan.reduce += m_.launch_cycles + windows / m_.copy_bytes;
+      plan.scratch += windows / (plan.swapped ? plan.row_split : plan.output_split);
+    }
+
     if (sharers > 1) {
       const Count stages = sharers > kWidestReduction ? 2 : 1;
-      const Count received = std::max(partials, std::min(sharers, kWidestReduction) * kVectorBytes);
-      plan.exchange += received / m_.exchange_bytes;
-      plan.reduce = stages * m_.launch_cycles + received / m_.reduction_bytes;
+      const Count senders = std::min(sharers, kWidestReduction);
+      const Count received = std::max(partials, senders * kVectorBytes);
+      plan.exchange += received / m_.exchange_bytes + senders * m_.fragment_cycles;
+      plan.reduce += stages * m_.launch_cycles + received / m_.reduction_bytes;
       plan.sync += stages * m_.sync_cycles;
       plan.scratch = std::max(plan.scratch, partials + received);
+    } else if (m_.partial_bytes != m_.element_bytes) {
+      plan.reduce += m_.launch_cycles + partials / m_.copy_bytes;
+      plan.scratch = std::max(plan.scratch, partials + result);
     }
 
-    if (plan.expanded) {
-      const Count windows = s.groups * (plan.swapped ? s.outputs : rows);
-      const Count copied = windows * s.inputs / (plan.swapped ? plan.row_split : plan.output_split);
-      plan.reduce += m_.launch_cycles + copied * m_.element_bytes / m_.copy_bytes;
-    }
+    if (plan.matrix_unit && partials > m_.interleaved_bytes)  // then no tile is large enough
+      plan.scratch = std::max(plan.scratch, limit_ + partials - m_.interleaved_bytes);
 
     if (const Count steps = plan.serial_inputs * plan.serial_outputs; steps > 1) {
       // Each step slices its operands out of the whole, and adds or writes its result back.
-      const Count result = partials / m_.partial_bytes / sharers * m_.element_bytes;
       const double whole = double(p.groups) * p.inputs * p.outputs * taps * m_.element_bytes;
       plan.reduce += 2 * m_.launch_cycles + whole / (steps * m_.tiles) / m_.copy_bytes +
                      result * (plan.serial_inputs > 1 ? 3 : 1) / m_.copy_bytes;
       plan.sync += m_.sync_cycles;
-      plan.scratch += result;
+      plan.result = 0;
       for (double* cycles : {&plan.exchange, &plan.multiply, &plan.reduce, &plan.sync})
         *cycles *= steps;
     }
@@ -182,7 +236,10 @@ class Search {
 
   const Machine& m_;
   const Count limit_;
+  Form form_;
   std::optional<Plan> best_;
+  std::vector<Plan> likely_;
+  double fastest_ = INFINITY;
 };
 
 }  // namespace
@@ -196,20 +253,35 @@ double matrix_unit_cycles(const Machine& m, Count panels, Count rows, Count runs
 Plan plan_product(const Machine& machine, const Product& p, Count limit) {
   // Giving each window a copy of its inputs makes a convolution a plain matrix product.
   const Count taps = p.kernel[0] * p.kernel[1];
-  Count rows = p.batch * p.field[0] * p.field[1];
-  Count inputs = p.inputs * (p.transposed ? 1 : taps);
-  const Count outputs = p.outputs * (p.transposed ? taps : 1);
+  Count rows = p.batch * p.field[0] * p.field[1], inputs = p.inputs, outputs = p.outputs;
+  for (int axis : {0, 1}) {
+    if (!p.transposed) {
+      inputs *= p.kernel[axis];
+    } else if (p.field[axis] == 1) {  // a lone window overlaps no other
+      outputs *= p.kernel[axis];
+    } else {
+      inputs *= divide_up(p.kernel[axis], p.stride[axis]);
+      rows *= p.stride[axis];
+    }
+  }
   if (p.of_weights) std::swap(rows, inputs);
+  const auto is_ragged = [](Count size) { return size > kGrain && size % kGrain; };
+  const Count ragged = is_ragged(p.inputs) + is_ragged(p.outputs) +
+                       (p.resident == Resident::result && is_ragged(p.batch));
+  const Form flat{ragged, p.of_weights ? divide_up(p.kernel[0], p.stride[0]) : 1};
+  const auto matrices = [&](Count left, Count right) {
+    return Product{p.groups, left, inputs, right, {1, 1}, {1, 1}, {1, 1}, false, false, p.resident};
+  };
   Search search(machine, limit);
   for (bool matrix_unit : {true, false}) {
     if (!matrix_unit && std::min({rows, inputs, outputs}) >= machine.panel_inputs) continue;
     Plan plan;
     plan.matrix_unit = matrix_unit;
-    if (taps > 1 && !(p.of_weights && matrix_unit)) search.consider(p, plan);
+    if (taps > 1 && !(p.of_weights && matrix_unit)) search.consider(p, plan, {ragged, 1});
     plan.expanded = taps > 1;
-    search.consider({p.groups, rows, inputs, outputs, {1, 1}, {1, 1}, {1, 1}, false, false}, plan);
+    search.consider(matrices(rows, outputs), plan, flat);
     plan.swapped = true;
-    search.consider({p.groups, outputs, inputs, rows, {1, 1}, {1, 1}, {1, 1}, false, false}, plan);
+    search.consider(matrices(outputs, rows), plan, flat);
   }
   return search.best();
 }

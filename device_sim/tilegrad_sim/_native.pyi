@@ -1,3 +1,5 @@
+from enum import Enum
+
 import numpy as np
 import numpy.typing as npt
 
@@ -8,6 +10,11 @@ class Machine:
     panel_inputs: int
     panel_outputs: int
     def __init__(self, **figures: float) -> None: ...
+
+class Resident(Enum):
+    nothing = 0
+    weights = 1
+    result = 2
 
 class Product:
     def __init__(
@@ -21,6 +28,7 @@ class Product:
         stride: _Pair,
         transposed: bool,
         of_weights: bool,
+        resident: Resident,
         /,
     ) -> None: ...
 
@@ -39,6 +47,8 @@ class Plan:
     reduce: float
     sync: float
     scratch: int
+    most: int
+    result: int
     cycles: float
     tiles: int
 

@@ -60,6 +60,8 @@ class Settings:
     """The micro-batches of one replica whose results go to the host in a call."""
     half_partials: Collection[str] = ()
     """Which of "matmul" and "conv" add up in float16."""
+    float8: str | None = None
+    """With "weights", products' weights are stored so. With "products", also multiplied so."""
     accumulator_bytes: int = 4
     """Per element."""
     proportions: Mapping[int, float] = field(default_factory=dict)

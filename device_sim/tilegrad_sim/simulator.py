@@ -68,6 +68,7 @@ def simulate(
     accumulates = pipeline.overlaps or settings.accumulation * settings.replicas > 1
     if accumulates:
         tasks = schedule.accumulate(tasks, settings)
+    schedule.add_rows_in_place(tasks)
     if settings.recompute:
         tasks = schedule.recompute(tasks, _recomputed_stages(tasks, pipeline))
     tasks = schedule.order_for_memory(tasks, updates_last=accumulates)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import tilegrad
-from tests.device_sim.simulated import SMALL, simulator
+from tests.device_sim.simulated import SMALL, inferred, simulator
 
 STORED = Path(__file__).parents[1] / "stored" / "63bd46b.report.json"
 
@@ -31,8 +31,8 @@ def test_only_a_clear_overflow_raises(caplog):
         return step.report()
 
     memory = compiled(10**6).fullest
-    need, margin = memory.peak_tile_bytes, memory.margin_bytes
-    assert margin == round(SMALL.memory_error * need) > 0 and not caplog.text
+    need, margin = memory.peak_tile_bytes, memory.margin_below
+    assert margin == memory.margin_above > 0 and not caplog.text
     found = [compiled(size) for size in (need + margin, need, need - 1, need - margin)]
     assert [x.verdict for x in found] == ["fits", "undecided", "undecided", "undecided"]
     assert [x.fits for x in found] == [True, True, False, False]
@@ -44,8 +44,24 @@ def test_only_a_clear_overflow_raises(caplog):
 def test_weights_leave_no_doubt():
     model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(200)))
     memory = tilegrad.estimate(model, torch.zeros(1, 64), options=simulator(SMALL)).fullest
-    others = memory.peak_tile_bytes - memory.bytes_by_role["weights"]
-    assert memory.margin_bytes == round(SMALL.memory_error * others) < memory.peak_tile_bytes / 20
+    others = memory.peak_tile_bytes - sum(
+        memory.bytes_by_role.get(x, 0) for x in ("weights", "inputs")
+    )
+    assert memory.margin_below == round(SMALL.memory_error * others) < memory.peak_tile_bytes / 20
+
+
+def test_a_memory_proportion_narrows_the_margin_above():
+    def margins(proportion):
+        options = simulator().setAvailableMemoryProportion({"IPU0": proportion})
+        memory = inferred(torch.matmul, (60_000, 256), (256, 256), options=options).fullest
+        return memory.margin_above - memory.margin_below
+
+    assert margins(0.8) > 5 * margins(0.15) >= 0
+
+
+def test_more_code_than_its_region_holds_is_not_said_to_fit():
+    report = perceptron(target=SMALL.replace(low_region_bytes=1000))
+    assert (report.fits, report.verdict) == (True, "undecided") and "its code may" in str(report)
 
 
 def test_a_report_loads_as_it_was_saved(baseline, tmp_path):

@@ -14,7 +14,7 @@ from tilegrad_compiler.core.values import OPERATORS, Operator, Step, Value
 from tilegrad_sim import _native
 from tilegrad_sim.costs import tiles
 from tilegrad_sim.costs.classes import RATES, cost_class
-from tilegrad_sim.costs.products import Product, machine, plan_of
+from tilegrad_sim.costs.products import Product, is_joint, machine, plan_of
 from tilegrad_sim.lowering.flattening import Flattener
 
 MK2, BOW = Target.load("mk2"), Target.load("bow")
@@ -52,7 +52,7 @@ def test_a_whole_product_is_near_the_rate_measured_on_bow(columns, teraflops):
 def test_a_product_on_one_tile_by_hand():
     plan = plan_of(MK2.replace(tiles=1), Product(1, 96, 32, 16), 2, 2, 0.6)
     assert plan.multiply == 168 + 2 * (164 + 96 * 4)  # two panels
-    assert plan.exchange == (96 * 32 + 32 * 16) * 2 / 4
+    assert plan.exchange == (96 * 32 + 32 * 16) * 2 / 4 + 2 * 6  # from two senders
     assert plan.scratch == (96 * 32 + 32 * 16 + 96 * 16) * 2
 
 
@@ -73,6 +73,36 @@ def test_a_tight_limit_splits_serially_and_an_impossible_one_is_exceeded():
     steps = [plan.serial_inputs * plan.serial_outputs for plan in (ample, tight)]
     assert steps[0] < steps[1] and ample.cycles < tight.cycles
     assert 0 < impossible.scratch < tight.scratch
+
+
+def test_a_thin_layer_keeps_its_weights_in_place_and_a_wide_one_does_not():
+    thin, wide = (is_joint(MK2, Product(1, n, 1024, 1024), True, 2, 4, 0.6) for n in (4, 2048))
+    assert thin and not wide
+    plan = plan_of(MK2, Product(1, 4, 1024, 1024, resident=_native.Resident.weights), 2, 4, 0.6)
+    assert (plan.output_split if plan.swapped else plan.row_split) == 1
+
+
+def test_channels_that_do_not_fill_their_grains_cost_more_than_those_that_do():
+    ragged, whole = (plan_of(MK2, Product(1, 256, n, n), 2, 4, 0.6).cycles for n in (1000, 1008))
+    assert ragged > 1.1 * whole
+
+
+def test_the_sums_of_the_matrix_unit_lie_above_the_low_region():
+    product, cramped = Product(1, 8192, 16, 8192), MK2.replace(low_region_bytes=600_000)
+    free, bound = (plan_of(chip, product, 2, 4, 0.6) for chip in (MK2, cramped))
+    assert 4 * 8192**2 / bound.tiles / bound.serial_outputs <= MK2.tile_bytes - 600_000
+    assert free.serial_outputs == 1
+
+
+def test_an_embeddings_gradient_is_accumulated_without_a_dense_copy():
+    with torch.device("meta"):
+        model = Calling(
+            lambda x, w: torch.nn.functional.embedding(x, w).sum(), w=torch.zeros(10**5, 256)
+        )
+        x = torch.zeros(64, dtype=torch.int64)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    report = tilegrad.estimate(model, x, options=simulator(accumulation=2), optimizer=optimizer)
+    assert 2 * held(report, "weights") < report.peak_tile_bytes < 2.3 * held(report, "weights")
 
 
 def test_types_and_partials_set_the_pace():

@@ -54,8 +54,8 @@ def test_a_plan_is_no_slower_than_an_even_split():
 
 
 def test_a_small_model_is_replicated_and_a_chosen_global_batch_is_kept():
-    report = planned(Stack(16, 2), 8, simulator(SMALL, accumulation=32).replicationFactor(2)).report
-    assert (report.stages, report.replicas, report.samples) == (1, 8, 4 * 32 * 2)
+    report = planned(Stack(16, 2), 8, simulator(SMALL, accumulation=256).replicationFactor(2)).report
+    assert (report.stages, report.replicas, report.samples) == (1, 8, 4 * 256 * 2)
 
 
 def test_a_plan_is_for_the_ipus_of_one_process():
@@ -67,7 +67,7 @@ def test_a_plan_is_for_the_ipus_of_one_process():
 
 def test_a_plan_does_without_recomputation_if_that_is_turned_off():
     (options := simulator(SMALL))._Popart.set("autoRecomputation", 0)
-    plan = planned(Stack(32, 8), 1, options, rows=600)
+    plan = planned(Stack(32, 8), 1, options, rows=480)
     assert plan.report.fits and "recomputationCheckpoint" not in str(plan)
 
 

@@ -95,7 +95,7 @@ def test_replicas_sum_their_gradients_round_a_ring(replicas, rate):
     model = Stack(1024, 2)
     report = trained(model, simulator().replicationFactor(replicas))
     size = 4 * sum(p.numel() for p in model.parameters())
-    seconds = 2 * (replicas - 1) * (size / replicas / rate + 0.65e-6)
+    seconds = 2 * (replicas - 1) * (size / replicas / rate + 2.5e-6)
     assert report.cycles_by_kind["links"] == pytest.approx(seconds * 1.33e9, rel=1e-4)
     assert (report.ipus, report.samples) == (replicas, 64 * replicas)
 
@@ -183,9 +183,9 @@ def test_the_output_mode_and_synthetic_data_change_the_hosts_share():
 
 def test_dithering_spreads_what_does_not_fill_the_chip():
     options = simulator()
-    plain = trained(Stack(176, 8), options, rows=1)
+    plain = trained(Stack(176, 8), options, rows=16)
     options.Training.setConvolutionDithering(True)
-    assert trained(Stack(176, 8), options, rows=1).peak_tile_bytes < plain.peak_tile_bytes
+    assert trained(Stack(176, 8), options, rows=16).peak_tile_bytes < plain.peak_tile_bytes
 
 
 def test_placement_never_changes_the_values():

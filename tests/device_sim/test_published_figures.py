@@ -62,6 +62,10 @@ def test_the_baseline_fits_a_straight_line():
 VGG = {"batch": 4, "field": [56, 56], "kernel": [3, 3], "stride": [1, 1], "groups": 1}
 VGG |= {"padding_lower": [1, 1], "padding_upper": [1, 1]}
 VGG |= {"in_channels_per_group": 256, "out_channels_per_group": 256}
+THIN = {"groups": 1, "batch": 80, "in_features": 1324, "out_features": 100}
+POOL = {**VGG, "pool": "max", "batch": 1, "channels": 768, "field": [17, 17]}
+TABLE = {"table_rows": 100_000, "row_width": 200, "indices": 1440}
+SUM = {"shape": [4, 12544, 8], "reduce_dims": [1], "operation": "add"}
 GRU = {"batch": 16, "steps": 25, "in_features": 1024, "hidden": 1024}
 
 
@@ -69,10 +73,15 @@ GRU = {"batch": 16, "steps": 25, "in_features": 1024, "hidden": 1024}
     ("row", "cycles", "memory"),
     [
         (kernel("conv", VGG, passes="fwd+bwd+wu", memory_includes_code="true"), 789_468, 436.5e6),
+        (kernel("fully_connected", THIN, passes="fwd+bwd+wu"), 15_177, 7.0e6),
+        (kernel("pool", POOL, passes="fwd+bwd"), 12_162, 4.86e6),
+        (kernel("embedding", TABLE, passes="fwd+wu", memory_includes_code="true"), 155_289, 60.3e6),
+        (kernel("reduce", SUM), 3357, 0.98e6),
+        (kernel("lstm", GRU), 334_603, 36.1e6),
         (kernel("gru", GRU), 432_853, 30.4e6),
         (kernel("gru", GRU, passes="fwd+bwd+wu"), 1_356_482, 50.7e6),
     ],
-    ids=["VGG-16", "GRU", "GRU in training"],
+    ids=["VGG-16", "thin", "pooling", "embedding", "sum", "LSTM", "GRU", "GRU in training"],
 )
 def test_a_layer_is_near_the_estimate_of_graphcores_poplibs(row, cycles, memory):
     found = calibrate.predict(row, MK2)
@@ -93,4 +102,16 @@ def test_validation_compares_throughputs_and_verdicts(printed, monkeypatch):
     fits = [{**RUN, "kind": "fit", "options": shapes, "fits": fits} for fits in ("true", "false")]
     assert json.loads(printed(validate, [packed, *fits])[-1]) == pytest.approx(
         {"runs": 1, "mean_error": 0.5, "worst_error": 0.5, "fit": 1, "verdicts": 2, "right": 1}
+        | {"undecided": 0, "wrong_definite": 1, "inference_error": 0}
     )
+
+
+def test_validation_reads_an_inference_row():
+    row = {**RUN, "chip": "c600", "seq_len": 4, "metric": "device_cycles"}
+    row["model"] = "vit: 2 blocks, width 32, 2 heads, MLP 64, attention pooling"
+    (narrow, cycles), (wide, _) = (
+        validate.predict_inference({**row, "precision": precision})
+        for precision in ("float8 matmuls", "float8 weights")
+    )
+    assert cycles == narrow.cycles != wide.cycles and not narrow.cycles_by_kind["host"]
+    assert "blocks.1.qkv" in narrow.cycles_by_layer and "blocks.2.qkv" not in narrow.cycles_by_layer

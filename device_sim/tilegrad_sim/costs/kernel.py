@@ -37,14 +37,22 @@ class Kernel:
     scratch: int = 0
     """Bytes on each of `tiles` tiles while it runs."""
     tiles: int = 0
-    exchanges: int = 0
-    """Exchanges are timed at compile time, so each needs code of its own."""
+    exchanges: float = 0
+    """Each is timed at compile time, so it needs code. One is as much as an operand's takes."""
+    doubt: int = 0
+    """How much more scratch another compiler's plan could take, at about the same speed."""
 
     def then(self, other: Kernel) -> Kernel:
         """This one and then the other, which reuses the scratch."""
         larger = max(self, other, key=lambda kernel: kernel.scratch)
         exchanges = self.exchanges + other.exchanges
-        return Kernel(self.cycles.plus(other.cycles), larger.scratch, larger.tiles, exchanges)
+        return Kernel(
+            self.cycles.plus(other.cycles),
+            larger.scratch,
+            larger.tiles,
+            exchanges,
+            max(self.doubt, other.doubt),
+        )
 
     def feeding(self, other: Kernel) -> Kernel:
         """As `then`, but this one's scratch is the other's operand and so stays live."""

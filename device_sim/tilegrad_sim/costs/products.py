@@ -13,10 +13,10 @@ from tilegrad_compiler.core.values import Step
 from tilegrad_compiler.errors import UnsupportedError
 from tilegrad_sim import _native
 from tilegrad_sim.costs.kernel import Cycles, Kernel, divide_up
+from tilegrad_sim.costs.tiles import VECTOR_BYTES, Pair, receive
 from tilegrad_sim.targets.target import Target
 
-Pair = tuple[int, int]
-_PANEL_ROW_BYTES = 32
+_PANEL_ROW_BYTES, _FULL_PANEL_BYTES = 32, 512
 
 
 class Product(NamedTuple):
@@ -31,6 +31,7 @@ class Product(NamedTuple):
     stride: Pair = (1, 1)
     transposed: bool = False
     of_weights: bool = False
+    resident: _native.Resident = _native.Resident.nothing
 
     @property
     def macs(self) -> int:
@@ -50,7 +51,7 @@ def product_of(step: Step) -> tuple[Product, tuple[bool, bool]]:
         return Product(groups, math.prod(y[:-1]) // groups, a[-1], y[-1]), (False, True)
     groups, kinds = attributes["group"], (name == "ConvTranspose", name == "ConvGradWeight")
     windows, weights = {"Conv": (y, b), "ConvTranspose": (a, b), "ConvGradWeight": (b, y)}[name]
-    field, kernel, stride = map(_pair, (windows[2:], weights[2:], attributes["strides"]))
+    field, kernel, stride = map(as_pair, (windows[2:], weights[2:], attributes["strides"]))
     channels = a[1] // groups, (b if kinds[1] else y)[1] // groups
     turned = kinds[1], any(kinds)
     if kernel == (1, 1):  # without neighbours the field is only more rows
@@ -91,7 +92,8 @@ def serialized(step: Step, product: Product) -> Pieces:
     return Pieces(piece, count, axis == "inputs", keep_precision)
 
 
-def _pair(sizes: tuple[int, ...]) -> Pair:
+def as_pair(sizes: tuple[int, ...]) -> Pair:
+    """The last axis, after all others as one."""
     return math.prod(sizes[:-1]), sizes[-1]
 
 
@@ -101,18 +103,23 @@ def machine(target: Target, width: int, partials: int) -> _native.Machine:
     if not (macs := {1: target.quarter_macs, 2: half, 4: target.float_macs}[width]):
         raise UnsupportedError(f"The target {target.name} cannot multiply {8 * width}-bit floats.")
     inputs, row_cycles = _PANEL_ROW_BYTES // width, 8 if width == 4 else 4
+    outputs = max(1, macs * row_cycles // inputs)
+    unloaded = max(0, _FULL_PANEL_BYTES - outputs * _PANEL_ROW_BYTES) / VECTOR_BYTES
     return _native.Machine(
         tiles=target.tiles,
         workers=target.workers,
+        bus_tiles=target.bus_tiles,
+        interleaved_bytes=target.interleaved_bytes,
         element_bytes=width,
         partial_bytes=partials,
         panel_inputs=inputs,
-        panel_outputs=max(1, macs * row_cycles // inputs),
+        panel_outputs=outputs,
         row_cycles=row_cycles,
-        panel_cycles=target.panel_cycles,
+        panel_cycles=max(0, target.panel_cycles - unloaded),
         run_cycles=target.run_cycles,
         launch_cycles=target.matrix_launch_cycles,
         sync_cycles=target.sync_cycles,
+        fragment_cycles=target.fragment_cycles,
         vector_macs=target.vector_macs * 2 / width,
         exchange_bytes=target.exchange_bytes_per_cycle,
         copy_bytes=target.copy_bytes_per_cycle,
@@ -129,7 +136,35 @@ def plan_of(
     return _native.plan_product(machine(target, width, partials), _native.Product(*product), limit)
 
 
+@lru_cache(maxsize=4096)
+def is_joint(
+    target: Target, layer: Product, trains: bool, width: int, partials: int, proportion: float
+) -> bool:
+    """Whether a linear layer is faster if its weights stay where they are in all its passes.
+
+    Otherwise each pass has its own plan, and the weights and their gradient move between them.
+    """
+    groups, batch, inputs, outputs = layer[:4]
+    passes = [
+        Product(groups, batch, inputs, outputs, resident=_native.Resident.weights),
+        Product(groups, batch, outputs, inputs, resident=_native.Resident.weights),
+        Product(groups, inputs, batch, outputs, resident=_native.Resident.result),
+    ][: 3 if trains else 1]
+    joint, apart = (
+        sum(plan_of(target, product, width, partials, proportion).cycles for product in products)
+        for products in (passes, [Product(*product[:4]) for product in passes])
+    )
+    move = receive(target, groups * inputs * outputs * width / target.tiles, target.tiles)
+    return joint < apart + 2 * trains * move.cycles.total
+
+
 def kernel_of(plan: _native.Plan) -> Kernel:
     """The cost of following a plan."""
     cycles = Cycles(plan.multiply + plan.reduce, plan.exchange, plan.sync)
-    return Kernel(cycles, plan.scratch, plan.tiles, exchanges=2 + (plan.input_split > 1))
+    return Kernel(
+        cycles,
+        plan.scratch - plan.result,
+        plan.tiles,
+        2 + (plan.input_split > 1),
+        plan.most - plan.scratch,
+    )

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from tilegrad_sim.costs.kernel import Cycles, Kernel, divide_up
 from tilegrad_sim.targets.target import Target
 
+Pair = tuple[int, int]
 VECTOR_BYTES = 8
 _LEAST_BYTES = 128  # a tensor is not spread more thinly than this
 _WIDEST_REDUCTION = 32
 _OUTPUT_CYCLES = 10  # to finish one result of a reduction
 _INDEX_CYCLES = 19
+WORD_BYTES, _GRAIN_BYTES = 4, 32
+_EXCHANGE_BYTES, _FRAGMENT_BYTES = 50, 12  # of code
+IN_PLACE = 2 / 3
+"""Of the cycles, for arithmetic that writes over its operand."""
+_CHANNEL_BYTES = 16  # of one position, that lie together
 _TAP_CYCLES, _TAP_GRADIENT_CYCLES = 3, 5  # per vector
 
 
@@ -33,7 +40,21 @@ def compute(target: Target, cycles: float) -> Kernel:
 def receive(target: Target, size: float, tiles: int) -> Kernel:
     """Each of `tiles` tiles receives `size` bytes, while it sends."""
     cycles = Cycles(exchange=size / target.exchange_bytes_per_cycle, sync=target.sync_cycles)
-    return Kernel(cycles, math.ceil(size), tiles, exchanges=1)
+    return Kernel(cycles, math.ceil(size), tiles, min(1, _code_for(target, size / _LEAST_BYTES)))
+
+
+def _code_for(target: Target, fragments: float) -> float:
+    return (_EXCHANGE_BYTES + fragments * _FRAGMENT_BYTES) / max(target.exchange_code_bytes, 1)
+
+
+def into_rows(target: Target, size: int, width: int) -> Kernel:
+    """Gathers whole rows, element by element, from the small grains that a product leaves."""
+    tiles = spread(target, size)
+    held = share(size, tiles)
+    arrival = replace(
+        receive(target, held, tiles), exchanges=_code_for(target, held / _GRAIN_BYTES)
+    )
+    return arrival.then(compute(target, held / width * target.gather_cycles))
 
 
 def rearrange(target: Target, size: int, turned: bool = False) -> Kernel:
@@ -41,7 +62,8 @@ def rearrange(target: Target, size: int, turned: bool = False) -> Kernel:
     tiles = spread(target, size)
     held = share(size, tiles)
     rate = target.transpose_bytes_per_cycle if turned else target.copy_bytes_per_cycle
-    return receive(target, held, tiles).then(compute(target, held / rate))
+    copy = replace(compute(target, held / rate), scratch=held * (1 + turned), tiles=tiles)
+    return receive(target, held, tiles).then(copy)
 
 
 def elementwise(target: Target, elements: int, tiles: int, rate: float) -> Kernel:
@@ -55,37 +77,47 @@ def distinct(elements: int, of: int, tiles: int) -> int:
     return min(elements, max(math.isqrt(held), divide_up(elements, tiles)))
 
 
+def summation(target: Target, elements: int, results: int, width: int) -> Kernel:
+    """A sum of float16 is made in float32, and then converted."""
+    kernel = reduction(target, elements, results, width)
+    return kernel.then(compute(target, 0)) if width == 2 else kernel
+
+
 def reduction(target: Target, elements: int, results: int, width: int, rate: float = 0) -> Kernel:
     """Each tile reduces what it holds. Then float32 partial results meet, in one or two stages."""
     tiles = spread(target, elements * width)
     held, partials = divide_up(elements, tiles), distinct(results, elements, tiles)
     work = held * (rate + width / target.reduction_bytes_per_cycle) + partials * _OUTPUT_CYCLES
-    kernel, sharers = compute(target, work), tiles * partials // max(results, 1)
+    kernel = replace(compute(target, work), scratch=2 * 4 * partials, tiles=tiles)
+    sharers = tiles * partials // max(results, 1)
     while sharers > 1:
         met = min(sharers, _WIDEST_REDUCTION)
         size = 4 * max(partials, met * 2)
-        add = compute(target, size / target.reduction_bytes_per_cycle + met * _OUTPUT_CYCLES)
-        kernel, sharers = kernel.then(receive(target, size, tiles)).then(add), sharers // met
+        gathering = met * (_OUTPUT_CYCLES + target.fragment_cycles)
+        add = compute(target, size / target.reduction_bytes_per_cycle + gathering)
+        kernel = kernel.then(replace(receive(target, size, tiles), scratch=0)).then(add)
+        sharers //= met
     return kernel
 
 
 def lookup(target: Target, rows: int, row_bytes: int, indices: int) -> Kernel:
-    """Reads or adds to rows of a table. Exchange is static, so every tile scans its indices."""
-    columns = max(1, min(target.tiles, row_bytes // 4))
+    """Reads or adds to rows of a table. Exchange is static, so every tile scans its indices.
+
+    It scans them again to choose among the tiles' answers. The plan is that with least scratch.
+    """
+    columns = max(1, min(target.tiles, row_bytes // WORD_BYTES))
     held, rest = divide_up(row_bytes, columns), target.tiles // columns
 
     def cost(index_split: int) -> Kernel:
         row_split, scanned = min(rows, rest // index_split), divide_up(indices, index_split)
         tiles = columns * index_split * row_split
         table = divide_up(rows, row_split) * held if index_split > 1 else 0
-        scan = compute(target, scanned * (_INDEX_CYCLES + held / 2))
+        scan = compute(target, scanned * (_INDEX_CYCLES + held))
         result = receive(target, scanned * held, tiles)
-        kernel = receive(target, 4 * scanned + table, tiles).then(scan).feeding(result)
-        return kernel.then(scan) if row_split > 1 else kernel  # to choose among the tiles' answers
+        return receive(target, 4 * scanned + table, tiles).then(scan).feeding(result).then(scan)
 
-    plans = [cost(2**i) for i in range(rest.bit_length())]
-    limit = max(target.tile_bytes // 8, min(plan.scratch for plan in plans))
-    return min((p for p in plans if p.scratch <= limit), key=lambda p: p.cycles.total)
+    splits = {rest // row_split for row_split in range(1, rest + 1)}
+    return min(map(cost, sorted(splits)), key=lambda plan: (plan.scratch, plan.cycles.total))
 
 
 def pick(target: Target, indices: int, width: int) -> Kernel:
@@ -95,14 +127,22 @@ def pick(target: Target, indices: int, width: int) -> Kernel:
     return receive(target, held * (4 + width), tiles).then(compute(target, held * _INDEX_CYCLES))
 
 
-def pool(target: Target, results: int, operands: int, taps: int, gradient: bool) -> Kernel:
-    """Sizes are in bytes. A tile's patch is small, so its border is taken to be as large again."""
+def pool(target: Target, results: int, taps: Pair, stride: Pair, gradient: bool) -> Kernel:
+    """Each tile takes a square of the results, whose size is in bytes, and starts each row anew."""
     tiles = spread(target, results)
-    work = share(results, tiles) / VECTOR_BYTES * taps
-    kernel = compute(target, work * (_TAP_GRADIENT_CYCLES if gradient else _TAP_CYCLES))
-    patches = receive(target, 2 * share(operands, tiles), tiles)
-    into_vectors, back = (rearrange(target, size, turned=True) for size in (operands, results))
-    return into_vectors.then(patches).then(kernel).then(back)
+    held = share(results, tiles)
+    side = math.sqrt(max(1, held / _CHANNEL_BYTES))
+    reads = math.prod((side - 1) * min(s, k) + k for k, s in zip(taps, stride, strict=True))
+    rate = _TAP_GRADIENT_CYCLES if gradient else _TAP_CYCLES
+    work = math.prod(taps) * (
+        held / VECTOR_BYTES * rate + side * target.workers * target.run_cycles
+    )
+    # The gradient compares each window with its maximum.
+    patches = receive(target, reads * _CHANNEL_BYTES + 2 * held * gradient, tiles)
+    kernel = compute(target, work)
+    return patches.feeding(
+        kernel.then(rearrange(target, results * math.prod(stride))) if gradient else kernel
+    )
 
 
 def off_chip(target: Target, size: float, bytes_per_second: float, seconds: float) -> float:

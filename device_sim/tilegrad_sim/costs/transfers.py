@@ -23,12 +23,13 @@ that it is neither dropped nor merged with its like. `kind` and `replicas` say w
 def ring(settings: Settings, size: float, ipus_per_replica: int) -> Cycles:
     """A reduce-scatter or an all-gather over the replicas, at the pace of the slowest link.
 
-    Each IPU of a replica has its own ring. They run side by side, and so share the links.
+    Each IPU of a replica has its own ring, which passes over the others. So they share the links.
     """
     target, replicas = settings.target, settings.replicas
     leaves_pod = replicas * ipus_per_replica > target.pod_ipus
     rate = target.gateway_bytes_per_second if leaves_pod else target.link_bytes_per_second
-    one_step = ipus_per_replica * off_chip(target, size / replicas, rate, target.link_seconds)
+    latency = target.ring_seconds + (ipus_per_replica - 1) * target.link_seconds
+    one_step = ipus_per_replica * off_chip(target, size / replicas, rate, latency)
     return Cycles(links=(replicas - 1) * one_step)
 
 

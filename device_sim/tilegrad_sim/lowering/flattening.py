@@ -66,6 +66,7 @@ class Flattener(Interpreter):
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self._seen: dict[Hashable, Sequence[Value]] = {}
+        self._makers: dict[Value | None, Step] = {}
         self._constants: dict[Hashable, Value] = {}
 
     def apply(self, operator: Operator, inputs: Inputs, attributes: Attributes) -> Sequence[Value]:
@@ -102,15 +103,34 @@ class Flattener(Interpreter):
                     str(self.origin),
                 )
             return operator.expand(inputs, attributes)
-        inputs = [self._shared(x) if isinstance(x, Array) else x for x in inputs]
         types = types or operator.output_types(inputs, attributes)
+        inputs, attributes = self._as_in_the_library(operator.name, inputs, attributes)
+        inputs = [self._shared(x) if isinstance(x, Array) else x for x in inputs]
         if (same := _unchanged(operator.name, inputs, types[0])) is not None:
             return [same]
         key = (operator, *inputs, *sorted(attributes.items()))
         if key not in self._seen:
             self._seen[key] = outputs = [Value(y.shape, y.dtype) for y in types]
-            self.steps.append(Step(operator, inputs, attributes, outputs, self.origin))
+            self.steps.append(step := Step(operator, inputs, attributes, outputs, self.origin))
+            self._makers.update(dict.fromkeys(outputs, step))
         return self._seen[key]
+
+    def _as_in_the_library(
+        self, name: str, inputs: Inputs, attributes: Attributes
+    ) -> tuple[Inputs, Attributes]:
+        """A sum squares as it reads, and the gradient of a maximum goes through the windows."""
+        if name == "ReduceSum" and (maker := self._makers.get(inputs[0])):
+            if maker.operator.name == "Mul" and maker.inputs[0] is maker.inputs[1]:
+                return maker.inputs[:1], attributes
+        elif name == "MaxPoolingGrad":
+            pooling = self._makers.get(inputs[1])
+            ones = (1,) * len(attributes["sizes"])
+            windows = {
+                key: pooling.attributes.get(key, ones) if pooling else ones
+                for key in ("kernel_shape", "strides")
+            }
+            return inputs, {**attributes, **windows}
+        return inputs, attributes
 
     def _shared(self, x: Array) -> Value:
         return self._constants.setdefault((x.dtype, x.shape, hash(x.data.tobytes())), x)
@@ -119,9 +139,9 @@ class Flattener(Interpreter):
 def _unchanged(name: str, inputs: Inputs, y: Value) -> Value | None:
     if name == "Identity" or (name == "Concat" and len(inputs) == 1):
         return inputs[0]
-    if name == "Mul":
-        for x, factor in (inputs, inputs[::-1]):
-            is_one = isinstance(factor, Array) and factor.size == 1 and factor.data.item() == 1
-            if is_one and x and x.shape == y.shape:
+    if (neutral := {"Mul": 1, "Add": 0}.get(name)) is not None:
+        for x, other in (inputs, inputs[::-1]):
+            is_neutral = isinstance(other, Array) and other.size == 1 and other.data == neutral
+            if is_neutral and x and x.shape == y.shape:
                 return x
     return None

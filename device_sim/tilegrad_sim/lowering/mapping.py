@@ -4,52 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from tilegrad_compiler.core.dtypes import FLOATS
 from tilegrad_compiler.core.shapes import fixed, fixed_shape
 from tilegrad_compiler.core.values import Array, Origin, Step, Value
 from tilegrad_compiler.graph.builder import RANDOM_STATE
 from tilegrad_sim.costs import tiles
-from tilegrad_sim.costs.classes import RATES, CostClass, cost_class
+from tilegrad_sim.costs.classes import CostClass, cost_class
 from tilegrad_sim.costs.kernel import Kernel
-from tilegrad_sim.costs.products import (
-    has_half_partials,
-    kernel_of,
-    plan_of,
-    product_of,
-    serialized,
-)
 from tilegrad_sim.costs.transfers import transfer
 from tilegrad_sim.lowering.flattening import FlatStep, one_turn
 from tilegrad_sim.lowering.memory import account, passing_bytes
 from tilegrad_sim.lowering.operators import Costs, count, in_turn, operands
+from tilegrad_sim.lowering.products import Products
+from tilegrad_sim.lowering.recurrence import OWN_CELL, as_own_cell
 from tilegrad_sim.lowering.schedule import order_for_memory
 from tilegrad_sim.lowering.storage import Widths
 from tilegrad_sim.lowering.tasks import (
     BACKWARD,
     FORWARD,
-    PERSISTENT,
     UPDATE,
     Place,
     Task,
     Tensor,
     readers,
 )
-from tilegrad_sim.settings import DEFAULT_PROPORTION, Role, Settings
+from tilegrad_sim.lowering.views import LINEAR, View
+from tilegrad_sim.settings import Role, Settings
 
-LINEAR = "linear"
-"""The layout of what comes from the host: consecutive elements on consecutive tiles."""
 _IN_PLACE = (CostClass.ELEMENTWISE, CostClass.UPDATE)
-
-
-class View(NamedTuple):
-    """A tensor as a reshape, transpose or slice shows it."""
-
-    tensor: Tensor
-    path: Hashable = ()
-    """The permutations and slices that lead to it."""
-    turned: bool = False
 
 
 def map_step(step: FlatStep, settings: Settings, place: Callable[[Origin], Place]) -> list[Task]:
@@ -85,6 +68,7 @@ class _Mapper:
         self._target = settings.compute_target
         self._width = width
         self._costs = Costs(self._target, self._width)
+        self._products = Products(step, width, settings)
         self._known: dict[Hashable, Kernel] = {}
         self._homes: dict[Tensor, Place] = {}
         self._streams: set[tuple[str, int]] = set()
@@ -103,7 +87,7 @@ class _Mapper:
         views = [self.view(x) for x in operands(step)]
         name = step.attributes["kind"] if kind is CostClass.TRANSFER else name
         if kind is CostClass.VIEW or self._is_free_cast(step):
-            self.views[y] = _viewed(views[0], step)
+            self.views[y] = views[0].through(step)
             return
         role = Role.ACTIVATION if step.origin.phase == FORWARD else Role.GRADIENT
         if kind is not CostClass.HOST and all(v.tensor.role is Role.CONSTANT for v in views):
@@ -201,7 +185,7 @@ class _Mapper:
         writes: Sequence[Tensor],
     ) -> Kernel:
         if kind is CostClass.PRODUCT:
-            return self._product(step, views, writes[0])
+            return self._products(step, views, writes[0], self._place.ipu)
         if kind is CostClass.TRANSFER:  # whose result lies as its first reader likes it
             size = max(map(self._costs.size, (*operands(step), *step.outputs)))
             attributes = step.attributes
@@ -228,54 +212,22 @@ class _Mapper:
         if not placed:
             return Kernel()
         lead = placed[0]
-        layout, turned = _layout(lead), lead.turned != lead.tensor.turned
+        layout, turned = lead.layout, lead.turned != lead.tensor.turned
         held_by = min(lead.tensor.tiles, y.tiles) if lead.tensor.size >= y.size else y.tiles
         undecided = [v.tensor for v in full if v.tensor.layout is None]
         for tensor in (*undecided, *(w for w in writes if w.shape == y.shape)):
             tensor.layout, tensor.turned, tensor.tiles = layout, turned, held_by
         moves = Kernel()
         for view in placed:
-            if _layout(view) != layout:
+            if view.layout != layout:
                 size = view.tensor.size * y.elements // max(view.tensor.elements, 1)
-                if turned != (view.turned != view.tensor.turned):
+                # A weight's gradient is computed the way round that the weight lies.
+                if turned != (view.turned != view.tensor.turned) and step.origin.phase != UPDATE:
                     moves = moves.feeding(tiles.rearrange(self._target, size, turned=True))
                 else:
                     held = tiles.share(size, held_by)
                     moves = moves.feeding(tiles.receive(self._target, held, held_by))
         return moves
-
-    def _product(self, step: Step, views: Sequence[View], y: Tensor) -> Kernel:
-        whole, turns = product_of(step)
-        pieces = serialized(step, whole)
-        product, settings, hints = pieces.product, self._settings, dict(step.origin.hints)
-        width = max(2, self._width(step.outputs[0]))
-        partials = 2 if width == 2 and has_half_partials(step, settings.half_partials) else 4
-        proportion = settings.proportions.get(self._place.ipu, DEFAULT_PROPORTION)
-        proportion = hints.get("available_memory", proportion)
-        plan = plan_of(self._target, product, width, partials, proportion)
-        kernel = kernel_of(plan).repeated(pieces.number)
-        used = max(plan.tiles, 1)  # an empty product has none
-        for side, (x, view, turn) in enumerate(zip(operands(step), views, turns, strict=False)):
-            tensor, turned = view.tensor, turn != view.turned
-            if tensor.layout is None:  # it is stored as its first product likes it
-                tensor.layout, tensor.turned = (product, side), turned
-                tensor.tiles = min(tensor.tiles, used)
-            elif turned != tensor.turned or tensor.layout == LINEAR or _is_strided(view):
-                copy = tiles.rearrange(self._target, self._costs.size(x), turned != tensor.turned)
-                kernel = copy.feeding(kernel)
-        if max(step.attributes.get("strides", [1])) > 1:  # sorted by position within the stride
-            size = self._costs.size(step.outputs[0] if product.transposed else operands(step)[0])
-            kernel = kernel.then(tiles.rearrange(self._target, size, turned=True))
-        y.layout, y.tiles = product, min(y.tiles, used)
-        if pieces.are_terms and pieces.number > 1:
-            kernel = kernel.then(
-                self._addition(y, pieces.keep_precision).repeated(pieces.number - 1)
-            )
-        return kernel.then(self._addition(y)) if len(views) > 2 else kernel  # the bias
-
-    def _addition(self, y: Tensor, in_float32: bool = False) -> Kernel:
-        rate = RATES["Add"][in_float32 or y.size > 2 * y.elements]
-        return tiles.elementwise(self._target, y.elements, y.tiles, rate)
 
     def _loop(self, step: Step, writes: Sequence[Tensor]) -> Kernel:
         """One turn's tasks, times the turns. The most that a turn holds counts as scratch."""
@@ -296,7 +248,10 @@ class _Mapper:
         tasks = order_for_memory(mapper.tasks, updates_last=False)
         rows = (*body.inputs[carries:][: step.attributes["rows"]], *turn.results[carries:])
         slicing = tiles.rearrange(self._target, sum(map(self._costs.size, rows)))
-        kernel = slicing.then(in_turn(task.kernel for task in tasks))
+        if OWN_CELL in step.origin.hints:
+            kernel = slicing.then(as_own_cell(tasks, self._target))
+        else:
+            kernel = slicing.then(in_turn(task.kernel for task in tasks))
         scratch = passing_bytes(account(tasks, self._settings))
         kernel = replace(kernel, scratch=scratch, tiles=self._target.tiles)
         return kernel.repeated(fixed(operands(step)[carries].shape[0]))
@@ -311,23 +266,3 @@ class _Mapper:
             else:
                 total += count(result if name == "Slice" else y)
         return total
-
-
-def _is_strided(view: View) -> bool:
-    """As an attention head is, cut from a wider tensor. A product copies it together first."""
-    return bool(view.path) and view.tensor.role not in PERSISTENT
-
-
-def _layout(view: View) -> Hashable:
-    return hash((view.tensor.layout, view.path)) if view.path else view.tensor.layout
-
-
-def _viewed(view: View, step: Step) -> View:
-    name = step.operator.name
-    if name == "Checkpoint":
-        view.tensor.checkpoint = True
-    if name not in ("Transpose", "Slice"):
-        return view
-    perm = step.attributes.get("perm")
-    turns = perm is not None and perm[-1] != len(perm) - 1
-    return View(view.tensor, hash((view.path, *step.attributes.values())), view.turned != turns)

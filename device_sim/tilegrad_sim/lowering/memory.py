@@ -17,7 +17,7 @@ from tilegrad_sim.lowering.tasks import PERSISTENT, Task, Tensor
 from tilegrad_sim.settings import Role, Settings
 
 OVERHEADS = (Role.CODE, Role.GAPS)
-ALWAYS_LIVE = (*OVERHEADS, *PERSISTENT)
+ALWAYS_LIVE = (Role.CODE, *PERSISTENT)
 
 
 class Allocation(NamedTuple):
@@ -42,6 +42,12 @@ class Memory:
     worst_by_step: NDArray
     total_by_step: NDArray
 
+    @property
+    def most_tile_bytes(self) -> int:
+        """The fullest tile's need if each product had the hungriest of its likely plans."""
+        doubts = [task.kernel.doubt for task in self.tasks] or [0]
+        return int((self.worst_by_step + doubts).max())
+
     def held(self, tile: int, step: int) -> list[Allocation]:
         """What is on a tile during a step."""
         count = len(self.tile_peaks)
@@ -49,15 +55,20 @@ class Memory:
         return [a for a in live if (tile - a.first_tile) % count < a.tiles]
 
 
+def exchange_code_bytes(tasks: Sequence[Task], settings: Settings) -> int:
+    """On each tile. Repeated layers share their exchanges."""
+    exchanges = sum({task.code: task.kernel.exchanges for task in tasks}.values())
+    return round(exchanges * settings.target.exchange_code_bytes)
+
+
 def code_bytes(tasks: Sequence[Task], settings: Settings) -> int:
-    """On each tile. Repeated layers share their kernels and their exchanges."""
+    """On each tile. Repeated layers share their kernels too."""
     target = settings.target
     kinds = {(t.name, *(y.dtype for y in t.writes[:1])) for t in tasks if t.kernel.cycles.compute}
-    exchanges = sum({task.code: task.kernel.exchanges for task in tasks}.values())
     return (
         target.reserved_bytes
         + len(kinds) * target.kernel_code_bytes
-        + exchanges * target.exchange_code_bytes
+        + exchange_code_bytes(tasks, settings)
         + len(tasks) * target.call_code_bytes
     )
 
@@ -67,9 +78,6 @@ def account(tasks: Sequence[Task], settings: Settings) -> Memory:
     count, steps = settings.compute_target.tiles, max(len(tasks), 1)
     code = Tensor("code", (), "", 0, count, Role.CODE, Origin())
     allocations = [Allocation(0, steps, 0, count, code_bytes(tasks, settings), code)]
-    if any(task.name in (*PRODUCTS, "Scan") for task in tasks):
-        gaps = Tensor("gaps", (), "", 0, count, Role.GAPS, Origin())
-        allocations.append(Allocation(0, steps, 0, count, settings.target.gap_bytes, gaps))
     cursor = 0
 
     def allocate(start: int, stop: int, tiles: int, size: int, tensor: Tensor) -> None:
@@ -86,6 +94,10 @@ def account(tasks: Sequence[Task], settings: Settings) -> Memory:
             tiles = task.kernel.tiles
             scratch = Tensor(task.name, (), "", size * tiles, tiles, Role.SCRATCH, task.origin)
             allocate(step, step + 1, tiles, size, scratch)
+            # Operands and sums begin in separate memory elements. Beside small ones there is room.
+            if task.name in (*PRODUCTS, "Scan") and (gap := min(size, settings.target.gap_bytes)):
+                gaps = Tensor("gaps", (), "", 0, tiles, Role.GAPS, Origin())
+                allocations.append(allocations[-1]._replace(size=gap, tensor=gaps))
     table = np.array([allocation[:5] for allocation in allocations], np.int64)
     return Memory(tasks, allocations, *_native.account(table, count, steps))
 
@@ -94,7 +106,7 @@ def passing_bytes(memory: Memory) -> int:
     """The most that a tile holds beyond what is always live."""
     tile = int(memory.tile_peaks.argmax())
     held = memory.held(tile, int(memory.tile_peak_steps[tile]))
-    return sum(a.size for a in held if a.tensor.role not in ALWAYS_LIVE)
+    return sum(a.size for a in held if a.tensor.role not in (*ALWAYS_LIVE, Role.GAPS))
 
 
 def _lifetimes(tasks: Sequence[Task]) -> dict[Tensor, tuple[int, int]]:

@@ -9,10 +9,11 @@ from functools import reduce
 from tilegrad_compiler.core.dataflow import live_steps
 from tilegrad_compiler.core.dtypes import FLOAT16, FLOAT32
 from tilegrad_compiler.core.shapes import fixed
-from tilegrad_compiler.core.values import OPERATORS, Array, Inputs, Step, Value, interpreting, op
+from tilegrad_compiler.core.values import Array, Step, Value, interpreting, op
 from tilegrad_sim.costs import tiles
 from tilegrad_sim.costs.classes import APPROXIMATE_GELU, RATES, CostClass, cost_class
 from tilegrad_sim.costs.kernel import Kernel
+from tilegrad_sim.costs.products import as_pair
 from tilegrad_sim.lowering.flattening import Flattener
 from tilegrad_sim.lowering.storage import Widths
 from tilegrad_sim.targets.target import Target
@@ -79,18 +80,35 @@ class Costs:
         return tiles.receive(target, size, held_by).then(kernel) if size else kernel
 
     def _fused(self, step: Step) -> Kernel:
-        inner = Costs(self._target, Widths())
-        kernel = in_turn(map(inner, self._expansion(step)))
         if step.operator.name.startswith("Normalization"):
-            return kernel
+            return self._norm(step)
+        kernel = in_turn(map(Costs(self._target, Widths()), self._expansion(step)))
         # A softmax wants whole rows on a tile, where products give and take square blocks.
-        size = self.size(max(operands(step), key=count))
-        move = tiles.rearrange(self._target, size, turned=True)
-        return (
-            move.then(kernel).then(move)
-            if self.size(step.outputs[0]) == size
-            else move.then(kernel)
+        size = self.size(x := max(operands(step), key=count))
+        there = back = tiles.rearrange(self._target, size, turned=True)
+        if step.operator.name == "Softmax" and x.ndim > 2:
+            there = tiles.into_rows(self._target, size, self._width(x))
+        return in_turn((there, kernel, *[back] * (self.size(step.outputs[0]) == size)))
+
+    def _norm(self, step: Step) -> Kernel:
+        """The library keeps the statistics and the normalised input for the backward pass."""
+        target, y = self._target, step.outputs[0]
+        width, held_by = self._width(y), tiles.spread(target, self.size(y))
+        groups = count(y) // math.prod(fixed(y.shape[axis]) for axis in step.attributes["axes"])
+        rate = RATES["Add"][width > 2]
+        new, in_place = (
+            tiles.elementwise(target, count(y), held_by, pace * rate)
+            for pace in (1, tiles.IN_PLACE)
         )
+        handing_out = tiles.receive(target, 4 * tiles.distinct(groups, count(y), held_by), held_by)
+        sums = tiles.reduction(target, count(y), groups, width)
+        statistic = in_turn((sums, tiles.compute(target, 0), handing_out))
+        if step.operator.name == "NormalizationGrad":
+            return in_turn((new, new, statistic, statistic, in_place.repeated(3)))
+        if step.origin.phase == "backward":
+            return in_turn((handing_out, new, in_place))
+        affine = sum(not isinstance(x, Array) for x in operands(step)[1:])
+        return in_turn((statistic, new, statistic, in_place.repeated(1 + affine)))
 
     def _update(self, step: Step) -> Kernel:
         """One scaled add for the weight and each moment, and whatever else its rule needs."""
@@ -110,19 +128,20 @@ class Costs:
         if cost_class(step.operator) is CostClass.UPDATE:
             inputs = list(step.inputs)
         with interpreting(flattener := Flattener()):
-            kept = _statistics(step, inputs)
             if step.operator.expansion:
                 results = step.operator.expand(inputs, step.attributes)
             else:
                 results = [_softmax(*filter(None, inputs), **step.attributes)]
-        saved = {s.outputs[0] for s in live_steps(flattener.steps, kept)}
-        steps = [s for s in live_steps(flattener.steps, results) if s.outputs[0] not in saved]
+        steps = live_steps(flattener.steps, results)
         return [s for s in steps if any(count(x) > 1 for x in operands(s))]
 
     def _reduction(self, step: Step) -> Kernel:
         x, searches = operands(step)[0], step.operator.name.startswith("Arg")
         rate = RATES["Less"][self._width(x) > 2] if searches else 0
-        return tiles.reduction(self._target, count(x), count(step.outputs[0]), self._width(x), rate)
+        sizes = count(x), count(step.outputs[0]), self._width(x)
+        if step.operator.name == "ReduceSum":
+            return tiles.summation(self._target, *sizes)
+        return tiles.reduction(self._target, *sizes, rate)
 
     def _copy(self, step: Step) -> Kernel:
         return Kernel(tiles.rearrange(self._target, self.size(step.outputs[0])).cycles, exchanges=1)
@@ -133,10 +152,7 @@ class Costs:
         if isinstance(indices, Array):  # known when compiling, so only an exchange
             return self._copy(step)
         rows = fixed(table.shape[step.attributes["axis"]])
-        kernel = tiles.lookup(self._target, rows, self.size(table) // rows, count(indices))
-        held = tiles.share(self.size(table), self._target.tiles)
-        zeroing = tiles.compute(self._target, held / self._target.copy_bytes_per_cycle)
-        return kernel if table is x else zeroing.then(kernel)
+        return tiles.lookup(self._target, rows, self.size(table) // rows, count(indices))
 
     def _pick(self, step: Step) -> Kernel:
         x, indices, *_ = operands(step)
@@ -144,13 +160,10 @@ class Costs:
         return kernel if step.operator.name == "GatherElements" else self._copy(step).then(kernel)
 
     def _pool(self, step: Step) -> Kernel:
-        x, y = operands(step)[0], step.outputs[0]
-        if step.operator.name != "MaxPoolingGrad":
-            taps = math.prod(step.attributes["kernel_shape"])
-            return tiles.pool(self._target, self.size(y), self.size(x), taps, gradient=False)
-        # Each element looks at the windows that can cover it: up to two on each axis.
-        taps, size = 2 ** (x.ndim - 2), 2 * self.size(x)  # the maxima and their gradients
-        return tiles.pool(self._target, self.size(y), size, taps, gradient=True)
+        is_gradient = step.operator.name == "MaxPoolingGrad"
+        taps, stride = (as_pair(step.attributes[key]) for key in ("kernel_shape", "strides"))
+        results = self.size(operands(step)[0] if is_gradient else step.outputs[0])
+        return tiles.pool(self._target, results, taps, stride, is_gradient)
 
     def _sweep(self, step: Step) -> Kernel:
         x, target, axis = operands(step)[0], self._target, step.attributes["axis"]
@@ -166,16 +179,6 @@ class Costs:
     def _host(self, step: Step) -> Kernel:
         sizes = (sum(map(self.size, values)) for values in (operands(step), step.outputs))
         return in_turn(tiles.host_transfer(self._target, size) for size in sizes)
-
-
-def _statistics(step: Step, inputs: Inputs) -> Sequence[Value]:
-    """Those that a norm's backward pass would compute again, and that the IPU's library keeps."""
-    name = step.operator.name
-    if step.origin.phase != "backward" or not name.startswith("Normalization"):
-        return ()
-    x = inputs[name == "NormalizationGrad"]
-    attributes = {key: step.attributes[key] for key in ("axes", "epsilon")}
-    return OPERATORS["Normalization"].expand([x, x, x], attributes)[1:3]
 
 
 def _softmax(x: Value, *, axis: int) -> Value:

@@ -14,7 +14,14 @@ from tilegrad_compiler.core.shapes import fixed
 from tilegrad_compiler.core.values import Step, Value, op
 from tilegrad_compiler.operators.control_flow import scan
 from tilegrad_compiler.operators.recurrent import CELLS
+from tilegrad_sim.costs.classes import PRODUCTS
+from tilegrad_sim.costs.kernel import Cycles, Kernel
+from tilegrad_sim.costs.tiles import compute
+from tilegrad_sim.lowering.tasks import Task, Tensor
+from tilegrad_sim.targets.target import Target
 
+OWN_CELL = ("own_cell", True)
+"""The hint of a loop whose cell the library has written out, not put together from operators."""
 _PASSING = ("Reshape", "Cast", "Identity")
 
 
@@ -36,7 +43,23 @@ def with_stepwise_products(steps: Sequence[Step]) -> Iterator[Step]:
         elif name == "Gemm" and (n := lengths.get(step.outputs[0], gradients.get(step.inputs[0]))):
             hints = (*step.origin.hints, ("time_steps", n))
             step = step._replace(origin=step.origin._replace(hints=hints))
+        if name.startswith("Recurrence") and step.attributes["cell"] == "lstm":
+            step = step._replace(origin=step.origin._replace(hints=(*step.origin.hints, OWN_CELL)))
         yield step
+
+
+def as_own_cell(tasks: Sequence[Task], target: Target) -> Kernel:
+    """One turn of an LSTM. Its gates lie alike, and are worked on together wherever they can be."""
+    depths: dict[Tensor, int] = {}
+    kernel = Kernel()
+    for task in tasks:
+        depth = max((depths.get(x, 0) for x in task.reads), default=0) + task.in_place
+        depths.update(dict.fromkeys(task.writes, depth))
+        if task.name in PRODUCTS:
+            kernel = kernel.then(task.kernel)
+        else:
+            kernel = kernel.then(Kernel(Cycles(task.kernel.cycles.compute - target.launch_cycles)))
+    return kernel.then(compute(target, 0).repeated(max(depths.values(), default=0)))
 
 
 def gradient_from_gates(

@@ -10,6 +10,7 @@ from functools import partial
 from tilegrad_compiler.core.dataflow import makers_in_order
 from tilegrad_sim.costs import tiles
 from tilegrad_sim.costs.classes import RATES
+from tilegrad_sim.costs.kernel import Kernel
 from tilegrad_sim.lowering.tasks import (
     BACKWARD,
     FORWARD,
@@ -70,6 +71,17 @@ def accumulate(tasks: Sequence[Task], settings: Settings) -> list[Task]:
         if task not in dropped:
             result += [task, *additions.get(task, ())]
     return result
+
+
+def add_rows_in_place(tasks: Sequence[Task]) -> None:
+    """An embedding's gradient goes straight to its accumulator, or by plain SGD to the table."""
+    users = readers(tasks)
+    for task in (task for task in tasks if task.name == "GatherGrad"):
+        match users.get(task.writes[0]):
+            case [Task(name="Accumulate") as user] | [
+                Task(name="SgdUpdate", writes=[_, _]) as user
+            ]:
+                task.writes[0].size, user.kernel = 0, Kernel()
 
 
 def recompute(tasks: Sequence[Task], stages: Collection[int]) -> list[Task]:

@@ -35,13 +35,19 @@ from tilegrad_sim.costs.classes import CostClass, cost_class
 from tilegrad_sim.costs.products import has_half_partials
 from tilegrad_sim.lowering.storage import Widths
 from tilegrad_sim.numerics.partials import with_half_partials
-from tilegrad_sim.numerics.rounding import is_sound, narrowed, stochastically_rounded
+from tilegrad_sim.numerics.rounding import (
+    is_sound,
+    narrowed,
+    stochastically_rounded,
+    through_float8,
+)
 
 _FIRST_STREAM = 2**24  # beyond those of the model's own random operators
 _SLICE = ("slice", True)  # the hint on a part of a product, which is not rounded by itself
 _CHOOSING = frozenset({"Where", "Max", "Min"})
 _EXACT = _CHOOSING | {"Neg", "Abs", "Relu", "ReluGrad", "Gather", "GatherElements", "MaxPooling"}
 _EXACT |= {"ReduceMax", "ReduceMin", "TopK", "After"}
+_SHOWING = frozenset({"Cast", "Reshape", "Expand", "Transpose", "Slice"})
 _MOVING = (CostClass.VIEW, CostClass.COPY)
 _GROWING = frozenset({"Add", "Sub", "Mul", "Pow", "Cast", "ReduceSum", "ReduceProd", "MatMul"})
 
@@ -50,13 +56,15 @@ class Formats(NamedTuple):
     stochastic_rounding: bool = False
     half_partials: Collection[str] = ()
     exceptions: bool = False
+    float8: str | None = None
 
 
-def in_device_formats(graph: ir.Graph, formats: Formats) -> ir.Graph:
+def in_device_formats(graph: ir.Graph, formats: Formats, arguments: Collection[str]) -> ir.Graph:
     """A new graph with the same inputs and outputs. Stochastic rounding reads `RANDOM_STATE`."""
     builder = GraphBuilder()
     inputs = {str(x.name): builder.input(str(x.name), value_of(x)) for x in graph.inputs}
     device = _Device(builder, formats, inputs.get(RANDOM_STATE), count(_FIRST_STREAM))
+    device.weights.update(x for name, x in inputs.items() if name not in arguments)
     given: dict[Value, Value] = {}
     with interpreting(builder):
         for x, (name, new) in zip(graph.inputs, inputs.items(), strict=True):
@@ -90,6 +98,8 @@ class _Device(Interpreter):
         self._is_guarded = self._is_plain = False
         self.drawn: set[Value | None] = {state} - {None}
         """The generator's own arithmetic, which needs its 64 bits."""
+        self.weights: set[Value | None] = set()
+        """State, and what only shows it in another shape or type."""
 
     def replay(
         self, steps: Sequence[Step], given: dict[Value, Value], outputs: Sequence[Value]
@@ -119,6 +129,8 @@ class _Device(Interpreter):
         if self._is_plain:
             with self._outer.attributing(self.origin):
                 outputs = self._outer.apply(operator, inputs, attributes)
+            if inputs and inputs[0] in self.weights and operator.name in _SHOWING:
+                self.weights.update(outputs)
             self._constants.update(outputs if self._is_constant(inputs) else ())
             return outputs
         if operator.name == "Identity":
@@ -153,6 +165,10 @@ class _Device(Interpreter):
         if has_half and kind is None and not is_exact and operator.expansion:
             return operator.expand(inputs, attributes)  # several kernels, each of which rounds
         is_product = kind is CostClass.PRODUCT and all(x.size for x in filter(None, inputs))
+        if has_half and is_product and self._formats.float8 and _SLICE not in origin.hints:
+            step = step._replace(
+                inputs=(inputs := [*map(self._as_operand, inputs[:2]), *inputs[2:]])
+            )
         if has_half and is_product and has_half_partials(step, self._formats.half_partials):
             with self.attributing(origin._replace(hints=(*origin.hints, _SLICE))):
                 return [with_half_partials(step)]
@@ -168,6 +184,11 @@ class _Device(Interpreter):
             if name == "SeededUniform":
                 self.drawn.update(results)
             return [y if is_exact or _is_kept(step, y) else narrowed(y) for y in results]
+
+    def _as_operand(self, x: Value | None) -> Value | None:
+        is_narrow = self._formats.float8 == "products" or x in self.weights
+        with self._plainly():
+            return through_float8(x) if x and is_narrow else x
 
     def _arithmetic(self, step: Step, has_half: bool) -> Sequence[Value]:
         operator, inputs, attributes, types, _ = step
@@ -208,6 +229,9 @@ class _Device(Interpreter):
                 state = folded_in(state, turn)
         inner = _Device(tracer, self._formats, state, self._streams)
         inner.drawn.update(x for x, y in zip(body.inputs, actual, strict=True) if y in self.drawn)
+        inner.weights.update(
+            x for x, y in zip(body.inputs, actual, strict=True) if y in self.weights
+        )
         return tracer.steps, inner.replay(body.steps, {}, body.outputs)
 
     def _loop(self, step: Step) -> Sequence[Value]:

@@ -13,6 +13,8 @@ from tilegrad_sim.lowering.tasks import FORWARD, UPDATE, Task, Tensor, readers
 from tilegrad_sim.settings import Location, Role, Settings
 
 _SHARDABLE = (Role.WEIGHT, Role.OPTIMIZER)
+_NORMS = {"LambUpdate": 2}
+"""The norms of a whole tensor that an update takes, each by an all-reduce over the shards."""
 
 
 def insert_streaming(
@@ -51,6 +53,8 @@ class _Streaming:
         if task.phase == UPDATE and any(self._is_sharded(x.storage) for x in task.reads):
             replicas = self._settings.replicas  # each updates its own part
             kernel = replace(kernel.repeated(1 / replicas), scratch=kernel.scratch // replicas)
+            rings = 2 * _NORMS.get(task.name, 0)
+            kernel = kernel.then(Kernel(ring(self._settings, 0, self._ipus).times(rings)))
         new_reads, new_writes = tuple(map(reads.__getitem__, task.reads)), tuple(writes.values())
         return [*before, replace(task, kernel=kernel, reads=new_reads, writes=new_writes), *after]
 

@@ -37,8 +37,12 @@ class IpuMemory:
     """On the fullest tile of each step."""
     phases: list[tuple[str, int]]
     """Each run of steps in one phase of training, and where it starts."""
-    margin_bytes: int = 0
-    """By how much `peak_tile_bytes` may be wrong, either way."""
+    margin_below: int = 0
+    margin_above: int = 0
+    """By how many bytes `peak_tile_bytes` may be too high, and too low."""
+    exchange_code_bytes: int = 0
+    excess_code_bytes: int = 0
+    """Beyond the region of a tile that code must lie in."""
     bytes_by_layer: dict[str, int] = field(default_factory=dict)
 
 
@@ -99,13 +103,14 @@ class Findings:
     def verdict(self) -> Verdict:
         """Undecided if the capacity is within the margin of error. `fits` is the best guess."""
         if any(
-            ipu.peak_tile_bytes - ipu.margin_bytes > self.tile_bytes
+            ipu.peak_tile_bytes - ipu.margin_below > self.tile_bytes
             or ipu.streaming_bytes > self.streaming_capacity
             for ipu in self.memory
         ):
             return "overflows"
-        most = max(ipu.peak_tile_bytes + ipu.margin_bytes for ipu in self.memory)
-        return "fits" if most <= self.tile_bytes else "undecided"
+        most = max(ipu.peak_tile_bytes + ipu.margin_above for ipu in self.memory)
+        has_excess = any(ipu.excess_code_bytes for ipu in self.memory)
+        return "undecided" if has_excess or most > self.tile_bytes else "fits"
 
     @property
     def fullest(self) -> IpuMemory:

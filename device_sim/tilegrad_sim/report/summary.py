@@ -9,7 +9,13 @@ from itertools import groupby
 
 from tilegrad_compiler.core.values import Origin
 from tilegrad_sim.costs.kernel import Cycles
-from tilegrad_sim.lowering.memory import ALWAYS_LIVE, OVERHEADS, Allocation, Memory
+from tilegrad_sim.lowering.memory import (
+    ALWAYS_LIVE,
+    OVERHEADS,
+    Allocation,
+    Memory,
+    exchange_code_bytes,
+)
 from tilegrad_sim.lowering.tasks import BACKWARD, FORWARD, STATE, UPDATE, Task, Tensor
 from tilegrad_sim.pods.pipeline import UPDATE_SLOT
 from tilegrad_sim.report.advice import advise
@@ -105,6 +111,8 @@ def _memory(ipu: int, memory: Memory, simulation: Simulation) -> IpuMemory:
     by_layer, target = Counter[str](), simulation.settings.target
     for allocation in held:
         by_layer[_owner(allocation.tensor)] += allocation.size
+    peak, exact = int(memory.tile_peaks[tile]), sum(by_role[role] for role in (*STATE, Role.INPUT))
+    most = memory.most_tile_bytes if target.memory_error else peak
     name, phases, start = "an idle step", [], 0
     if memory.tasks:
         task = memory.tasks[step]
@@ -117,7 +125,7 @@ def _memory(ipu: int, memory: Memory, simulation: Simulation) -> IpuMemory:
         phases.append((UPDATE, updates[-1] + 1))
     return IpuMemory(
         ipu=ipu,
-        peak_tile_bytes=int(memory.tile_peaks[tile]),
+        peak_tile_bytes=peak,
         tile=tile,
         tiles_over=int((memory.tile_peaks > target.tile_bytes).sum()),
         step=step,
@@ -129,7 +137,10 @@ def _memory(ipu: int, memory: Memory, simulation: Simulation) -> IpuMemory:
         tile_peaks=memory.tile_peaks.tolist(),
         live_bytes=memory.worst_by_step.tolist(),
         phases=phases,
-        margin_bytes=round(target.memory_error * sum(by_role[r] for r in Role if r not in STATE)),
+        margin_below=round(target.memory_error * (peak - exact)),
+        margin_above=round(target.memory_error * (most - exact)) + most - peak,
+        exchange_code_bytes=exchange_code_bytes(memory.tasks, simulation.settings),
+        excess_code_bytes=max(0, by_role[Role.CODE] - (target.low_region_bytes or peak)),
         bytes_by_layer=dict(by_layer.most_common()),
     )
 

@@ -40,11 +40,14 @@ def reason(report: Findings) -> str:
             f"IPU {memory.ipu} needs {in_bytes(memory.streaming_bytes)} of its "
             f"{in_bytes(report.streaming_capacity)} of streaming memory"
         )
-    memory = report.fullest
+    memory, capacity = report.fullest, report.tile_bytes
+    if report.fits and (excess := max(ipu.excess_code_bytes for ipu in report.memory)):
+        return f"its code may exceed the part of a tile that can hold code, by {in_bytes(excess)}"
+    need = memory.peak_tile_bytes
+    least, most = need - memory.margin_below, need + memory.margin_above
     return (
-        f"tile {memory.tile} of IPU {memory.ipu} needs {memory.peak_tile_bytes:,} of its "
-        f"{report.tile_bytes:,} bytes ({memory.peak_tile_bytes / report.tile_bytes:.0%}, "
-        f"give or take {memory.margin_bytes / report.tile_bytes:.0%})"
+        f"tile {memory.tile} of IPU {memory.ipu} needs {need:,} of its {capacity:,} bytes "
+        f"({need / capacity:.0%}, or from {least / capacity:.0%} to {most / capacity:.0%})"
     )
 
 

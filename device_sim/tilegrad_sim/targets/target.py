@@ -19,6 +19,7 @@ _MAY_BE_ZERO = (
     "code_bytes",
     "reserved_bytes",
     "gap_bytes",
+    "low_region_bytes",
     "memory_error",
     "streaming_bytes",
 )
@@ -55,7 +56,6 @@ class Target:
     exchange_code_bytes: int
     call_code_bytes: int
     gap_bytes: int
-    memory_error: float
     link_bytes_per_second: float
     link_seconds: float
     pod_ipus: int
@@ -64,6 +64,13 @@ class Target:
     host_seconds: float
     streaming_bytes_per_second: float
     streaming_bytes: float
+    # Targets that were made or pickled without these get a Mk2's.
+    memory_error: float = 0.15
+    low_region_bytes: int = 212992
+    bus_tiles: int = 2
+    fragment_cycles: float = 6
+    gather_cycles: float = 21.9
+    ring_seconds: float = 2.5e-6
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
@@ -79,9 +86,10 @@ class Target:
         if self.tiles > _MOST_TILES:
             raise Error(f"A target may have at most {_MOST_TILES} tiles, not {self.tiles}.")
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Figures that the pickle's release did not have are a Mk2's."""
-        vars(self).update(vars(_built_in("mk2")), **state)
+    @property
+    def interleaved_bytes(self) -> int:
+        """Those above the low region. A tile that is no larger than that has a single region."""
+        return max(self.tile_bytes - self.low_region_bytes, 0) or self.tile_bytes
 
     @staticmethod
     def load(source: Target | StrPath) -> Target:

@@ -52,7 +52,8 @@ class Ipu(Backend):
                 with interpreting(builder := GraphBuilder(graph)):
                     state = builder.input(RANDOM_STATE, Value((2,), INT64))
                     builder.output(RANDOM_STATE + NEXT, state + constant([0, 1], INT64))
-            observe("use_device_formats", graph := in_device_formats(graph, formats))
+            graph = in_device_formats(graph, formats, program.arguments)
+            observe("use_device_formats", graph)
         return self._host.lower(replace(program, graph=graph), observe)
 
     def open(self, image: Image) -> Executable:

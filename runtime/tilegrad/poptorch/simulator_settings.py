@@ -27,10 +27,13 @@ def formats_of(options: Options) -> Formats:
         "conv": popart.get("convolutionOptions", {}).get("partialsType"),
     }
     is_half = precision.partials_type == FLOAT16
+    if precision.float8 == "products":  # which has no other partials
+        given = dict.fromkeys(given, "half")
     return Formats(
         bool(popart.get("enableStochasticRounding", precision.stochastic_rounding)),
         tuple(kind for kind, name in given.items() if (name == "half" if name else is_half)),
         precision.floating_point_exceptions,
+        precision.float8,
     )
 
 
@@ -40,6 +43,8 @@ def settings_of(options: Options, training: bool) -> Settings:
         target = target.replace(tiles=_SMALL_MODEL_TILES)
     if (io_tiles := options.TensorLocations.num_io_tiles) >= target.tiles:
         raise Error(f"numIOTiles({io_tiles}) leaves none of {target.tiles} tiles to compute.")
+    if training and options.Precision.float8:
+        raise Error("float8 is for inference. Train with options that lack Precision.setFloat8.")
     execution = Execution.SHARDED if isinstance(strategy, ShardedExecution) else Execution.PIPELINED
     overlapped = set()
     leaving: tuple[Role, ...] = ()
@@ -71,6 +76,7 @@ def settings_of(options: Options, training: bool) -> Settings:
         replicas=options.replication_factor * options.Distributed.numProcesses,
         returned=returned.get(options.output_mode, 1),
         half_partials=formats_of(options).half_partials,
+        float8=options.Precision.float8,
         proportions=options.available_memory_proportion,
         execution=execution,
         recompute=options._Popart.options.get("autoRecomputation", 1) != 0,

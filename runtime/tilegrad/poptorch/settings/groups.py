@@ -75,7 +75,10 @@ class PrecisionOptions(Settings):
 
     def __init__(self) -> None:
         super().__init__(
-            stochastic_rounding=False, partials_type=FLOAT32, floating_point_exceptions=False
+            stochastic_rounding=False,
+            partials_type=FLOAT32,
+            floating_point_exceptions=False,
+            float8=None,
         )
 
     def enableStochasticRounding(self, enabled: bool) -> Self:
@@ -85,6 +88,15 @@ class PrecisionOptions(Settings):
     def setPartialsType(self, dtype: Any) -> Self:
         """The type in which matrix products and convolutions add up: float32 or float16."""
         return self._set("partials_type", half_or_single(dtype))
+
+    def setFloat8(self, use: str | None) -> Self:
+        """For a float16 model's inference: "weights" stores those of its products in float8.
+
+        "products" also multiplies in float8, with float16 partials, which takes the target "c600".
+        """
+        if use not in (None, "weights", "products"):
+            raise InvalidValueError(f'setFloat8 takes "weights", "products" or None, not {use!r}.')
+        return self._set("float8", use)
 
     def enableFloatingPointExceptions(self, enabled: bool) -> Self:
         """Fails on an invalid operation, a division by zero or an overflow."""
