@@ -28,6 +28,8 @@ class Role(Enum):
     FETCHED = "copies from off the chip"
     SCRATCH = "scratch"
 
+    __hash__ = object.__hash__  # Enum's is written in Python, and every tensor's role is looked up
+
 
 class Execution(Enum):
     """How stages share time."""

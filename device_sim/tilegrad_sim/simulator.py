@@ -10,6 +10,7 @@ from tilegrad_compiler.core.values import Origin, Placement
 from tilegrad_sim.lowering import memory, schedule
 from tilegrad_sim.lowering.flattening import FlatStep
 from tilegrad_sim.lowering.mapping import map_step
+from tilegrad_sim.lowering.survey import Survey
 from tilegrad_sim.lowering.tasks import BACKWARD, FORWARD, Place, Task
 from tilegrad_sim.pods import links
 from tilegrad_sim.pods.pipeline import OVERLAP, Beat, Overlap, Pipeline, Work, overlap
@@ -56,10 +57,13 @@ class Simulation:
 
 
 def simulate(
-    step: FlatStep, settings: Settings, moved: Mapping[str, Placement] | None = None
+    step: FlatStep,
+    settings: Settings,
+    moved: Mapping[str, Placement] | None = None,
+    survey: Survey | None = None,
 ) -> Simulation:
     """`moved` puts blocks, by name, elsewhere than they were traced."""
-    tasks = map_step(step, settings, _placer(step, settings, moved or {}))
+    tasks = map_step(step, settings, _placer(step, settings, moved or {}), survey)
     stages = 1 + max((task.place.stage for task in tasks), default=0)
     ipus = 1 + max((task.place.ipu for task in tasks), default=0)
     pipeline = Pipeline(

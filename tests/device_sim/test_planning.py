@@ -54,7 +54,9 @@ def test_a_plan_is_no_slower_than_an_even_split():
 
 
 def test_a_small_model_is_replicated_and_a_chosen_global_batch_is_kept():
-    report = planned(Stack(16, 2), 8, simulator(SMALL, accumulation=256).replicationFactor(2)).report
+    report = planned(
+        Stack(16, 2), 8, simulator(SMALL, accumulation=256).replicationFactor(2)
+    ).report
     assert (report.stages, report.replicas, report.samples) == (1, 8, 4 * 256 * 2)
 
 

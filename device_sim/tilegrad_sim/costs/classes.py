@@ -81,6 +81,6 @@ _CLASSES = {name: kind for kind, names in _NAMES.items() for name in names.split
 
 def cost_class(operator: Operator) -> CostClass | None:
     """None for an operator that is costed through its expansion."""
-    if operator.name.endswith("Update") and operator.expansion:
-        return CostClass.UPDATE
-    return _CLASSES.get(operator.name)
+    if kind := _CLASSES.get(operator.name):
+        return kind
+    return CostClass.UPDATE if operator.name.endswith("Update") and operator.expansion else None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from operator import add
 from typing import NamedTuple
 
 
@@ -22,18 +23,17 @@ class Cycles(NamedTuple):
 
     def plus(self, other: Cycles) -> Cycles:
         """The sum, kind by kind."""
-        return Cycles(*(a + b for a, b in zip(self, other, strict=True)))
+        return Cycles(*map(add, self, other))
 
     def times(self, factor: float) -> Cycles:
         """Each kind scaled."""
         return Cycles(*(a * factor for a in self))
 
 
-@dataclass(frozen=True)
-class Kernel:
+class Kernel(NamedTuple):
     """The time that something takes, and the memory that it needs meanwhile."""
 
-    cycles: Cycles = field(default_factory=Cycles)
+    cycles: Cycles = Cycles()
     scratch: int = 0
     """Bytes on each of `tiles` tiles while it runs."""
     tiles: int = 0
@@ -41,10 +41,12 @@ class Kernel:
     """Each is timed at compile time, so it needs code. One is as much as an operand's takes."""
     doubt: int = 0
     """How much more scratch another compiler's plan could take, at about the same speed."""
+    planned: Callable[[float], Kernel] | None = None
+    """A product's part of it that depends on the memory proportion, for any proportion."""
 
     def then(self, other: Kernel) -> Kernel:
         """This one and then the other, which reuses the scratch."""
-        larger = max(self, other, key=lambda kernel: kernel.scratch)
+        larger = self if self.scratch >= other.scratch else other
         exchanges = self.exchanges + other.exchanges
         return Kernel(
             self.cycles.plus(other.cycles),
@@ -57,11 +59,11 @@ class Kernel:
     def feeding(self, other: Kernel) -> Kernel:
         """As `then`, but this one's scratch is the other's operand and so stays live."""
         tiles = max(self.tiles, other.tiles)
-        return replace(self.then(other), scratch=self.scratch + other.scratch, tiles=tiles)
+        return self.then(other)._replace(scratch=self.scratch + other.scratch, tiles=tiles)
 
     def repeated(self, count: float) -> Kernel:
         """In a loop, which adds neither scratch nor code."""
-        return replace(self, cycles=self.cycles.times(count))
+        return self._replace(cycles=self.cycles.times(count))
 
 
 def divide_up(a: int, b: int) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 from tilegrad_sim.costs.kernel import Cycles, Kernel, divide_up
 from tilegrad_sim.targets.target import Target
@@ -51,8 +50,8 @@ def into_rows(target: Target, size: int, width: int) -> Kernel:
     """Gathers whole rows, element by element, from the small grains that a product leaves."""
     tiles = spread(target, size)
     held = share(size, tiles)
-    arrival = replace(
-        receive(target, held, tiles), exchanges=_code_for(target, held / _GRAIN_BYTES)
+    arrival = receive(target, held, tiles)._replace(
+        exchanges=_code_for(target, held / _GRAIN_BYTES)
     )
     return arrival.then(compute(target, held / width * target.gather_cycles))
 
@@ -62,7 +61,7 @@ def rearrange(target: Target, size: int, turned: bool = False) -> Kernel:
     tiles = spread(target, size)
     held = share(size, tiles)
     rate = target.transpose_bytes_per_cycle if turned else target.copy_bytes_per_cycle
-    copy = replace(compute(target, held / rate), scratch=held * (1 + turned), tiles=tiles)
+    copy = compute(target, held / rate)._replace(scratch=held * (1 + turned), tiles=tiles)
     return receive(target, held, tiles).then(copy)
 
 
@@ -88,14 +87,14 @@ def reduction(target: Target, elements: int, results: int, width: int, rate: flo
     tiles = spread(target, elements * width)
     held, partials = divide_up(elements, tiles), distinct(results, elements, tiles)
     work = held * (rate + width / target.reduction_bytes_per_cycle) + partials * _OUTPUT_CYCLES
-    kernel = replace(compute(target, work), scratch=2 * 4 * partials, tiles=tiles)
+    kernel = compute(target, work)._replace(scratch=2 * 4 * partials, tiles=tiles)
     sharers = tiles * partials // max(results, 1)
     while sharers > 1:
         met = min(sharers, _WIDEST_REDUCTION)
         size = 4 * max(partials, met * 2)
         gathering = met * (_OUTPUT_CYCLES + target.fragment_cycles)
         add = compute(target, size / target.reduction_bytes_per_cycle + gathering)
-        kernel = kernel.then(replace(receive(target, size, tiles), scratch=0)).then(add)
+        kernel = kernel.then(receive(target, size, tiles)._replace(scratch=0)).then(add)
         sharers //= met
     return kernel
 

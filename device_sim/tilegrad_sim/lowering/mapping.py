@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from functools import cache
 
-from tilegrad_compiler.core.dtypes import FLOATS
+from tilegrad_compiler.core.dtypes import FLOATS, DType
 from tilegrad_compiler.core.shapes import fixed, fixed_shape
-from tilegrad_compiler.core.values import Array, Origin, Step, Value
+from tilegrad_compiler.core.values import Origin, Step, Value
 from tilegrad_compiler.graph.builder import RANDOM_STATE
 from tilegrad_sim.costs import tiles
 from tilegrad_sim.costs.classes import CostClass, cost_class
@@ -19,7 +19,7 @@ from tilegrad_sim.lowering.operators import Costs, count, in_turn, operands
 from tilegrad_sim.lowering.products import Products
 from tilegrad_sim.lowering.recurrence import OWN_CELL, as_own_cell
 from tilegrad_sim.lowering.schedule import order_for_memory
-from tilegrad_sim.lowering.storage import Widths
+from tilegrad_sim.lowering.survey import Survey
 from tilegrad_sim.lowering.tasks import (
     BACKWARD,
     FORWARD,
@@ -35,10 +35,14 @@ from tilegrad_sim.settings import Role, Settings
 _IN_PLACE = (CostClass.ELEMENTWISE, CostClass.UPDATE)
 
 
-def map_step(step: FlatStep, settings: Settings, place: Callable[[Origin], Place]) -> list[Task]:
+def map_step(
+    step: FlatStep,
+    settings: Settings,
+    place: Callable[[Origin], Place],
+    survey: Survey | None = None,
+) -> list[Task]:
     """The tasks in the order of the trace, with those that talk to the host."""
-    widths = Widths(step.steps, [*step.results, *step.successors.values()])
-    mapper = _Mapper(step, widths, settings, place)
+    mapper = _Mapper(step, survey or Survey(step), settings, place)
     for one in step.steps:
         mapper.add(one)
     for old, new in step.successors.items():
@@ -47,6 +51,12 @@ def map_step(step: FlatStep, settings: Settings, place: Callable[[Origin], Place
         mapper.send(y)
     _change_in_place(mapper.tasks)
     return mapper.tasks
+
+
+@cache
+def _stored_as(dtype: DType, width: int) -> str:
+    kind = "float" if dtype in FLOATS else "int"
+    return dtype.name if width == dtype.itemsize else f"{kind}{8 * width}"
 
 
 def _change_in_place(tasks: Sequence[Task]) -> None:
@@ -62,14 +72,13 @@ def _change_in_place(tasks: Sequence[Task]) -> None:
 
 class _Mapper:
     def __init__(
-        self, step: FlatStep, width: Widths, settings: Settings, place: Callable[[Origin], Place]
+        self, step: FlatStep, survey: Survey, settings: Settings, place: Callable[[Origin], Place]
     ) -> None:
         self._step, self._settings, self._place_of = step, settings, place
         self._target = settings.compute_target
-        self._width = width
+        self._survey, self._width, self._known = survey, survey.width, survey.kernels
         self._costs = Costs(self._target, self._width)
-        self._products = Products(step, width, settings)
-        self._known: dict[Hashable, Kernel] = {}
+        self._products = Products(step, self._width, settings)
         self._homes: dict[Tensor, Place] = {}
         self._streams: set[tuple[str, int]] = set()
         self._origin, self._place = Origin(), Place()
@@ -79,14 +88,16 @@ class _Mapper:
 
     def add(self, step: Step) -> None:
         """Maps a step's results, and adds its task if it has any work."""
+        if (y := step.outputs[0]) in self._survey.sources:
+            return
         self._origin, self._place = step.origin, self._place_of(step.origin)
-        kind, name, y = cost_class(step.operator), step.operator.name, step.outputs[0]
-        if name == "Shape" or not any(map(count, step.outputs)):
+        kind, name = cost_class(step.operator), step.operator.name
+        if name == "Shape" or (0 in y.shape and not any(map(count, step.outputs))):
             self.views.update({y: View(self._tensor(y, name, Role.CONSTANT)) for y in step.outputs})
             return
         views = [self.view(x) for x in operands(step)]
         name = step.attributes["kind"] if kind is CostClass.TRANSFER else name
-        if kind is CostClass.VIEW or self._is_free_cast(step):
+        if kind is CostClass.VIEW:
             self.views[y] = views[0].through(step)
             return
         role = Role.ACTIVATION if step.origin.phase == FORWARD else Role.GRADIENT
@@ -101,13 +112,13 @@ class _Mapper:
         reads = tuple(view.tensor for view in views)
         if step.origin.phase == UPDATE and reads:  # goes to where its tensors are
             self._place = self._homes.get(max(reads, key=lambda t: t.elements), self._place)
-        code = self._signature(step)
+        code = self._survey.code_of(step)
         kernel = self._kernel(step, kind, code, views, writes)
         self._emit(name, kernel, reads, writes, code).in_place = kind in _IN_PLACE
 
     def view(self, x: Value) -> View:
         """Where a value lies. One that no step makes is mapped at its first use."""
-        if x not in self.views:
+        if (x := self._survey.sources.get(x, x)) not in self.views:
             if x in self._step.arguments:
                 tensor = self._tensor(x, self._step.arguments[x], Role.INPUT)
                 tensor.layout = LINEAR
@@ -141,9 +152,7 @@ class _Mapper:
 
     def _tensor(self, x: Value, name: str, role: Role) -> Tensor:
         width, size = self._width(x), self._costs.size(x)
-        dtype = x.dtype.name
-        if width != x.dtype.itemsize:
-            dtype = f"{'float' if x.dtype in FLOATS else 'int'}{8 * width}"
+        dtype = _stored_as(x.dtype, width)
         held_by = tiles.spread(self._target, size)
         return Tensor(name, fixed_shape(x.shape), dtype, size, held_by, role, self._origin)
 
@@ -162,19 +171,6 @@ class _Mapper:
         for tensor in (*reads, *writes):
             self._homes.setdefault(tensor, self._place)
         return task
-
-    def _is_free_cast(self, step: Step) -> bool:
-        x, y = operands(step)[0] if step.inputs else None, step.outputs[0]
-        if step.operator.name != "Cast" or x is None:
-            return False
-        return self._width(x) == self._width(y) and (x.dtype in FLOATS) == (y.dtype in FLOATS)
-
-    def _signature(self, step: Step) -> Hashable:
-        """All that a kernel depends on, besides layouts."""
-        values = (*operands(step), *step.outputs)
-        types = [(x.shape, self._width(x), isinstance(x, Array) and id(x)) for x in values]
-        attributes = sorted(item for item in step.attributes.items() if item[0] != "stream")
-        return step.operator.name, *types, *attributes
 
     def _kernel(
         self,
@@ -239,8 +235,7 @@ class _Mapper:
         halves = [
             x for x, y in zip(body.inputs, operands(step), strict=True) if self._width(y) == 2
         ]
-        widths = Widths(turn.steps, [] if halves else turn.results, halves)
-        mapper = _Mapper(turn, widths, self._settings, lambda _: self._place)
+        mapper = _Mapper(turn, Survey(turn, halves), self._settings, lambda _: self._place)
         for one in turn.steps:
             mapper.add(one)
         for old, new in zip(body.inputs[:carries], turn.results, strict=False):
@@ -253,7 +248,7 @@ class _Mapper:
         else:
             kernel = slicing.then(in_turn(task.kernel for task in tasks))
         scratch = passing_bytes(account(tasks, self._settings))
-        kernel = replace(kernel, scratch=scratch, tiles=self._target.tiles)
+        kernel = kernel._replace(scratch=scratch, tiles=self._target.tiles)
         return kernel.repeated(fixed(operands(step)[carries].shape[0]))
 
     def _elements_read(self, y: Value) -> int:

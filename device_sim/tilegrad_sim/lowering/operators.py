@@ -23,7 +23,7 @@ _IN_A_SCALED_ADD = frozenset({"Add", "Sub", "Mul", "Where", "Cast"})
 
 def count(x: Value) -> int:
     """The number of elements."""
-    return fixed(x.size)
+    return fixed(math.prod(x.shape))
 
 
 def operands(step: Step) -> list[Value]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tilegrad_compiler.core.shapes import fixed
 from tilegrad_compiler.core.values import Step
@@ -28,6 +27,8 @@ from tilegrad_sim.lowering.tasks import BACKWARD, Tensor
 from tilegrad_sim.lowering.views import LINEAR, View
 from tilegrad_sim.settings import DEFAULT_PROPORTION, Role, Settings
 
+_OWN = "available_memory"  # the hint of a product that has a proportion of its own
+
 
 class Products:
     """Those of one step. Called with one, it also decides the layouts that are still open."""
@@ -39,7 +40,7 @@ class Products:
 
     def __call__(self, step: Step, views: Sequence[View], y: Tensor, ipu: int) -> Kernel:
         whole, turns = product_of(step)
-        pieces, settings = serialized(step, whole), self._settings
+        pieces, settings, hints = serialized(step, whole), self._settings, dict(step.origin.hints)
         width = max(2, self._width(step.outputs[0]))
         partials = 2 if width == 2 and has_half_partials(step, settings.half_partials) else 4
         if settings.float8 and width != 2:
@@ -48,7 +49,7 @@ class Products:
         casts = self._casts(step, views) if settings.float8 else Kernel()
         width = 1 if settings.float8 == "products" else width
         proportion = settings.proportions.get(ipu, DEFAULT_PROPORTION)
-        given = width, partials, dict(step.origin.hints).get("available_memory", proportion)
+        given = width, partials, hints.get(_OWN, proportion)
         product = self._jointly(step, pieces.product, views[1].tensor, given)
         plan = plan_of(self._target, product, *given)
         kernel = casts.feeding(kernel_of(plan).repeated(pieces.number))
@@ -74,11 +75,17 @@ class Products:
         y.tiles = min(y.tiles, used)
         if pieces.are_terms and pieces.number > 1:
             addition = self._addition(y, pieces.keep_precision)
-            kernel = replace(
-                kernel, scratch=kernel.scratch + plan.result
+            kernel = kernel._replace(
+                scratch=kernel.scratch + plan.result
             )  # a term beside the total
             kernel = kernel.then(addition.repeated(pieces.number - 1))
-        return kernel.then(self._addition(y)) if len(views) > 2 else kernel  # the bias
+        kernel = kernel.then(self._addition(y)) if len(views) > 2 else kernel  # the bias
+
+        def planned(share: float) -> Kernel:
+            plan = plan_of(self._target, product, width, partials, hints.get(_OWN, share))
+            return kernel_of(plan).repeated(pieces.number)
+
+        return kernel._replace(planned=planned)
 
     def _jointly(
         self, step: Step, product: Product, right: Tensor, given: tuple[int, int, float]
@@ -112,7 +119,7 @@ class Products:
                 if row % tiles.WORD_BYTES and not is_weight:  # such rows go element by element
                     cast = tiles.into_rows(target, size, wanted).then(cast)
                 kernel = kernel.feeding(
-                    replace(cast, scratch=tiles.share(size, held_by), tiles=held_by)
+                    cast._replace(scratch=tiles.share(size, held_by), tiles=held_by)
                 )
         return kernel
 
@@ -120,7 +127,7 @@ class Products:
         """Each tile transposes its own block."""
         held = tiles.share(x.size, x.tiles)
         kernel = tiles.compute(self._target, held / self._target.transpose_bytes_per_cycle)
-        return replace(kernel, scratch=held, tiles=x.tiles)
+        return kernel._replace(scratch=held, tiles=x.tiles)
 
     def _addition(self, y: Tensor, in_float32: bool = False) -> Kernel:
         rate = RATES["Add"][in_float32 or y.size > 2 * y.elements]

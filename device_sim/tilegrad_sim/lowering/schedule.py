@@ -67,7 +67,7 @@ def accumulate(tasks: Sequence[Task], settings: Settings) -> list[Task]:
                 if is_last and total.role is Role.ACCUMULATOR:
                     y = task.writes[0]
                     y.replaces = y.replaces or (total if y.elements == total.elements else None)
-            task = replace(task, reads=tuple(totals.get(x, x) for x in task.reads))
+            task = task.reading(tuple(totals.get(x, x) for x in task.reads))
         if task not in dropped:
             result += [task, *additions.get(task, ())]
     return result
@@ -118,7 +118,7 @@ def recompute(tasks: Sequence[Task], stages: Collection[int]) -> list[Task]:
                 reads = reading_copies(maker, stage)
                 result.append(replace(maker, reads=reads, writes=copies, phase=RECOMPUTE))
                 again.update(zip(((y, stage) for y in maker.writes), copies, strict=True))
-            task = replace(task, reads=reading_copies(task, stage))
+            task = task.reading(reading_copies(task, stage))
         result.append(task)
     return result
 

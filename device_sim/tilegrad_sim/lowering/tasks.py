@@ -44,10 +44,8 @@ class Tensor:
     replaces: Tensor | None = None
     """The state that this is the next value of, and is written over."""
 
-    @property
-    def elements(self) -> int:
-        """Their number."""
-        return math.prod(self.shape)
+    def __post_init__(self) -> None:
+        self.elements = math.prod(self.shape)
 
     @property
     def storage(self) -> Tensor:
@@ -56,7 +54,8 @@ class Tensor:
 
     def copy(self, role: Role) -> Tensor:
         """One like it, in memory of its own."""
-        return replace(self, role=role, checkpoint=False, replaces=None)
+        given = self.name, self.shape, self.dtype, self.size, self.tiles
+        return Tensor(*given, role, self.origin, self.layout, self.turned)
 
 
 @dataclass(eq=False)
@@ -74,6 +73,10 @@ class Task:
     """Tasks with equal code share one copy of it."""
     in_place: bool = False
     """Whether it can write over an operand that it is the last to read."""
+
+    def reading(self, reads: tuple[Tensor, ...]) -> Task:
+        """This task itself, if they are its own."""
+        return self if reads == self.reads else replace(self, reads=reads)
 
 
 def producers(tasks: Iterable[Task]) -> dict[Tensor, Task]:

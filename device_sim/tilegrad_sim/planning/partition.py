@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tilegrad_sim.lowering.flattening import FlatStep
 from tilegrad_sim.lowering.mapping import map_step
+from tilegrad_sim.lowering.survey import Survey
 from tilegrad_sim.lowering.tasks import BACKWARD, FORWARD, UPDATE, Place, readers
 from tilegrad_sim.settings import Role, Settings
 
@@ -32,11 +33,16 @@ class Layer:
     """What it uses of the first layer's weights."""
 
 
-def measure(step: FlatStep, settings: Settings, names: Sequence[str]) -> list[Layer]:
+def measure(
+    step: FlatStep, settings: Settings, names: Sequence[str], survey: Survey
+) -> list[Layer]:
     """The blocks of these names, each costed on an IPU of its own."""
     numbers, layers = {name: i for i, name in enumerate(names)}, [Layer(name) for name in names]
     tasks = map_step(
-        step, replace(settings, proportions={}), lambda o: Place(numbers.get(o.placement.block, 0))
+        step,
+        replace(settings, proportions={}),
+        lambda o: Place(numbers.get(o.placement.block, 0)),
+        survey,
     )
     users = readers(tasks)
     for task in tasks:

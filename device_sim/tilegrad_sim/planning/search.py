@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby, product
 from typing import NamedTuple
 
 from tilegrad_compiler.core.values import OPERATORS, Placement, Step
 from tilegrad_sim.lowering.flattening import FlatStep
+from tilegrad_sim.lowering.survey import Survey
+from tilegrad_sim.planning.foresight import Foresight
 from tilegrad_sim.planning.partition import Layer, Scheme, Split, best_split, measure
 from tilegrad_sim.settings import Execution, Location, Role, Settings
 from tilegrad_sim.simulator import Simulation, simulate
 
 PROPORTIONS = (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6)
 _RESPLITS = 3
+_WORTH_TRYING = 1.05  # times the best speed so far: a hope leaves out about that much
 _PATIENCE = 600_000  # steps to simulate before settling for the best so far
 
 
@@ -26,6 +31,8 @@ class Candidate(NamedTuple):
     stages: dict[str, int]
     """The first layer of each, and its IPU."""
     simulation: Simulation
+    again: Callable[[Settings], Simulation]
+    """Simulates it with other settings."""
 
     @property
     def speed(self) -> float:
@@ -42,7 +49,8 @@ class Search:
         self, step: FlatStep, settings: Settings, names: Sequence[str], trains: bool
     ) -> None:
         self._step, self._settings, self._trains = step, settings, trains
-        self._layers = measure(step, settings, names)
+        self._survey = Survey(step)
+        self._layers = measure(step, settings, names, self._survey)
         self._effort = 0
 
     def best(self, ipus: int) -> Candidate:
@@ -52,7 +60,7 @@ class Search:
         schemes = list(self._schemes(ipus))
         hopes = {i: self._hope(s, room) for i, s in enumerate(schemes)}
         for i in sorted(filter(hopes.__getitem__, hopes), key=lambda i: -hopes[i]):
-            if best and (hopes[i] <= best.speed or self._effort > _PATIENCE):
+            if best and (hopes[i] <= _WORTH_TRYING * best.speed or self._effort > _PATIENCE):
                 break
             found = self._fitted(schemes[i], room, best.speed if best else 0)
             if found and (not best or found.speed > best.speed):
@@ -111,25 +119,34 @@ class Search:
                 break
             if ample.simulation.fits:
                 return ample
-            fullest = self._tried(scheme, split, [0] * scheme.depth)
-            if fullest.simulation.fits:
-                found, fullest = self._most_ample(fullest, split), ample
-                if found.speed > to_beat:
-                    best, to_beat = found, found.speed
-            for ipu, peak in _peaks(fullest).items():
+            foresight, peaks = Foresight(ample.simulation), _peaks(ample)
+            levels = [
+                bisect_right(PROPORTIONS, capacity, key=partial(foresight.peak, ipu)) - 1
+                for ipu in peaks
+            ]
+            if min(levels) < 0:
+                peaks = {ipu: foresight.peak(ipu, PROPORTIONS[0]) for ipu in peaks}
+            else:
+                slowing = foresight.cycles(_proportions(levels)) / max(ample.simulation.cycles, 1)
+                if ample.speed > to_beat * slowing and (
+                    found := self._settled(ample, split, levels)
+                ):
+                    best = found if found.speed > to_beat else best
+                    to_beat = max(to_beat, found.speed)
+            for ipu, peak in peaks.items():
                 limits[ipu] = min(limits[ipu], split.held[ipu] + (capacity - peak) * tiles)
         return best
 
-    def _most_ample(self, best: Candidate, split: Split) -> Candidate:
-        """Bisects the proportions of all IPUs at once, for each IPU's memory is its own."""
-        depth, capacity = best.scheme.depth, self._settings.target.tile_bytes
-        low, high = [0] * depth, [len(PROPORTIONS)] * depth
-        while any(b - a > 1 for a, b in zip(low, high, strict=True)):
-            middle = [(a + b) // 2 for a, b in zip(low, high, strict=True)]
-            for ipu, peak in _peaks(self._tried(best.scheme, split, middle)).items():
-                (low if peak <= capacity else high)[ipu] = middle[ipu]
-        found = self._tried(best.scheme, split, low)
-        return found if found.simulation.fits and found.speed > best.speed else best
+    def _settled(self, ample: Candidate, split: Split, levels: list[int]) -> Candidate | None:
+        """Goes below the levels that were foreseen wherever they turn out too high."""
+        capacity = self._settings.target.tile_bytes
+        while min(levels) >= 0:
+            if (found := self._tried(ample.scheme, split, levels)).simulation.fits:
+                return found
+            if max(peaks := _peaks(found).values()) <= capacity:  # so streaming memory is full
+                break
+            levels = [level - (peak > capacity) for level, peak in zip(levels, peaks, strict=True)]
+        return None
 
     def _leanest(self, schemes: Sequence[Scheme], room: float) -> Candidate:
         deepest = max(scheme.depth for scheme in schemes)
@@ -150,15 +167,19 @@ class Search:
             names = [layer.name for layer, _ in run]
             stages[names[0]] = ipu
             moved.update({name: Placement(name, ipu, stage) for name in names})
-        proportions = {ipu: PROPORTIONS[level] for ipu, level in enumerate(levels)}
-        settings = replace(self._settings_for(scheme), proportions=proportions)
+        settings = replace(self._settings_for(scheme), proportions=_proportions(levels))
         steps = [
             s._replace(operator=OPERATORS["Identity"]) if _is_dropped(s, scheme) else s
             for s in self._step.steps
         ]
-        return Candidate(
-            scheme, stages, simulate(self._step._replace(steps=steps), settings, moved)
+        again = partial(
+            simulate, self._step._replace(steps=steps), moved=moved, survey=self._survey
         )
+        return Candidate(scheme, stages, again(settings), again)
+
+
+def _proportions(levels: Sequence[int]) -> dict[int, float]:
+    return {ipu: PROPORTIONS[level] for ipu, level in enumerate(levels)}
 
 
 def _is_dropped(step: Step, scheme: Scheme) -> bool:

@@ -48,8 +48,7 @@ def insert_copies(tasks: Sequence[Task], target: Target) -> list[Task]:
         return copies[key]
 
     for task in tasks:
-        reads = tuple(local(x, task) for x in task.reads)
-        result.append(task if reads == task.reads else replace(task, reads=reads))
+        result.append(task.reading(tuple(local(x, task) for x in task.reads)))
         homes.update(dict.fromkeys(task.writes, task))
     return result
 

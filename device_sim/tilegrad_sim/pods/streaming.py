@@ -37,11 +37,18 @@ class _Streaming:
         self._settings, self._ipus = settings, ipus
         self._saved = {x for x, users in readers(tasks).items() if users[-1].phase != FORWARD}
         self._saved &= {y for task in tasks if task.phase == FORWARD for y in task.writes}
+        tensors = {x for task in tasks for x in (*task.reads, *task.writes)}
+        located = (x for x in tensors if x.storage.role in settings.locations)
+        self._placed = {
+            x for x in located if self._is_off_chip(x.storage) or self._is_sharded(x.storage)
+        }
         self._shards: dict[Tensor, Tensor] = {}
         self.held: dict[int, dict[Tensor, int]] = {}
 
     def around(self, task: Task) -> list[Task]:
         """The task, with the transfers that must come before and after it."""
+        if self._placed.isdisjoint((*task.reads, *task.writes)):
+            return [task]
         before: list[Task] = []
         reads = {x: self._fetched(x, task, before) for x in dict.fromkeys(task.reads)}
         writes = {y: self._written(y) for y in task.writes}
@@ -52,7 +59,7 @@ class _Streaming:
         kernel = task.kernel
         if task.phase == UPDATE and any(self._is_sharded(x.storage) for x in task.reads):
             replicas = self._settings.replicas  # each updates its own part
-            kernel = replace(kernel.repeated(1 / replicas), scratch=kernel.scratch // replicas)
+            kernel = kernel.repeated(1 / replicas)._replace(scratch=kernel.scratch // replicas)
             rings = 2 * _NORMS.get(task.name, 0)
             kernel = kernel.then(Kernel(ring(self._settings, 0, self._ipus).times(rings)))
         new_reads, new_writes = tuple(map(reads.__getitem__, task.reads)), tuple(writes.values())
@@ -87,6 +94,8 @@ class _Streaming:
         return y
 
     def _fetched(self, x: Tensor, task: Task, before: list[Task]) -> Tensor:
+        if x not in self._placed:
+            return x
         stored = x.storage
         here = self._shard(stored) if self._is_sharded(stored) else x
         is_fresh = stored.role is Role.ACTIVATION and task.phase == FORWARD

@@ -21,7 +21,7 @@ from tilegrad_sim.report import text
 from tilegrad_sim.report.report import OutOfMemoryError, Report
 from tilegrad_sim.report.summary import summarize
 from tilegrad_sim.settings import Settings
-from tilegrad_sim.simulator import simulate
+from tilegrad_sim.simulator import Simulation, simulate
 from tilegrad_sim.targets.target import Target
 
 
@@ -68,18 +68,25 @@ class Ipu(Backend):
 
     def workload(self, program: Program) -> tuple[FlatStep, Settings]:
         """One micro-batch, and how the pod runs it."""
-        one, pod = program.micro_batch() if program.micro_batch else program, self._pod
+        one = program.micro_batch() if program.micro_batch else program
+        return with_one_slice(flatten(one.graph, one.arguments)), self.pod_for(program)
+
+    def pod_for(self, program: Program) -> Settings:
+        pod = self._pod
         if step := program.step:
             if pod.io_tiles:
                 pod = replace(pod, overlapped={*pod.overlapped, *step.overlaps})
             if step.training and step.training.accumulator == FLOAT16:
                 pod = replace(pod, accumulator_bytes=2)
-        return with_one_slice(flatten(one.graph, one.arguments)), pod
+        return pod
 
     def estimate(self, program: Program) -> Report:
         step, pod = self.workload(program)
+        return self.report(step, simulate(step, pod))
+
+    def report(self, step: FlatStep, simulation: Simulation) -> Report:
         samples = next((fixed(x.shape[0]) for x in step.arguments if x.shape), 1)
-        report = summarize(simulate(step, pod), samples)
+        report = summarize(simulation, samples)
         if self._folder:
             report.save(Path(self._folder, "report.html"))
             report.save_trace(Path(self._folder, "trace.json"))

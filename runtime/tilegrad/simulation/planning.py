@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 from tilegrad.backends.cpu.backend import Cpu
-from tilegrad.backends.ipu import Ipu
 from tilegrad.frontends import frontend_of, is_tensor
 from tilegrad.poptorch.enums import AutoStage
 from tilegrad.poptorch.executor import PoplarExecutor
@@ -63,7 +62,7 @@ def find_plan(
 
     settings = replace(settings, replicas=options.replication_factor)  # of this process alone
     names = [path for path in calls if path in blocks] or [""]
-    scheme, stages, simulation = Search(flat, settings, names, trains).best(int(ipus))
+    scheme, stages, simulation, again = Search(flat, settings, names, trains).best(int(ipus))
     found = simulation.settings
     choices = Choices(
         stages=stages if len(stages) > 1 else {},
@@ -75,9 +74,8 @@ def find_plan(
         recompute=found.recompute,
         optimizer_off_chip=scheme.optimizer_off_chip,
     )
-    with _hooks_restored(model):  # so that the report is what `apply` leads to
-        choices.mark(model)
-        report = Ipu.estimate(*traced(choices.options(options)))
+    simulator = simulator_of(choices.options(options), Cpu(), trains)
+    report = simulator.report(flat, again(simulator.pod_for(program)))
     if not report.fits:
         preface = (
             f"No placement on {ipus} IPU{'s' * (ipus > 1)} fits. This one needs least memory.\n"
