@@ -13,6 +13,7 @@ from tilegrad_compiler.operators.updates import (
     average,
     bias_correction,
     decayed,
+    state_types,
     with_decay,
 )
 
@@ -81,7 +82,7 @@ def _radam(
     return w - move, step, mean, square
 
 
-@composite("LambUpdate", gradient=no_gradient)
+@composite("LambUpdate", infer=state_types(6), gradient=no_gradient)
 def _lamb(w: Value, g: Value, step: Value, *rest: Value, corrected: bool) -> Values:
     """With a limit of 0 on the weight's norm there is no trust ratio, which leaves AdamW."""
     lr, weight_decay, beta1, beta2, eps, limit, mean, square = rest

@@ -35,12 +35,12 @@ def as_stored(square: Value, in_float16: bool) -> Value:
     return square.cast(FLOAT16).cast(square.dtype) if in_float16 else square
 
 
-def _state_types(settings: int) -> Callable[..., list[Value]]:
+def state_types(settings: int) -> Callable[..., list[Value]]:
     """Quicker than the expansion, for every weight has such a step."""
     return lambda w, g, step, *rest, **_: list(map(same_type, (w, step, *rest[settings:])))
 
 
-@composite("SgdUpdate", infer=_state_types(4), gradient=no_gradient)
+@composite("SgdUpdate", infer=state_types(4), gradient=no_gradient)
 def _sgd(
     w: Value,
     g: Value,
@@ -61,7 +61,7 @@ def _sgd(
     return w - g * lr.cast(w.dtype), step + 1, *moments
 
 
-@composite("AdamUpdate", infer=_state_types(5), gradient=no_gradient)
+@composite("AdamUpdate", infer=state_types(5), gradient=no_gradient)
 def _adam(
     w: Value,
     g: Value,
@@ -87,7 +87,7 @@ def _adam(
     return w - mean * size.cast(w.dtype) / spread, step, mean, square, *peak
 
 
-@composite("RmsPropUpdate", infer=_state_types(5), gradient=no_gradient)
+@composite("RmsPropUpdate", infer=state_types(5), gradient=no_gradient)
 def _rms_prop(
     w: Value,
     g: Value,

@@ -24,6 +24,7 @@ from tilegrad_compiler.errors import UnsupportedError
 from tilegrad_compiler.graph.nodes import steps_of, value_of
 from tilegrad_compiler.training.program import NEXT
 from tilegrad_sim.costs.classes import cost_class
+from tilegrad_sim.lowering.boxes import unboxed
 from tilegrad_sim.lowering.recurrence import gradient_from_gates, with_stepwise_products
 
 
@@ -41,7 +42,7 @@ class FlatStep(NamedTuple):
 def flatten(graph: ir.Graph, arguments: Collection[str]) -> FlatStep:
     """Inputs other than `arguments` are state. The graph is left as it is."""
     flattener = Flattener()
-    outputs = flattener.replay(steps_of(graph), [value_of(y) for y in graph.outputs])
+    outputs = flattener.replay([*unboxed(steps_of(graph))], [*map(value_of, graph.outputs)])
     named = {str(y.name): value for y, value in zip(graph.outputs, outputs, strict=True)}
     inputs = {value_of(x): str(x.name) for x in graph.inputs}
     state = {x: name for x, name in inputs.items() if name not in arguments}
