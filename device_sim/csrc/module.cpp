@@ -30,12 +30,12 @@ py::tuple account_table(const Table& table, Count tiles, Count steps) {
 
 PYBIND11_MODULE(_native, module) {
   py::class_<Machine>(module, "Machine")
-      .def(py::init<Count, Count, Count, Count, Count, Count, Count, Count, Count, double, double, double, double,
-                    double, double, double, double, double>(),
-           "tiles"_a, "workers"_a, "bus_tiles"_a, "interleaved_bytes"_a, "element_bytes"_a, "partial_bytes"_a, "panel_inputs"_a,
-           "panel_outputs"_a, "row_cycles"_a, "panel_cycles"_a, "run_cycles"_a, "launch_cycles"_a,
-           "sync_cycles"_a, "fragment_cycles"_a, "vector_macs"_a, "exchange_bytes"_a, "copy_bytes"_a,
-           "reduction_bytes"_a)
+      .def(py::init<Count, Count, Count, Count, Count, Count, Count, Count, Count, double, double,
+                    double, double, double, double, double, double, double>(),
+           "tiles"_a, "workers"_a, "bus_tiles"_a, "interleaved_bytes"_a, "element_bytes"_a,
+           "partial_bytes"_a, "panel_inputs"_a, "panel_outputs"_a, "row_cycles"_a, "panel_cycles"_a,
+           "run_cycles"_a, "launch_cycles"_a, "sync_cycles"_a, "fragment_cycles"_a, "vector_macs"_a,
+           "exchange_bytes"_a, "copy_bytes"_a, "reduction_bytes"_a)
       .def_readonly("panel_inputs", &Machine::panel_inputs)
       .def_readonly("panel_outputs", &Machine::panel_outputs);
   py::enum_<Resident>(module, "Resident")

@@ -179,7 +179,7 @@ class Search {
     double left = activations * m_.element_bytes;
     double right = (p.of_weights ? results : weights) * m_.element_bytes;
     const double windows = (plan.swapped ? right : left) /= form_.reuse;
-    const double operands = left + right, step = m_.launch_cycles + m_.sync_cycles;
+    const double step = m_.launch_cycles + m_.sync_cycles;
     if (p.resident == Resident::weights) (plan.swapped ? left : right) = 0;
 
     plan.exchange = receiving(left, plan.output_split) + receiving(right, plan.row_split);
@@ -195,12 +195,14 @@ class Search {
       plan.multiply = matrix_unit_cycles(m_, s.groups * taps * panels, rows, runs);
     } else {
       // The plain kernels cannot skip the gaps that a stride leaves, and add to zeroed sums.
-      plan.multiply = m_.launch_cycles + step + weights * (written / m_.vector_macs + m_.run_cycles);
+      plan.multiply =
+          m_.launch_cycles + step + weights * (written / m_.vector_macs + m_.run_cycles);
     }
 
-    // Copies on the tile: the operands are put together, with borders and in whole grains.
+    // The operands are put together on the tile, with their borders. A ragged axis is padded, and
+    // the sums must then be moved out of the padding.
     plan.reduce = step + (taps > 1 ? left / m_.copy_bytes : 0) +
-                  form_.ragged * (step + (operands + partials) / m_.copy_bytes);
+                  form_.ragged * (step + partials / m_.exchange_bytes);
     if (plan.expanded) {
       plan.reduce += m_.launch_cycles + windows / m_.copy_bytes;
       plan.scratch += windows / (plan.swapped ? plan.row_split : plan.output_split);

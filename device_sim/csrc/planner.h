@@ -38,9 +38,9 @@ struct Plan {
   Count group_split = 1, row_split = 1, input_split = 1, output_split = 1;
   Count serial_inputs = 1, serial_outputs = 1;
   double exchange = 0, multiply = 0, reduce = 0, sync = 0;  // cycles of the slowest tile
-  Count scratch = 0;  // bytes on each tile that is used
-  Count most = 0;     // the scratch of the hungriest plan that is nearly as fast
-  Count result = 0;   // of those, what the result can take over
+  Count scratch = 0;                                        // bytes on each tile that is used
+  Count most = 0;    // the scratch of the hungriest plan that is nearly as fast
+  Count result = 0;  // of those, what the result can take over
 
   double cycles() const { return exchange + multiply + reduce + sync; }
   Count tiles() const { return group_split * row_split * input_split * output_split; }
