@@ -37,7 +37,7 @@ def review(chance: random.Random) -> tuple[str, int]:
 def fine_tune(backend: str | None = "tilegrad", steps: int = 200, dropout: float = 0.1) -> Outcome:
     transformers.set_seed(0)
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(BASE)
-    rates = dict.fromkeys(("dropout", "attention_dropout", "seq_classif_dropout"), dropout)
+    rates: Any = dict.fromkeys(("dropout", "attention_dropout", "seq_classif_dropout"), dropout)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(BASE, **rates)
     chance = random.Random(0)
     reviews = (review(chance) for _ in range(8 * steps + 64))
