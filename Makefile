@@ -7,12 +7,13 @@ BUILD := --quiet --no-build-isolation --config-settings=build-dir=build/cmake \
 
 .PHONY: demo bench lint format wheel
 .PHONY: test test-lowest-versions test-models test-portable test-browser test-sanitized test-neon
+.PHONY: test-cuda test-cuda-placement
 
 demo: .venv/installed
 	$(BIN)/python -m models.digits
 
 test: .venv/installed
-	$(MAKE) --no-print-directory --jobs=2 --output-sync lint test-lowest-versions
+	$(MAKE) --no-print-directory --jobs=2 --output-sync lint test-lowest-versions test-cuda-placement
 	$(BIN)/pytest -q -n auto
 
 test-lowest-versions: wheel
@@ -21,6 +22,13 @@ test-lowest-versions: wheel
 test-models: .venv/installed
 	$(BIN)/pytest -q tests/models/pretrained.py
 	$(BIN)/pytest -q tests/models/pretrained_onnx.py tests/models/over_2_gb.py
+
+test-cuda-placement: .venv/installed
+	tools/check_cuda_placement.sh
+
+# Needs a GPU, so it takes the Python that has PyTorch for CUDA, tilegrad and pytest.
+test-cuda:
+	$(PYTHON) -m pytest -q tests/cuda/on_a_gpu.py
 
 test-portable: wheel
 	tests/portable/run.sh

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NoReturn
 
 import tilegrad
-from tilegrad_tools import estimate, ops, run, train
+from tilegrad_tools import estimate, ops, run, runtime, train
 
-COMMANDS = {"train": train, "estimate": estimate, "ops": ops, "run": run}
+COMMANDS = {"train": train, "estimate": estimate, "ops": ops, "run": run, "runtime": runtime}
 
 
 class _Parser(argparse.ArgumentParser):

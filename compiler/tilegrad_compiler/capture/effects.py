@@ -200,7 +200,12 @@ class Outside:
                 return Stored(name, carried, base)
             if source.alias is root and (view := recorder.view_in(x, source.stand_in)):
                 return Stored(name, carried, base, view)
-        return Stored(name, carried, is_parameter=recorder.is_parameter(x))
+        return Stored(
+            name,
+            carried,
+            is_parameter=recorder.is_parameter(x),
+            is_on_host=recorder.is_left_on_host(x),
+        )
 
     def _make_real(self, roots: list[Any], what: str, location: str) -> None:
         """A stand-in that no write can reach has to become a real tensor where it is."""

@@ -141,6 +141,15 @@ class Recorder(ABC):
     @abstractmethod
     def gradient_mode(self, enabled: bool) -> AbstractContextManager[Any]: ...
 
+    @property
+    def device(self) -> Any:
+        """The front end's name for the GPU that tensors are on, if any are."""
+        return None
+
+    def is_left_on_host(self, tensor: Tensor) -> bool:
+        """Although others are on a GPU."""
+        return False
+
     def paused(self) -> AbstractContextManager[Any]:
         """While this lasts, a look at a tensor's traits leaves no mark."""
         return nullcontext()

@@ -67,6 +67,9 @@ class Traced:
     numbers: set[int]
     """The results that are Python numbers."""
     is_for_one_call: bool
+    device: Any
+    on_host: set[int]
+    """If there is a device: the results that are not on it."""
 
 
 def capture(
@@ -153,6 +156,8 @@ def capture(
         reader.reads,
         {i for i, y in enumerate(results) if isinstance(y, recorder.number_types)},
         reader.is_for_one_call,
+        recorder.device,
+        {i for i, y in enumerate(results) if recorder.is_left_on_host(y)},
     )
 
 

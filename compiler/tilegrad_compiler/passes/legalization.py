@@ -33,13 +33,8 @@ def legalize(graph: ir.Graph, has_kernel: HasKernel) -> None:
     def make_legal(step: Step) -> Replacement:
         if not step.operator.widens or has_kernel(step):  # loops and host calls take any type
             return None
-        for narrow in dict.fromkeys(x.dtype for x in reversed(step.inputs) if x is not None):
-            if narrow in dtypes.HALVES:
-                return _computed_as(step, narrow, dtypes.FLOAT32)
-            for wide in _WIDER.get(narrow, ()):
-                would_round = wide in dtypes.FLOATS and step.operator.expansion
-                if not would_round and has_kernel(_retyped(step, narrow, wide)):
-                    return _computed_as(step, narrow, wide)
+        if widening := widening_of(step, has_kernel):
+            return _computed_as(step, *widening)
         if step.operator.expansion:
             return step.operator.expand(step.inputs, step.attributes)
         types = ", ".join(x.dtype.name for x in step.inputs if x is not None)
@@ -49,6 +44,18 @@ def legalize(graph: ir.Graph, has_kernel: HasKernel) -> None:
     rewrite(graph, make_legal)
     if missing:
         raise unsupported_operators(missing)
+
+
+def widening_of(step: Step, has_kernel: HasKernel) -> tuple[DType, DType] | None:
+    """One of its types, and a wider one that it can be computed in."""
+    for narrow in dict.fromkeys(x.dtype for x in reversed(step.inputs) if x is not None):
+        if narrow in dtypes.HALVES:
+            return narrow, dtypes.FLOAT32
+        for wide in _WIDER.get(narrow, ()):
+            would_round = wide in dtypes.FLOATS and step.operator.expansion
+            if not would_round and has_kernel(_retyped(step, narrow, wide)):
+                return narrow, wide
+    return None
 
 
 def _is_condition(step: Step, position: int) -> bool:

@@ -54,6 +54,7 @@ def outline_of(step: TracedStep) -> Outline:
         [list(table) for table in tables],
         [(rule, [names.get(id(x)) for x in weights]) for rule, weights in groups],
         (whole, step.keeping, step.updated_anchors, step.overlaps, step.streams),
+        (step.device, step.device_settings),
         list(map(str, step.assumptions.conditions)),
     )
     return Outline(form, numbers)  # type: ignore[arg-type]

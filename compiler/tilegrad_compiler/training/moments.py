@@ -43,6 +43,9 @@ class Moments(NamedTuple):
             if key == "exp_avg_sq" and array.dtype == FLOAT16 != like.dtype:
                 is_lost = (array == 0) & (self.to_numpy(state["exp_avg"]) != 0)
                 old, array = None, np.where(is_lost, _UNDERFLOW, array.astype(like.dtype))
+            if type(array) is not type(elements):  # on another device, as a loaded count is
+                old, given, array = None, array, np.full_like(elements, 0, like.dtype, shape=shape)
+                array[...] = given
             fits = hasattr(old, "detach") and array.dtype == like.dtype
             state[key] = old if fits else self.from_numpy(array.astype(like.dtype, copy=False))
         return state

@@ -67,6 +67,7 @@ class TracedStep(Traced):
     """The results that would have a `grad_fn`, if the function is more than `forward`."""
     syncs: list[Callable[[], object]] = field(default_factory=list)
     """What brings Python's objects up to date with the state, also after a failure."""
+    device_settings: object = None
     unrepeatable: str = ""
     """Why it does not stand for several calls in a row."""
 

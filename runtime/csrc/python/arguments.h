@@ -26,6 +26,8 @@ inline pybind11::object traits_key(const pybind11::tuple& arguments, const pybin
     if (!view || !pybind11::getattr(argument, kHooks, Py_False).is_none()) return pybind11::none();
     if (PyObject_IsTrue(pybind11::getattr(argument, kTable).ptr())) return pybind11::none();
     key += pybind11::getattr(argument, kNeedsGradient).is(pybind11::handle(Py_True));
+    add(&view->device_type, 1);
+    add(&view->device_number, 1);
     add(&view->type, 1);
     add(&view->rank, 1);
     add(view->shape, view->rank);
@@ -53,7 +55,8 @@ class Buffers {
     for (size_t i = 0; i < places_.size(); ++i) {
       PyObject* tensor = PyList_GET_ITEM(tensors.ptr(), i);
       const auto view = view_of(tensor);
-      if (!view || !view->data || contiguous_bytes(*view) != places_[i].second) return false;
+      if (!view || !view->data || !view->is_on_host()) return false;
+      if (contiguous_bytes(*view) != places_[i].second) return false;
       PyObject* is_negated = PyObject_CallMethodNoArgs(tensor, kIsNegated);
       if (!is_negated) throw pybind11::error_already_set();
       Py_DECREF(is_negated);

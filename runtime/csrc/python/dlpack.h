@@ -10,6 +10,8 @@
 namespace tilegrad {
 
 struct View {
+  bool is_on_host() const { return device_type == 1; }
+
   char* data;
   int32_t device_type, device_number;
   int32_t rank;
@@ -40,13 +42,12 @@ inline const Exchange* exchange_of(PyTypeObject* type) {
   return known && known->major == 1 && known->view ? known : nullptr;
 }
 
-// Nothing, unless this is a tensor in the CPU's memory. `exchange` must be its type's.
+// Nothing, unless this is a tensor. `exchange` must be its type's.
 inline std::optional<View> view_of(PyObject* tensor, const Exchange* exchange) {
-  constexpr int32_t kCpu = 1;
   View view;
   if (!exchange) return {};
   if (exchange->view(tensor, &view) != 0) return PyErr_Clear(), std::nullopt;
-  if (view.device_type != kCpu || (view.rank && !view.strides)) return {};
+  if (view.rank && !view.strides) return {};
   view.data += view.offset;
   return view;
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -38,6 +38,11 @@ class Image(NamedTuple):
     call_sites: Sequence[object] = ()
     """The Python functions that it calls. With any, it cannot be stored."""
     is_symbolic: bool = False
+    remarks: Sequence[str] = ()
+    """For `explain`."""
+    iterations: int = 1
+    carried: Mapping[str, str] = {}
+    """Those two are the program's, where the graph does not repeat itself."""
 
     @staticmethod
     def of(graph: ir.Graph, arguments: Sequence[str] = (), zeros: Sequence[str] = ()) -> Image:
@@ -69,6 +74,14 @@ class Image(NamedTuple):
             cause = cause if is_ours else f"an index or a label is out of range ({cause.strip()})"
         is_short = re.search("Failed to allocate|bad_alloc|^MemoryError", cause)
         return location, NO_MEMORY if is_short or isinstance(error, MemoryError) else cause
+
+    def remarks_on(self, on_the_cpu: Mapping[str, str]) -> list[str]:
+        places = ((kind, self.failures.get(node, [""])[0]) for node, kind in on_the_cpu.items())
+        return list(
+            dict.fromkeys(
+                f"{kind} runs on the CPU" + f", for {at}" * bool(at) for kind, at in places
+            )
+        )
 
     def to_bytes(self) -> bytes:
         return json.dumps(self._replace(call_sites=())[1:]).encode() + b"\n" + self.model

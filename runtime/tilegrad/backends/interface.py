@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from tilegrad.backends.image import Image
 from tilegrad.backends.timeline import Profile
+from tilegrad.frontends.interface import Gpu
 from tilegrad_compiler.core.dtypes import DType, NDArray
 from tilegrad_compiler.core.values import Step
 from tilegrad_compiler.errors import Error
@@ -35,6 +36,9 @@ class Executable(Protocol):
     def run(self, arguments: list[Any], to_numpy: Callable[[Any], NDArray]) -> dict[str, NDArray]:
         """One call, whose results are new arrays. An update that fails changes nothing."""
 
+    def finish(self) -> None:
+        """Raises the error of the latest run, if that has returned before it could tell."""
+
     def profile(self) -> Profile:
         """Times the latest run again, on copies of the state."""
 
@@ -57,6 +61,10 @@ class Backend(ABC):
 
     @abstractmethod
     def open(self, image: Image) -> Executable: ...
+
+    def for_gpu(self, gpu: Gpu) -> Backend:
+        """The one that takes its place for tensors that are there."""
+        raise Error("The tensors are on a GPU, and the options ask for another device. Use .cpu().")
 
     def load(self, program: Program) -> Executable:
         self.check(program)

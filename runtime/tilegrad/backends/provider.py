@@ -9,27 +9,35 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime
 
-from tilegrad.backends import narrow_providers
+from tilegrad.backends import cuda_kernels, narrow_providers
 from tilegrad.backends.cpu.backend import image_of
 from tilegrad.backends.cpu.bundling import all_nodes
 from tilegrad.backends.cpu.executable import CpuExecutable
 from tilegrad.backends.cpu.in_place import DONE
 from tilegrad.backends.cpu.library import open_with_library
+from tilegrad.backends.cuda import Cuda
 from tilegrad.backends.guards import guarding
 from tilegrad.backends.image import Image
 from tilegrad.backends.interface import FAILED, Backend, Executable, UpdateError
 from tilegrad.backends.kernels import has_standard_kernel
 from tilegrad.backends.ports import Port, copy_of, sizes_shown
-from tilegrad.backends.sessions import CPU, Session, open_session, session_options
+from tilegrad.backends.sessions import (
+    CUDA,
+    Choice,
+    Session,
+    left_to_the_cpu,
+    open_on,
+    open_session,
+    session_options,
+)
 from tilegrad.backends.standard import lower_to_standard
 from tilegrad.backends.timeline import Profile
+from tilegrad.frontends.interface import Gpu
 from tilegrad_compiler.core.dtypes import FLOAT32, HALVES, NDArray
 from tilegrad_compiler.core.values import Origin, Step, Value, interpreting
 from tilegrad_compiler.errors import Error
@@ -41,11 +49,6 @@ from tilegrad_compiler.passes.faults import SAFEGUARD
 from tilegrad_compiler.passes.pipeline import Observer
 from tilegrad_compiler.training.program import NEXT, Program
 
-Choice = tuple[str, Mapping[str, Any]]
-"""A provider's name and settings."""
-
-_FULL_PRECISION: dict[str, dict[str, Any]] = {"CUDAExecutionProvider": {"use_tf32": 0}}
-
 
 class Provider(Backend):
     def __init__(self, choices: Sequence[Choice], threads: Callable[[], int]) -> None:
@@ -53,9 +56,14 @@ class Provider(Backend):
 
     def has_kernel(self, step: Step) -> bool:
         """What it lacks falls to the CPU. Unlike the CPU, it may have 16-bit arithmetic."""
-        name = self._choices[0][0]
+        if (name := self._choices[0][0]) == CUDA:
+            return cuda_kernels.has_kernel(step)
         takes_halves = name not in narrow_providers.NARROW and step.outputs[0].dtype in HALVES
         return has_standard_kernel(step) or (takes_halves and has_standard_kernel(step, name))
+
+    def for_gpu(self, gpu: Gpu) -> Backend:
+        name, settings = self._choices[0]
+        return Cuda(gpu, settings) if name == CUDA else super().for_gpu(gpu)
 
     def lower(self, program: Program, observe: Observer) -> Image:
         builder, graph = GraphBuilder(), program.graph
@@ -63,14 +71,15 @@ class Provider(Backend):
         types = {str(y.name): value_of(y) for y in graph.outputs if y.name in program.outputs}
         is_narrow = not narrow_providers.NARROW.isdisjoint(name for name, _ in self._choices)
         guard = guarding(lambda step: is_narrow and narrow_providers.lacks_guard(step))
-        lower_to_standard(graph, self.has_kernel, [guard], faults := list[Origin]())
+        guards = cuda_kernels.GUARDS if self._choices[0][0] == CUDA else [guard]
+        lower_to_standard(graph, self.has_kernel, guards, faults := list[Origin]())
         update = _Update(graph, faults, self._choices, self._threads(), list(inputs), list(types))
         types = {k: Value(y.shape, y.dtype) for k, y in types.items()} | {DONE: Value((), FLOAT32)}
         function = HostFunction("A provider", update, list(types.values()), works_in_place=True)
         with interpreting(builder):
             for name, y in zip(types, call_host(function, *inputs.values()), strict=True):
                 builder.output(name, y)
-        return image_of(replace(program, graph=builder.graph))
+        return image_of(replace(program, graph=builder.graph))._replace(remarks=update.remarks)
 
     def open(self, image: Image) -> Executable:
         return _Caller(image, threads=1)
@@ -102,7 +111,10 @@ class _Update:
         self._safeguards = {x.name for x in graph.all_nodes() if SAFEGUARD in origin_of(x).hints}
         self._ports = [Port.of(*x) for x in image.arguments]
         self._outputs = [Port.of(name, *like) for name, like in image.outputs.items()]
-        self._session = _session(image, choices, threads)
+        options = session_options(threads)
+        options.enable_mem_pattern = not image.is_symbolic  # it would keep one for each shape
+        self._session = open_on(choices, image.model, options, open_with_library)
+        self.remarks = image.remarks_on(left_to_the_cpu(self._session))
 
     @holding_ctrl_c()
     def __call__(self, *arrays: NDArray) -> list[NDArray]:
@@ -165,26 +177,3 @@ class _Update:
     def _sizes_in(self, given: Mapping[str, NDArray]) -> dict[str, int]:
         shapes = (given[x.name].shape for x in self._ports)
         return sizes_shown((x.shape for x in self._ports), shapes) or {}
-
-
-def _session(image: Image, providers: Sequence[Choice], threads: int) -> Session:
-    names, available = [name for name, _ in providers], onnxruntime.get_available_providers()
-    if missing := [name for name in names if name not in available]:
-        raise Error(
-            f"This onnxruntime has no {missing[0]}, only {', '.join(available)}. Install the "
-            "build of onnxruntime that has it, in the place of this one."
-        )
-    options = session_options(threads)
-    options.enable_mem_pattern = not image.is_symbolic  # it would keep one for each shape
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    settings = [(name, _FULL_PRECISION.get(name, {}) | dict(given)) for name, given in providers]
-    try:
-        session = open_with_library(image.model, options, settings)
-    except Exception as error:
-        raise Error(f"{names[0]} cannot load this step: {error}") from None
-    if lost := [name for name in names if name not in session.get_providers()]:
-        raise Error(f"{lost[0]} did not start, and onnxruntime would use the CPU in its place.")
-    working = {part.ep_name for part in session.get_provider_graph_assignment_info()}
-    if names[0] != CPU and working == {CPU}:
-        raise Error(f"{names[0]} takes no node of this step, so the CPU would run all of it.")
-    return session

@@ -93,5 +93,8 @@ class _Ones:
         ports = (Port.of(name, *kind) for name, kind in self.image.outputs.items())
         return {port.name: np.ones(port.shape, port.dtype) for port in ports}
 
+    def finish(self) -> None:
+        """Nothing runs."""
+
     def profile(self) -> Profile:
         raise Error("Nothing runs under tilegrad estimate, so there is nothing to profile.")

@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import ctypes
 import os
-from typing import TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, TypeAlias
 from weakref import WeakSet
 
 import onnxruntime
 
-CPU = "CPUExecutionProvider"
+from tilegrad.backends import builds
+from tilegrad_compiler.errors import Error, UsageError
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+Choice = tuple[str, Mapping[str, Any]]
+"""A provider's name and settings."""
+_USUAL: dict[str, dict[str, Any]] = {CUDA: {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}}
+"""Full precision, and the same algorithms each time that a step is loaded."""
 Session: TypeAlias = onnxruntime.InferenceSession
 _OPEN: WeakSet[Session] = WeakSet()
 
@@ -36,6 +45,48 @@ def open_session(model: bytes, options: object, providers: object = (CPU,)) -> S
     session.is_usable = True
     _OPEN.add(session)
     return session
+
+
+@cache
+def require_provider(name: str) -> None:
+    builds.require_one(name, onnxruntime.get_available_providers())
+    if name == CUDA:
+        onnxruntime.preload_dlls()  # finds NVIDIA's libraries among Python's packages
+
+
+def open_on(
+    providers: Sequence[Choice],
+    model: bytes,
+    options: onnxruntime.SessionOptions,
+    opener: Callable[..., Session] = open_session,
+) -> Session:
+    """It is an error unless all of them start, and the first takes some node."""
+    names = [name for name, _ in providers]
+    for name, given in providers:
+        require_provider(name)
+        if str(given.get("enable_cuda_graph", 0)).lower() not in ("0", "false"):
+            raise UsageError(
+                "enable_cuda_graph would replay a step on stale addresses. Leave it out."
+            )
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    try:
+        session = opener(model, options, [(k, _USUAL.get(k, {}) | dict(x)) for k, x in providers])
+    except Exception as error:  # onnxruntime's errors share no base
+        raise Error(f"{names[0]} cannot load this step: {error}") from None
+    if lost := [name for name in names if name not in session.get_providers()]:
+        raise Error(f"{lost[0]} did not start, and onnxruntime would use the CPU in its place.")
+    working = {part.ep_name for part in session.get_provider_graph_assignment_info()}
+    if names[0] != CPU and working == {CPU}:
+        raise Error(f"{names[0]} takes no node of this step, so the CPU would run all of it.")
+    return session
+
+
+def left_to_the_cpu(session: Session) -> dict[str, str]:
+    """The operators of the nodes that a session's first provider does not take, by name."""
+    parts = (
+        session.get_provider_graph_assignment_info() if session.get_providers()[0] != CPU else ()
+    )
+    return {x.name: x.op_type for part in parts if part.ep_name == CPU for x in part.get_nodes()}
 
 
 def _abandon_all() -> None:

@@ -17,7 +17,7 @@ from tilegrad_compiler.core.assumptions import Condition
 from tilegrad_compiler.core.symbols import text_of
 from tilegrad_compiler.errors import Error, UsageError
 
-TRAITS = ("Data type", "Shape", "Strides", "requires_grad", "Hook", "Attribute")
+TRAITS = ("Data type", "Shape", "Strides", "requires_grad", "Hook", "Attribute", "Device")
 _MOST_SHAPES = 4096
 _COMPLAINTS: dict[str, tuple[type[Error], str]] = {
     r"missing a required.*argument: '(.*)'": (Error, "Mandatory parameter {} missing"),
@@ -44,7 +44,15 @@ def bind_call(
 def traits(tensors: Sequence[Tensor]) -> list[Any]:
     """All that a trace can learn about tensors."""
     return [
-        (x.dtype, x.shape, x.stride(), x.requires_grad, [*(x._backward_hooks or ())], [*vars(x)])
+        (
+            x.dtype,
+            x.shape,
+            x.stride(),
+            x.requires_grad,
+            [*(x._backward_hooks or ())],
+            [*vars(x)],
+            x.device,
+        )
         for x in tensors
     ]
 

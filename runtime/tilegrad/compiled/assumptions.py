@@ -34,8 +34,8 @@ def guards_of(scheduled: Scheduled, state: State, arguments: Arguments) -> Itera
     if gradients:
         yield guard_on_gradients(traced, arguments)
     yield _on_modes(state)
-    if traced.effects.probes:
-        yield _on_probes(traced.effects.probes)
+    if probes := [*traced.effects.probes, *([state.frontend.gpu_probe()] if traced.device else [])]:
+        yield _on_probes(probes)
     if state.link:
         yield _on_optimizer(state)
     if state.held_modes:

@@ -136,7 +136,7 @@ class Binding:
     def _share(self, name: str, tensor: Tensor, is_written: bool, is_carried: bool) -> None:
         self.arrays[name] = host = self._array(tensor)
         if is_carried or id(tensor) in self._replaced or not host.flags.c_contiguous:
-            self.arrays[name] = np.array(host, order="C")
+            self.arrays[name] = host.copy()
             self._staged.append(_Staged(tensor, self.arrays[name], is_written, is_carried))
         self._shared.append(tensor)
         self._written += [tensor] * (is_written and not is_carried)

@@ -81,7 +81,7 @@ class Jitted:
         self.traces: list[Trace] = []
         """The one used last comes first."""
         self.history = History(function.name)
-        self._compiler = Compiler(backend, batching, self.cache, self._frontend)
+        self.compiler = Compiler(backend, batching, self.cache, self._frontend)
         self._schedules, self._varying = (
             Schedules(self.arguments, self._frontend),
             varying or Varying(),
@@ -99,7 +99,7 @@ class Jitted:
         """For these very sizes."""
         is_free, state = self.backend.takes_symbols, self.function.state
         freedom = Freedom({}, is_free, is_free, random_state=state.claimed_random_state)
-        return self._compiler.assemble(self.standing_alone(call, observe, freedom), observe)
+        return self.compiler.assemble(self.standing_alone(call, observe, freedom), observe)
 
     def standing_alone(
         self,
@@ -187,7 +187,7 @@ class Jitted:
                 scheduled = self._schedules.for_any_value(step, causes, again, freedom.data)
                 step, guards = scheduled.step, list(guards_of(scheduled, state, self.arguments))
                 step.effects.take(self.arguments.parts)
-            fitted, program = self._compiler.program_for(scheduled, known := self.programs, observe)
+            fitted, program = self.compiler.program_for(scheduled, known := self.programs, observe)
         if any(program is x for x in known):
             self.history.note_trace(causes)
         else:
@@ -204,7 +204,8 @@ class Jitted:
     def explain(self) -> str:
         obstacle = self._varying.obstacle
         fixing = f"\nSizes or values are fixed, since symbols gave an error: {obstacle}"
-        return str(self.history) + fixing * bool(obstacle)
+        remarks = (f"\n{x}" for y in self.programs[:1] for x in y.loaded.executable.image.remarks)
+        return str(self.history) + fixing * bool(obstacle) + "".join(remarks)
 
     def _trace(
         self,

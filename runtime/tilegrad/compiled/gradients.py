@@ -55,6 +55,7 @@ class Gradients:
         self._plain, self._others = list[Slot](), list[Slot]()
         for slot in step.left_gradients:
             is_plain = type(slot.owner) is not int and slot.name and slot.owner.is_contiguous()
+            is_plain = is_plain and slot.owner.device == (step.device or slot.owner.device)
             (self._plain if is_plain else self._others).append(slot)
         read = {id(x.owner) for x in self._read}
         unread = (x for x, _ in self._plain if id(x) not in read and not step.reads)

@@ -20,7 +20,7 @@ class Memory:
 
     def __init__(self, arrays: Mapping[str, NDArray]) -> None:
         self._arrays = arrays
-        self._spans = sorted((*byte_bounds(x), name) for name, x in arrays.items() if x.size)
+        self._spans = sorted((*_span(x), name) for name, x in arrays.items() if x.size)
         self._furthest = list(accumulate((end for _, end, _ in self._spans), max))
 
     def may_share(self, tensor: Any) -> bool:
@@ -30,10 +30,12 @@ class Memory:
         return not tensor.is_contiguous() or (i > 0 and self._furthest[i - 1] > start)
 
     def sharing(self, array: NDArray) -> Iterator[str]:
-        start, end = byte_bounds(array)
+        start, end = _span(array)
         i = bisect_left(self._spans, (end,))
         while (i := i - 1) >= 0 and self._furthest[i] > start:
-            if np.shares_memory(array, self._arrays[name := self._spans[i][2]]):
+            other = self._arrays[name := self._spans[i][2]]
+            is_exact = isinstance(array, np.ndarray) and isinstance(other, np.ndarray)
+            if np.shares_memory(array, other) if is_exact else self._spans[i][1] > start:
                 yield name
 
     def require_apart(
@@ -44,6 +46,11 @@ class Memory:
             for other in self.sharing(self._arrays[name]):
                 if other != name and (others is None or other in others):
                     raise overlap_error(name, other)
+
+
+def _span(x: Any) -> tuple[int, int]:
+    span: tuple[int, int] = byte_bounds(x) if isinstance(x, np.ndarray) else x.span
+    return span
 
 
 def overlap_error(written: str, other: str) -> Error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tilegrad.backends.interface import Backend
@@ -37,11 +38,19 @@ class Compiled(NamedTuple):
     """On the sizes: those of the trace, then any that lowering has added."""
 
 
-class Compiler(NamedTuple):
+@dataclass
+class Compiler:
     backend: Backend
     batching: Batching
     cache: DiskCache
     frontend: Frontend
+    _on_gpus: dict[object, Backend] = field(default_factory=dict)
+
+    def backend_for(self, device: object) -> Backend:
+        """That of a trace."""
+        if device and device not in self._on_gpus:
+            self._on_gpus[device] = self.backend.for_gpu(self.frontend.gpu(device))
+        return self._on_gpus[device] if device else self.backend
 
     def assemble(self, step: TracedStep, observe: Observer) -> Program:
         observe("update", (program := assemble(step, self.batching)).graph)
@@ -56,7 +65,8 @@ class Compiler(NamedTuple):
             is_fed = x in scheduled.fed
             return scheduled.fed[x] if is_fed else self.frontend.from_numpy(x.data.copy())
 
-        step = scheduled.step
+        if (step := scheduled.step).device:  # a session is opened for these settings
+            step = replace(step, device_settings=self.frontend.gpu_probe().now())
         outline, varying = outline_of(step), (fed := places_of(step, scheduled.fed))
         for program in (x for x in known if x.outline.form == outline.form):
             fitted = lifted(step, program.varying, host)
@@ -71,7 +81,7 @@ class Compiler(NamedTuple):
     def _compile(
         self, step: TracedStep, outline: Outline, varying: set[Place], observe: Observer
     ) -> Compiled:
-        backend, fixed = self.backend, outline_of(step) if varying else outline
+        backend, fixed = self.backend_for(step.device), outline_of(step) if varying else outline
         report = backend.check(program := self.assemble(step, observe))
         if self.batching.peers:
             self.batching.peers.join(program.exchanged)

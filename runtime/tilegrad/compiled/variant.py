@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -73,6 +74,9 @@ class Variant:
             self._results[i] = step.result_names[i], _last_number
         for i in step.attached:
             self._results[i] = step.result_names[i], self._attached
+        for i in step.on_host:
+            name, wrap = self._results[i]
+            self._results[i] = name, partial(_on_host, wrap)
         self.reads = step.reads
         self._takes_gradients = bool(step.training) and any(x.requires_grad for x in tensors)
         self._checks_arguments = any(
@@ -82,6 +86,10 @@ class Variant:
             (step.effects.writes, step.effects.flags, step.effects.after_each_call)
         )
         extras = step.written_arguments, step.anchors, loaded.result_types, self._has_effects
+        is_update = step.training or step.syncs
+        has_more = step.reads or step.written_arguments or self._has_effects
+        self._waits = step.device and (has_more or not is_update)
+        """On a GPU, an update by itself may leave its fault for the next call to raise."""
         is_direct = batching.is_whole and not any(extras) and step.result_tree is None
         self._lone_result = self._results[0] if is_direct else None
         self.loss_place, self.tensor_names = step.loss_place, step.tensor_names
@@ -149,6 +157,8 @@ class Variant:
             loaded.running_in = thread
             binding.before_run()
             outputs = loaded.executable.run(tensors, self._frontend.to_numpy)
+            if self._waits:
+                loaded.executable.finish()
             if self._gradients:
                 self._gradients.leave(outputs, tensors)
             if self._has_effects:
@@ -218,7 +228,7 @@ class Variant:
                 ]
             if stored.is_number:
                 return array.item()
-            tensor = self._frontend.from_numpy(array)
+            tensor = self._frontend.from_numpy(np.asarray(array) if stored.is_on_host else array)
             return self._frontend.library.nn.Parameter(tensor) if stored.is_parameter else tensor
 
         for write in self.effects.writes:
@@ -268,7 +278,7 @@ class Variant:
     def _joined(self, array: NDArray, name: str) -> NDArray:
         """The micro-batches that are asked for, end to end."""
         period = self.loaded.outputs[name].keeping.period
-        array = np.ascontiguousarray(array[period - 1 :: period]) if period > 1 else array
+        array = array[period - 1 :: period].copy() if period > 1 else array
         count, *shape = self._by_micro_batch(array, name).shape
         return array.reshape(shape if count == 1 else (count * math.prod(shape[:1]), *shape[1:]))
 
@@ -276,6 +286,10 @@ class Variant:
         """With one axis in front of those of a micro-batch."""
         front = array.ndim - self.loaded.outputs[name].like.ndim
         return array.reshape(math.prod(array.shape[:front]), *array.shape[front:])
+
+
+def _on_host(wrap: Callable[[NDArray], Any], array: NDArray) -> Any:
+    return wrap(np.asarray(array))
 
 
 def _last_number(array: NDArray) -> Any:

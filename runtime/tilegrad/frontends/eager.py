@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -47,7 +47,7 @@ class Eager(Frontend):
     def threads(self) -> int:
         return eager.get_num_threads()
 
-    def modes(self) -> Hashable:
+    def modes(self) -> object:
         return eager.get_default_dtype(), eager.is_grad_enabled()
 
     def outside_trace(self) -> Switch:

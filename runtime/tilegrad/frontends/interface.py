@@ -3,24 +3,44 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from inspect import BoundArguments
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from tilegrad_compiler.capture.active import active_recorder
-from tilegrad_compiler.core.dtypes import NDArray
+from tilegrad_compiler.core.dtypes import DType, NDArray
 from tilegrad_compiler.core.shapes import fixed_shape
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.training.optimizers import Settings, UpdateRule
 
 if TYPE_CHECKING:
-    from tilegrad_compiler.capture.recorder import Recorder
+    from tilegrad_compiler.capture.recorder import Probe, Recorder
 
 Tensor = Any
+
+
+class Gpu(Protocol):
+    """Its arrays behave as numpy's do, and have the `span` of their addresses."""
+
+    memory: str
+    number: int
+
+    def providers(self) -> list[tuple[str, dict[str, Any]]]: ...
+
+    def in_turn(self) -> AbstractContextManager[None]:
+        """What onnxruntime launches meanwhile keeps its order with the library's own work."""
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> Any: ...
+
+    def copy_of(self, address: int, shape: Sequence[int], dtype: DType) -> Any: ...
+
+    def copy(self, targets: Sequence[Any], sources: Sequence[Any]) -> None: ...
+
+    def stack(self, arrays: Sequence[Any]) -> Any: ...
 
 
 def needless_backward() -> Error:
@@ -46,7 +66,7 @@ class Frontend(ABC):
 
     @abstractmethod
     def to_numpy(self, tensor: Tensor) -> NDArray:
-        """Shares the tensor's storage."""
+        """Shares the tensor's storage. For one on a GPU, it only behaves as an array."""
 
     @abstractmethod
     def from_numpy(self, array: NDArray) -> Tensor: ...
@@ -54,6 +74,14 @@ class Frontend(ABC):
     @abstractmethod
     def loss_from_numpy(self, array: NDArray) -> Tensor:
         """A tensor whose `backward` explains that it is not needed."""
+
+    def gpu(self, device: Any) -> Gpu:
+        """For the device of a trace."""
+        raise NotImplementedError
+
+    def gpu_probe(self) -> Probe:
+        """For the settings that a program on a GPU is opened with."""
+        raise NotImplementedError
 
     @abstractmethod
     def entropy(self) -> bytes:
@@ -63,7 +91,7 @@ class Frontend(ABC):
     def threads(self) -> int: ...
 
     @abstractmethod
-    def modes(self) -> Hashable:
+    def modes(self) -> object:
         """The global settings that a trace depends on."""
 
     @abstractmethod

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from inspect import BoundArguments
 from typing import Any
 
 import torch
 
+from tilegrad.frontends import gpus
 from tilegrad.frontends.interface import Frontend, needless_backward
 from tilegrad.frontends.pytorch_chance import LOSSES, without_chance
 from tilegrad_compiler.capture.origins import current_origin
-from tilegrad_compiler.capture.pytorch import private, types
+from tilegrad_compiler.capture.pytorch import devices, private, types
 from tilegrad_compiler.capture.pytorch.host_layers import record_layer_on_host
 from tilegrad_compiler.capture.pytorch.layers import initialize_lazy_layers
 from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
 from tilegrad_compiler.capture.pytorch.saved_tensors import saving_hooks_in_force
+from tilegrad_compiler.capture.recorder import Probe
 from tilegrad_compiler.core.dtypes import FLOAT64, NDArray
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.training.loss import note_loss
@@ -48,7 +50,6 @@ class Loss(torch.Tensor):
 
 class PyTorch(Frontend):
     library = torch
-    from_numpy = staticmethod(types.from_numpy)
     mark_written = staticmethod(private.bump_versions)
     marks_of_a_step = private.MARKS_OF_A_STEP
 
@@ -69,16 +70,29 @@ class PyTorch(Frontend):
             )
 
     def to_numpy(self, tensor: torch.Tensor) -> NDArray:
-        if tensor.dtype in _IN_NUMPY and tensor.is_cpu:
-            return tensor.numpy(force=tensor.requires_grad or tensor.is_neg())
-        if not tensor.is_cpu:
-            raise Error(f"A tensor is on the device {tensor.device}. Move it with .cpu().")
-        return types.to_numpy(tensor)
+        if (device := devices.device_of(tensor)) == devices.HOST:
+            if tensor.dtype in _IN_NUMPY:
+                return tensor.numpy(force=tensor.requires_grad or tensor.is_neg())
+            return types.to_numpy(tensor)
+        if device.type != "cuda":
+            raise Error(f"A tensor is on the device {device}. Move it with .cpu() or .cuda().")
+        return gpus.GpuArray(torch.view_as_real(tensor) if tensor.is_complex() else tensor)  # type: ignore[return-value]
+
+    def from_numpy(self, array: NDArray) -> torch.Tensor:
+        if type(array) is gpus.GpuArray:  # type: ignore[comparison-overlap]
+            return array.tensor.detach()
+        return types.from_numpy(array)
 
     def loss_from_numpy(self, array: NDArray) -> torch.Tensor:
-        tensor = types.from_numpy(array)
+        tensor = self.from_numpy(array)
         tensor.__class__ = Loss
         return tensor
+
+    def gpu(self, device: Any) -> gpus.Gpu:
+        return gpus.gpu_for(device)
+
+    def gpu_probe(self) -> Probe:
+        return Probe("whether TF32 is allowed", "", gpus.allows_tf32)
 
     def entropy(self) -> bytes:
         return torch.get_rng_state().numpy().tobytes()
@@ -86,8 +100,11 @@ class PyTorch(Frontend):
     def threads(self) -> int:
         return torch.get_num_threads()
 
-    def modes(self) -> Hashable:
-        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    def modes(self) -> object:
+        autocast = private.is_any_autocast_enabled() and [
+            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+            for kind in ("cpu", "cuda")
+        ]
         gradients = torch.is_grad_enabled(), saving_hooks_in_force()
         return autocast, torch.get_default_dtype(), gradients, private.has_fast_path()
 

@@ -71,7 +71,7 @@ def write_prediction(forward: Jitted, request: Request, has_loss: bool) -> None:
         return graph
 
     graph = _lowered(prediction, found)
-    weights = {name: state.frontend.to_numpy(x.host) for name, x in found.step.state.items()}
+    weights = {k: np.asarray(state.frontend.to_numpy(x.host)) for k, x in found.step.state.items()}
     batch_norms.fold(graph, weights)
     for unused in [x for x in graph.inputs if not x.uses() and x.name not in ignored]:
         graph.inputs.remove(unused)
@@ -204,4 +204,5 @@ def _state_for(program: Program, state: State) -> dict[str, NDArray]:
         program.state, {k: x.host for k, x in program.step.state.items()}, state
     ).arrays
     settings = state.link.settings() if state.link else {}
+    arrays = {name: np.asarray(x) for name, x in arrays.items()}
     return arrays | {k: np.array(settings[k]) for k in arrays.keys() & settings}

@@ -121,7 +121,7 @@ class FreeSizes:
             for axis, unknown in sizes.get(next(positions), {}).items():
                 count = numbers[unknown] * (1 if axis else self._pieces)
                 array = array.take(np.arange(count), axis, mode="wrap")
-            return frontend.from_numpy(array.copy()).requires_grad_(x.requires_grad)
+            return frontend.from_numpy(np.array(array)).to(x.device).requires_grad_(x.requires_grad)
 
         return with_tensors(self._call, frontend.library.Tensor, resized)
 
@@ -129,7 +129,7 @@ class FreeSizes:
         arrays: list[Any] = []
 
         def note(x: Tensor, _: str) -> None:
-            array = self._frontend.to_numpy(x)
+            array = np.asarray(self._frontend.to_numpy(x))
             arrays.append(array[: len(array) // self._pieces] if array.ndim else array)
 
         with_tensors(call, self._frontend.library.Tensor, note)

@@ -103,7 +103,7 @@ def _results(
     to_numpy: Callable[[Any], NDArray],
 ) -> list[NDArray]:
     given = dict(zip(step.arguments.values(), arguments, strict=True))
-    given |= {x.value: to_numpy(x.host) for x in step.state.values()}
+    given |= {x.value: np.asarray(to_numpy(x.host)) for x in step.state.values()}
     given |= {
         x: np.ones(fixed_shape(x.shape), x.dtype) for x in (step.random_state, step.loss_scale) if x
     }

@@ -41,9 +41,11 @@ class CompiledGraph(Locked):
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__()
-        self._graph, device = (graph := Graph(module)), Cpu(_FRONTEND.threads)
-        varying = Declared(graph.free_sizes)
-        self.jitted = Jitted(GraphStep(graph, device), device, Batching(stores=True), None, varying)
+        self._graph = graph = Graph(module)
+        step = GraphStep(graph, lambda device: self.jitted.compiler.backend_for(device))
+        self.jitted: Jitted = Jitted(
+            step, Cpu(_FRONTEND.threads), Batching(stores=True), None, Declared(graph.free_sizes)
+        )
 
     def run(self, *inputs: Any) -> Sequence[Any]:
         if active_recorder.get() or private.FakeTensor in map(type, inputs):
@@ -90,15 +92,17 @@ class CompiledGraph(Locked):
                 if not condition.holds(sizes):
                     raise Error(f"The backward pass needs {condition}. Compile with dynamic=False.")
             found = executable.run([*saved, *(seeds[i] for i in seeded)], _FRONTEND.to_numpy)
+            executable.finish()
         arrays = (found.get(f"g{i}") for i in range(len(joints.learning)))
         return [None if g is None else _FRONTEND.from_numpy(g) for g in arrays]
 
 
 class CompiledBackward(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, call: tuple[Any, ...], *_: Tensor) -> tuple[Tensor, ...]:
+    def forward(context: Any, call: tuple[Any, ...], *learning: Tensor) -> tuple[Tensor, ...]:
         graph, joints, results, saved, sizes = call
         context.pull_back = lambda saved, seeds: graph.gradients(joints, sizes, saved, seeds)
+        context.devices = [x.device for x in learning]
         context.set_materialize_grads(False)
         context.save_for_backward(*saved)
         return tuple(results)
@@ -111,7 +115,8 @@ class CompiledBackward(torch.autograd.Function):
                 "create_graph=True cannot reach into a graph of torch.compile. Leave this model "
                 "uncompiled, and compile the whole step with tilegrad.jit."
             )
-        return None, *context.pull_back(context.saved_tensors, seeds)
+        pairs = zip(context.pull_back(context.saved_tensors, seeds), context.devices, strict=True)
+        return None, *(None if g is None else g.to(device) for g, device in pairs)
 
 
 def _sizes(joints: Joints, args: Sequence[Any], showing: Tensor) -> dict[str, int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -41,7 +41,7 @@ class Joints(Opaque):
     Those are the values of `recipes` and `written`, one that shows the sizes, and what is saved.
     """
 
-    backend: Backend
+    backend: Backend = field(init=False)
     recipes: list[Recipe] = field(default_factory=list)
     written: dict[int, int] = field(default_factory=dict)
     """The output for each argument that is written to with a gradient."""
@@ -67,8 +67,8 @@ class Joints(Opaque):
 
 
 class GraphStep:
-    def __init__(self, graph: Graph, backend: Backend) -> None:
-        self.name, self._graph, self._backend = "a graph of torch.compile", graph, backend
+    def __init__(self, graph: Graph, backend_for: Callable[[object], Backend]) -> None:
+        self.name, self._graph, self._backend_for = "a graph of torch.compile", graph, backend_for
         kind = inspect.Parameter.POSITIONAL_ONLY
         self.signature = inspect.Signature([inspect.Parameter(x, kind) for x in graph.names])
         self.state = State(torch.nn.Module(), PyTorch(), follows_host=True)
@@ -77,13 +77,14 @@ class GraphStep:
     def trace(
         self, call: inspect.BoundArguments, observe: Observer, is_whole: bool, freedom: Freedom
     ) -> TracedStep:
-        recorder, joints = TorchRecorder({}), Joints(self._backend)
+        recorder, joints = TorchRecorder({}), Joints()
         passes = _Passes(recorder, self._graph, joints, call.args)
         run = partial(passes.record, torch.is_grad_enabled())
         step = TracedStep(
             **vars(capture(run, call, recorder, {}, {}, True, freedom)), training=None
         )
         passes.separate(step)
+        joints.backend = self._backend_for(step.device)
         if joints.backward and joints.unknowns:  # what lowering assumes must be guarded too
             scalars = tuple(i for i, seed in enumerate(joints.backward.seeds) if not seed.ndim)
             joints.backward_for(scalars or tuple(range(len(joints.differentiable))))
@@ -128,6 +129,7 @@ class _Passes:
             return x
         twin = recorder.stand_in(op.Identity(recorder.read(x)), layout=layout_of(x))
         with recorder.paused():
+            recorder.devices.place(twin, recorder.devices.of(x))
             return computed_from([x], [twin])[0]
 
     def _unknowns(self) -> list[Symbol]:

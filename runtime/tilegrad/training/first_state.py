@@ -124,6 +124,13 @@ class FirstState(defaultdict[Any, Any]):
         recorder, frontend = self._recorder, self._numbers.link.frontend
         root = (alias := recorder.alias_of(x)).root
         elements = np.array(recorder.builder.example_of(root.read()))
+        if recorder.device and not recorder.is_left_on_host(x):
+            with frontend.outside_trace():
+                given, elements = (
+                    elements,
+                    frontend.gpu(recorder.device).empty(elements.shape, elements.dtype),
+                )
+                elements[...] = given
         with frontend.outside_trace():
             host = frontend.from_numpy(elements)
         source = recorder.state_of(host, name)

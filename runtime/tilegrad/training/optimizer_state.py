@@ -88,7 +88,7 @@ def restore(link: OptimizerLink, tensors: Named, state: State) -> None:
                 key: link.moments.from_numpy(np.require(x, requirements="W"))
                 for key, x in found.items()
             }
-            link.moments.store(weight, rule, copies)
+            link.moments.store(weight, rule, {k: x.to(weight.device) for k, x in copies.items()})
 
 
 def _changes(link: OptimizerLink, state: State) -> list[dict[str, Any]]:

@@ -92,4 +92,5 @@ def restore(
             tables[prefix] = optimizer.state.setdefault(named[prefix[:-1]], {}), ITEMS
         if what == "tensor":
             x = link.frontend.from_numpy(np.array(state[name]))
+            x = x.to(named[prefix[:-1]].device) if x.ndim and prefix[:-1] in named else x
         Place(*tables[prefix], key).write(number_of(state[name]) if what == "number" else x)

@@ -70,6 +70,10 @@ def verify(
 
     model = model.model if isinstance(model, PoplarExecutor) else model
     frontend, options = frontend_of(model), given_options(options)
+    if any(x.is_cuda for x in model.parameters()):
+        raise Error(
+            "verify compares on the CPU. Give it copies of the model and inputs that are there."
+        )
     cut = partial(first_piece, pieces=batching_of(options).call_pieces)
     bound = bind_call(inspect.signature(model.forward), inputs, keywords)
     bound = with_tensors(bound, frontend.library.Tensor, cut)

@@ -94,6 +94,8 @@ class Stored(NamedTuple):
     """Shape, strides and offset."""
     is_parameter: bool = False
     is_number: bool = False
+    is_on_host: bool = False
+    """Where the program runs on a GPU."""
 
 
 class Write(NamedTuple):

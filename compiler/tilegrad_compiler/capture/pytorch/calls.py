@@ -47,9 +47,12 @@ class CallMode(TorchFunctionMode):
     ) -> Any:
         recorder = self._lowering.recorder
         args, kwargs = recorder.faked(args), recorder.faked(kwargs or {})
-        return recorder.unfaked(self._call(func, types, args, kwargs))
+        if recorder.devices.concerns(func, kwargs):
+            run = partial(self._call, types)
+            return recorder.unfaked(recorder.devices.call(run, func, args, kwargs))
+        return recorder.unfaked(self._call(types, func, args, kwargs))
 
-    def _call(self, func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _call(self, types: Any, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         recorder = self._lowering.recorder
         if _is_for_a_transform(recorder, func, args):  # which unwraps its tensors below this mode
             return func(*args, **kwargs)

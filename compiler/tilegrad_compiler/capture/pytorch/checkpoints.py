@@ -29,7 +29,8 @@ def record_reentrant(
         with torch.no_grad():
             return function(*args)
     state = torch.get_rng_state()
-    autocast = torch.autocast("cpu", enabled=torch.is_autocast_enabled("cpu"))
+    kind = recorder.device.type if recorder.device else "cpu"
+    autocast = torch.autocast(kind, enabled=torch.is_autocast_enabled(kind))
 
     def run_again() -> None:
         with torch.random.fork_rng([], preserve_rng), torch.enable_grad(), autocast:

@@ -20,11 +20,15 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantize
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode", "tree_map_only"]
 
 without_function_modes = torch._C.DisableTorchFunction
+copy_each = torch._foreach_copy_
+has_function_modes = torch._C._is_torch_function_mode_enabled
+leaves_of = tree_leaves
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 with_function_modes = torch._C._EnableTorchFunction
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 with_python_operators = enable_python_dispatcher

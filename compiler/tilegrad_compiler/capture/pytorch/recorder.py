@@ -50,6 +50,7 @@ class TorchRecorder(StandIns):
             stack.enter_context(traceable_layers())
             stack.enter_context(private.FakeTensorMode(allow_fallback_kernels=False))
             stack.enter_context(private.without_fake_tensor_log())
+            stack.enter_context(self.devices.answering())
             stack.enter_context(self.lowering)
             stack.enter_context(self.calls)
             stack.enter_context(self.functions.intercepting())

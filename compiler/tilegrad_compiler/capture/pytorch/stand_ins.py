@@ -16,6 +16,7 @@ from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.built_ins import FOR_SYMBOLS
 from tilegrad_compiler.capture.pytorch.chance import Chance
 from tilegrad_compiler.capture.pytorch.counts import Count
+from tilegrad_compiler.capture.pytorch.devices import HOST, Devices
 from tilegrad_compiler.capture.pytorch.layouts import laid_out_like
 from tilegrad_compiler.capture.pytorch.numbers import SYMBOLIC, Real, dim_of, integer_of, sym_int
 from tilegrad_compiler.capture.pytorch.shared_arrays import SharedArray
@@ -62,6 +63,7 @@ class StandIns(Recorder):
         self.run_in_this_pass: set[object] = set()
         """The checkpointed functions that the present backward pass has reached."""
         self._aliases: dict[int, tuple[torch.Tensor, Alias]] = {}
+        self.devices = Devices(self._aliases.keys)
         self._hosts: dict[int, torch.Tensor] = {}
 
     @contextmanager
@@ -108,7 +110,18 @@ class StandIns(Recorder):
             if isinstance(like, torch.nn.Parameter):
                 private.mark_as_parameter(fake)
         self.bind(fake, Alias(value))
+        if like is not None:
+            self.devices.place(fake, self.devices.of(like))
         return fake
+
+    @property
+    def device(self) -> Any:
+        return self.devices.gpu
+
+    def is_left_on_host(self, tensor: Any) -> bool:
+        return bool(
+            self.device and isinstance(tensor, torch.Tensor) and self.devices.of(tensor) == HOST
+        )
 
     def number(self, value: Value) -> Any:
         with self.paused():

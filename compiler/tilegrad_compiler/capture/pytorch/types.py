@@ -19,7 +19,7 @@ def numpy_type(dtype: torch.dtype) -> DType:
 
 
 def to_numpy(tensor: torch.Tensor) -> NDArray:
-    """Shares the storage of a CPU tensor."""
+    """Shares the storage of a CPU tensor, and copies any other."""
     if tensor.dtype is torch.bfloat16:
         return tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).numpy(force=True)

@@ -18,11 +18,13 @@ from tilegrad.backends.cpu.in_place import write_state_in_place
 from tilegrad.backends.cpu.iteration import TURNS, iterated
 from tilegrad.backends.cpu.native import has_native_form, use_native_kernels, use_native_transposes
 from tilegrad.backends.cpu.pooling import pool_before_rectifying
+from tilegrad.backends.cuda import Cuda
 from tilegrad.backends.guards import guarding
 from tilegrad.backends.image import Image
 from tilegrad.backends.interface import Backend, Executable
 from tilegrad.backends.kernels import has_standard_kernel
 from tilegrad.backends.sessions import allowed_cpus
+from tilegrad.frontends.interface import Gpu
 from tilegrad_compiler.core.dtypes import FLOAT32
 from tilegrad_compiler.core.values import Step, Value
 from tilegrad_compiler.graph.nodes import GraphValue
@@ -39,6 +41,9 @@ class Cpu(Backend):
 
     def has_kernel(self, step: Step) -> bool:
         return (self._native and _has_native_kernel(step)) or has_standard_kernel(step)
+
+    def for_gpu(self, gpu: Gpu) -> Backend:
+        return Cuda(gpu)
 
     def lower(self, program: Program, observe: Observer) -> Image:
         lower_for_cpu(program.graph, self._native, observe)

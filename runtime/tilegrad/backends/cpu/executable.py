@@ -101,6 +101,9 @@ class CpuExecutable:
         self._binding._iobinding.bind_output(y.name, HOST, y.number, y.shape, array.ctypes.data)
         return array
 
+    def finish(self) -> None:
+        """Each run ends before it returns."""
+
     def profile(self, runs: int = 10) -> Profile:
         if not self._outputs:
             return Profile({}, {})

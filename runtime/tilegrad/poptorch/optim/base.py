@@ -10,10 +10,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from tilegrad.frontends.pytorch import PyTorch
 from tilegrad.poptorch.settings.base import half_or_single
 from tilegrad.training.optimizers import LINKS, OptimizerLink
 from tilegrad_compiler.capture.active import active_recorder
-from tilegrad_compiler.capture.pytorch.types import from_numpy, to_numpy
+from tilegrad_compiler.capture.pytorch.types import to_numpy
 from tilegrad_compiler.core.dtypes import FLOAT16, FLOAT64, DType
 from tilegrad_compiler.core.values import Array, Value, constant
 from tilegrad_compiler.errors import Error, UsageError
@@ -21,6 +22,7 @@ from tilegrad_compiler.training.gradients import clipped
 from tilegrad_compiler.training.moments import Moments
 from tilegrad_compiler.training.optimizers import SHARED_SETTINGS, Settings, UpdateRule
 
+_FRONTEND = PyTorch()
 _PARAMETER_NAMES = {"lr": "learningRate", "weight_decay": "weightDecay"}
 
 
@@ -99,6 +101,8 @@ class Optimizer(torch.optim.Optimizer):
             loss = closure() if closure else None
         if (recorder := active_recorder.get()) and recorder.update_by_formula(self):
             return loss
+        if any(p.is_cuda for p, _ in self._members()):
+            raise Error("On a GPU, tilegrad.optim steps only in trainingModel or tilegrad.jit.")
         members = [(p, group) for p, group in self._members() if p.grad is not None]
         gradients: dict[str, Value] = {
             str(i): Array(to_numpy(p.grad.to_dense()))
@@ -115,7 +119,7 @@ class Optimizer(torch.optim.Optimizer):
         return ((p, group) for group in self.param_groups for p in group["params"])
 
     def _moments(self) -> Moments:
-        return Moments(self.state, to_numpy, from_numpy)
+        return Moments(self.state, _FRONTEND.to_numpy, _FRONTEND.from_numpy)
 
     def _scale_of(self, key: str, group: Settings) -> float:
         """The factor by which PopTorch stores a piece of state."""
