@@ -24,6 +24,12 @@ def gradients_stay_on():
 
 
 @pytest.fixture(autouse=True)
+def distributions_validate():
+    """Dynamo turns that off for the whole process."""
+    torch.distributions.Distribution.set_default_validate_args(True)
+
+
+@pytest.fixture(autouse=True)
 def verified_stages(monkeypatch):
     """Every graph that a test compiles is verified after every pass."""
     monkeypatch.setattr(interface, "unobserved", Verifier())

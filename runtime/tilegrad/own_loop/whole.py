@@ -11,8 +11,10 @@ from tilegrad.compiled.function import Jitted
 from tilegrad.frontends.interface import Frontend
 from tilegrad.poptorch.lowering import backend_of, is_for_ipu, tracing
 from tilegrad.poptorch.options import Options
+from tilegrad.training.known_optimizers import Optimizers
+from tilegrad.training.retracing import settled
 from tilegrad.training.state import State
-from tilegrad.training.stepping import Optimizers, Stepping
+from tilegrad.training.stepping import Stepping
 from tilegrad_compiler.capture.freedom import Freedom
 from tilegrad_compiler.capture.tracing import tracing_lock
 from tilegrad_compiler.interrupts import holding_signals
@@ -46,7 +48,7 @@ class UsersStep:
         self, call: inspect.BoundArguments, observe: Observer, is_whole: bool, freedom: Freedom
     ) -> TracedStep:
         with tracing_lock:
-            return self._optimizers.settled(partial(self._trace, call, freedom), freedom)
+            return settled(partial(self._trace, call, freedom), self._optimizers, freedom)
 
     def _trace(
         self, call: inspect.BoundArguments, freedom: Freedom, stepping: Stepping

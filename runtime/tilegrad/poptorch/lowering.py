@@ -29,8 +29,10 @@ from tilegrad.poptorch.options import Options, synthetic_mode
 from tilegrad.poptorch.progress import showing_progress
 from tilegrad.poptorch.settings.groups import process_in_group, require_still_alone
 from tilegrad.poptorch.simulator_settings import formats_of, settings_of
+from tilegrad.training.known_optimizers import Optimizers
+from tilegrad.training.retracing import settled
 from tilegrad.training.state import State
-from tilegrad.training.stepping import Optimizers, Stepping
+from tilegrad.training.stepping import Stepping
 from tilegrad_compiler.capture.freedom import Freedom
 from tilegrad_compiler.capture.tracing import tracing_lock
 from tilegrad_compiler.capture.trees import with_tensors
@@ -72,7 +74,7 @@ class ModelStep:
                 return trace(None)
             names = {id(x): name for name, x in members(state.model).items()}
             self._optimizers.expect(state.link.optimizer, names)
-            return self._optimizers.settled(trace, freedom)
+            return settled(trace, self._optimizers, freedom)
 
     def _trace(
         self,

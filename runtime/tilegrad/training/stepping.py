@@ -3,150 +3,41 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
 from functools import partial, update_wrapper
 from typing import Any
 
-from tilegrad.frontends.interface import Frontend
 from tilegrad.training import own_numbers
-from tilegrad.training.first_state import FirstState, does_the_same
+from tilegrad.training.first_state import FirstState
 from tilegrad.training.fused_update import FusedUpdate
+from tilegrad.training.known_optimizers import Optimizers
 from tilegrad.training.optimizers import link_to
 from tilegrad.training.own_numbers import OwnNumbers
 from tilegrad.training.schedulers import Postponed
 from tilegrad_compiler.capture import arithmetic
-from tilegrad_compiler.capture.freedom import Freedom
 from tilegrad_compiler.capture.patches import Patch, patched
 from tilegrad_compiler.capture.python.holders import ATTRIBUTES, ITEMS
 from tilegrad_compiler.capture.python.places import Place
 from tilegrad_compiler.capture.recorder import Probe, Recorder
 from tilegrad_compiler.core.values import Origin
-from tilegrad_compiler.errors import Error
 from tilegrad_compiler.training.step import TracedStep
 
-_MOST_OPTIMIZERS = 16
 _SPECIAL_FIRST_STEP = (
     "The first step of {} is unlike its later ones, so one trace cannot stand for both, as it must "
     "with deviceIterations and in an export. Take one step without those first."
 )
 
 
-class _Again(BaseException):
+class Again(BaseException):
     """Ends a trace that the next will do better."""
-
-
-@dataclass
-class Optimizers:
-    """What the traces of one function have learnt of them."""
-
-    frontend: Frontend
-    weight_names: Mapping[int, str] = field(default_factory=dict)
-    names: dict[int, str] = field(default_factory=dict)
-    fused: dict[int, FusedUpdate] = field(default_factory=dict)
-    traced: dict[int, OwnNumbers] = field(default_factory=dict)
-    provisional: dict[int, tuple[list[Any], list[Any]]] = field(default_factory=dict)
-    """State that was made of settings and has not been used: its weights, and those settings."""
-    unpostponed: set[int] = field(default_factory=set)
-
-    def settled(self, trace: Callable[[Stepping], TracedStep], freedom: Freedom) -> TracedStep:
-        """Traces until nothing more is learnt."""
-        finds_state = True
-        while True:
-            try:
-                step = trace(stepping := Stepping(self, finds_state))
-                if stepping.first_states and not stepping.has_learnt:
-                    finds_state = False
-                    if later := self._with_first_state(step, stepping, trace, freedom):
-                        return later
-                elif not stepping.first_states and stepping.finish(step):
-                    return step
-            except _Again:
-                pass
-            _take_back(freedom)
-
-    def expect(self, optimizer: Any, weight_names: Mapping[int, str]) -> None:
-        """Says which is the only one, which spares a trace."""
-        key, link, self.weight_names = (
-            id(optimizer),
-            link_to(optimizer, self.frontend),
-            weight_names,
-        )
-        self.names = {key: "optimizer"}
-        self.fused = {k: x for k, x in self.fused.items() if k == key}
-        numbers = self.traced.get(key) or OwnNumbers(link, "optimizer")
-        self.traced = {} if link.is_plain else {key: numbers}
-
-    def _with_first_state(
-        self,
-        first: TracedStep,
-        stepping: Stepping,
-        trace: Callable[[Stepping], TracedStep],
-        freedom: Freedom,
-    ) -> TracedStep | None:
-        states = stepping.first_states
-        if not all(state.is_usable for state in states.values()):
-            return None
-        with ExitStack() as undo:
-            for key, state in states.items():
-                state.real.update(state.first)
-                undo.callback(_forget, state.real, list(state.first))
-                if state.depends_on_settings:
-                    self.provisional[key] = list(state.first), self._settings(key)
-                    undo.callback(self.provisional.pop, key, None)
-            _take_back(freedom)
-            later = self.settled(partial(_without_first_state, trace), freedom)
-            if not does_the_same(first, later):
-                return None
-            undo.pop_all()
-        return later
-
-    def _settings(self, key: int) -> list[Any]:
-        groups = self.traced[key].link.optimizer.param_groups
-        return [x for group in groups for x in group.values() if type(x) is float]
-
-    def drop_stale_state(self, key: int) -> None:
-        if key in self.provisional and self.provisional[key][1] != self._settings(key):
-            _forget(self.traced[key].link.optimizer.state, self.provisional.pop(key)[0])
-
-    def name_of(self, optimizer: Any) -> str:
-        for table in self.fused, self.traced:
-            for key in list(table)[:-_MOST_OPTIMIZERS]:
-                del table[key]
-        count = len(self.names)
-        return self.names.setdefault(
-            id(optimizer), f"optimizer{count + 1}" if count else "optimizer"
-        )
-
-    def names_in(self, optimizer: Any) -> dict[int, str]:
-        """Of its weights, which are numbered as in its `state_dict` unless a model names them."""
-        weights = (x for group in optimizer.param_groups for x in group["params"])
-        return {id(x): self.weight_names.get(id(x), f"state.{i}") for i, x in enumerate(weights)}
-
-
-def _without_first_state(trace: Callable[[Stepping], TracedStep], stepping: Stepping) -> TracedStep:
-    stepping.finds_state = False
-    return trace(stepping)
-
-
-def _forget(state: dict[Any, Any], weights: list[Any]) -> None:
-    for weight in weights:
-        state.pop(weight, None)
-
-
-def _take_back(freedom: Freedom) -> None:
-    if not freedom.take_back():
-        raise Error(
-            "The function takes from an iterator after its optimizer's step. Do that first."
-        )
 
 
 class Stepping:
     """For one trace."""
 
     def __init__(self, known: Optimizers, finds_state: bool) -> None:
-        self._known, self._frontend, self.finds_state = known, known.frontend, finds_state
+        self._known, self._frontend, self._finds_state = known, known.frontend, finds_state
         self.first_states: dict[int, FirstState] = {}
         self._fed: dict[int, list[own_numbers.Fed]] = {}
         self._cleared: dict[int, Probe] = {}
@@ -326,7 +217,7 @@ class Stepping:
             if key not in known.traced:
                 known.traced[key] = OwnNumbers(link, known.name_of(optimizer))
                 if self._can_start_again():
-                    raise _Again
+                    raise Again
             self._watch_for_first_state(optimizer)
             fusing = [Place(g, ITEMS, "fused") for g in optimizer.param_groups if g.get("fused")]
         outer, self._stepped[key] = recorder.reader.is_in_update, len(optimizer.state)
@@ -349,7 +240,7 @@ class Stepping:
 
     def _watch_for_first_state(self, optimizer: Any) -> None:
         key, names, table = id(optimizer), self._known.names_in(optimizer), vars(optimizer)
-        is_open = self.finds_state and key in self._fed and key not in self.first_states
+        is_open = self._finds_state and key in self._fed and key not in self.first_states
         if is_open and "state" in table and self._can_start_again():
             state = FirstState(self._recorder, self._known.traced[key], names, self._fed[key])
             self._undo.callback(table.__setitem__, "state", state.real)
@@ -389,7 +280,7 @@ def _weights_of(optimizer: Any) -> list[Any]:
 
 
 def _identities(optimizer: Any, kept_alive: list[Any]) -> list[int]:
-    return [id(x) for group in optimizer.param_groups for x in group["params"]]
+    return list(map(id, _weights_of(optimizer)))
 
 
 def _clear_module(recorder: Recorder, original: Any, module: Any, set_to_none: bool = True) -> None:
