@@ -69,9 +69,28 @@ Operand weights_of(const Convolution& c) {
   return {{c.w.data, c.w.type, c.depth * c.taps, 1}, c.filters * c.depth * c.taps};
 }
 
+// Each image is a plain matrix, and they are the batch.
+void convolve_pointwise(Call& call, const Convolution& c) {
+  const Matrix weights =
+      c.transposed ? Matrix{c.w.data, c.w.type, 1, c.filters} : weights_of(c).matrix;
+  Multiplication{c.batch,
+                 c.filters,
+                 c.plane,
+                 c.depth,
+                 c.rounds,
+                 weights,
+                 {{c.x.data, c.x.type, c.plane, 1}, c.depth * c.plane},
+                 {{c.y.data, c.y.type, c.plane, 1}, c.filters * c.plane},
+                 Matrix{c.bias.data, c.bias.type, 1, 0}}
+      .run(call);
+}
+
 }  // namespace
 
 void convolve_as_product(Call& call, const Convolution& c) {
+  if (c.taps == 1 && c.groups == 1 && c.plan.parts.size() == 1 && c.plane >= 128 &&
+      c.plan.stages_as_it_is() && c.plane == c.area)
+    return convolve_pointwise(call, c);
   Staged staged(call, c);
   for (const Part& part : c.plan.parts) {
     const ByFilter result(c, part);
@@ -83,7 +102,7 @@ void convolve_as_product(Call& call, const Convolution& c) {
                      weights_of(c),
                      staged.windows(part),
                      result.operand,
-                     {{c.bias.data, c.bias.type, 0, 1}, c.filters}};
+                     {{c.bias.data, c.bias.type, 1, 0}, c.filters}};
     const Shape lines = repeated({0}, c.filters, c.taps),
                 places = repeated(part.taps, c.depth, c.filters * c.taps);
     if (c.transposed) m.a = {c.w, lines, places, c.depth * c.filters * c.taps};

@@ -16,6 +16,7 @@ bool is_depthwise(const Convolution& c) {
 // Packing the windows repays with enough filters, and sooner where products are fast.
 bool is_product(const Convolution& c) {
   const Index least = Multiplier::splitting().splits() ? 64 : c.plane < 64 ? 32 : 256;
+  if (c.groups == 1 && (c.taps == 1 || c.plane < kLanes)) return true;
   return c.rounds || (c.filters >= least && c.depth * c.taps >= 32);
 }
 

@@ -180,22 +180,24 @@ class Blocks : Multiplication {
     }
   }
 
-  void finish(const float* sums, Index item, Index first, Index count, Index column) {
+  void finish(float* sums, Index item, Index first, Index count, Index column) {
+    const Matrix added = bias.item(item).matrix;
+    for (Index row = 0; added.data && !added.column_step && row < count; ++row) {
+      const float shift = Numbers{added.data, added.type}.get(first + row, 1)[0] / m_.unit;
+      for (Index i = 0; i < kStrip; ++i) sums[row * kStrip + i] += shift;
+    }
     if (m_.splits() && !all_finite(sums, count * kStrip)) is_finite_ = false;
     const Index width = std::min(kStrip, columns - column);
-    const Matrix added = bias.item(item).matrix;
     if (!result.is_plain()) {
-      float shifts[kRowUnit] = {};
-      if (added.data) added.typed([&](auto* x) { convert(x + first, count, shifts); });
-      return result.item(item).scatter(
-          first, column, count, width, [&, unit = m_.unit](Index i, Index j, Index lanes) {
-            return load(sums + i * kStrip + j, lanes) * unit + shifts[i];
-          });
+      return result.item(item).scatter(first, column, count, width,
+                                       [=, unit = m_.unit](Index i, Index j, Index lanes) {
+                                         return load(sums + i * kStrip + j, lanes) * unit;
+                                       });
     }
     const Matrix to = result.item(item).matrix.from(first, column);
     const Index rest = std::max<Index>(width - kLanes, 0);
     Floats shifts[2] = {};
-    if (added.data) {
+    if (added.data && added.column_step) {
       added.from(0, column).typed(
           [&](auto* x) { shifts[0] = load(x, width), shifts[1] = load(x + width - rest, rest); });
     }

@@ -12,7 +12,7 @@ struct Multiplication {
   Index batch, rows, columns, depth;
   bool rounds;  // both operands to bfloat16, whatever they are stored as
   Operand a, b, result;
-  Operand bias = {};  // for each column of a plain result, and for each row of another
+  Operand bias = {};  // one row, for a plain result, or else one column, whose column step is 0
 };
 
 }  // namespace tilegrad

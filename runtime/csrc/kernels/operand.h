@@ -60,8 +60,10 @@ class Operand {
       for (Index j = 0, count; j < columns; j += count) {
         const Index most = std::min<Index>(kLanes, columns - j);
         if ((count = run(places + j, most)) > 1) {
-          for (Index i = 0; i < rows; ++i)
+          for (Index i = 0; i < rows; ++i) {
             store(to + lines[i] + places[j], value(i, j, count), count);
+            prefetch(to, lines[i] + places[j] + 12 * kLanes);  // of the next block
+          }
           continue;
         }
         count = most;
