@@ -105,6 +105,11 @@ def test_an_embeddings_gradient_is_accumulated_without_a_dense_copy():
     assert 2 * held(report, "weights") < report.peak_tile_bytes < 2.3 * held(report, "weights")
 
 
+def test_a_pool_with_few_large_windows_is_spread_over_the_tiles():
+    report = inferred(lambda x: torch.nn.functional.avg_pool2d(x, 56), (8, 512, 56, 56))
+    assert held(report, "scratch") < 2 * held(report, "inputs")
+
+
 def test_types_and_partials_set_the_pace():
     halves = simulator()
     halves.Precision.setPartialsType(torch.float16)

@@ -17,6 +17,7 @@ WORD_BYTES, _GRAIN_BYTES = 4, 32
 _EXCHANGE_BYTES, _FRAGMENT_BYTES = 50, 12  # of code
 IN_PLACE = 2 / 3
 """Of the cycles, for arithmetic that writes over its operand."""
+_LARGE_WINDOW = 16  # taps
 _CHANNEL_BYTES = 16  # of one position, that lie together
 _TAP_CYCLES, _TAP_GRADIENT_CYCLES = 3, 5  # per vector
 
@@ -128,7 +129,8 @@ def pick(target: Target, indices: int, width: int) -> Kernel:
 
 def pool(target: Target, results: int, taps: Pair, stride: Pair, gradient: bool) -> Kernel:
     """Each tile takes a square of the results, whose size is in bytes, and starts each row anew."""
-    tiles = spread(target, results)
+    load = results * divide_up(math.prod(taps), _LARGE_WINDOW)  # which may be much, for few results
+    tiles = max(1, min(spread(target, load), divide_up(results, _CHANNEL_BYTES)))
     held = share(results, tiles)
     side = math.sqrt(max(1, held / _CHANNEL_BYTES))
     reads = math.prod((side - 1) * min(s, k) + k for k, s in zip(taps, stride, strict=True))

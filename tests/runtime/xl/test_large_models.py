@@ -1,5 +1,6 @@
 """The addons' optimizer, seeds and tensor-parallel operations."""
 
+import logging
 import subprocess
 import sys
 
@@ -8,8 +9,8 @@ import pytest
 import torch
 
 import tilegrad.xl as xl
-from runtime.xl.programs import assert_all_close, evaluate, fed, normal, spec
-from tilegrad.xl import addons, ops
+from runtime.xl.programs import Dense, assert_all_close, evaluate, fed, normal, spec
+from tilegrad.xl import addons, devices, ops
 from tilegrad.xl.addons.ops import replicated_all_reduce_TP as parallel
 
 
@@ -77,3 +78,30 @@ def test_the_addons_modules_import_by_their_own_paths(tmp_path):
     )
     command = "import sys, tilegrad_tools.main as m; m.main(['run', sys.argv[1]])"
     subprocess.run([sys.executable, "-c", command, script], check=True)
+
+
+def test_buffers_are_sharded_as_the_dict_says():
+    with xl.Ir(replication=4).main_graph:
+        factories, _ = Dense(8).create_graph(spec(1, 2))
+        buffers = addons.named_variable_buffers(factories, 3, shard_over_dict={"w": 2, "b": 1})
+    assert (buffers.w.tensor_shape, buffers.w.meta_shape, buffers.w.entries) == ((8,), (2, 8), 3)
+    assert buffers.b.tensor_shape == (8,) and not buffers.b.meta_shape
+
+
+def test_an_ipus_memory_proportion_limits_its_scratch(ir):
+    x = ops.init((4096, 4096), xl.float32) + ops.host_load(xl.h2d_stream((), xl.float32))
+    addons.host_store(x @ x)
+    addons.patterns.apply_pre_alias_patterns(ir, "default")
+    ample = devices.estimate(ir)
+    addons.set_available_memory_proportion_by_ipu(ir, [0.1])
+    tight = devices.estimate(ir)
+    assert tight.peak_tile_bytes < ample.peak_tile_bytes and tight.cycles > ample.cycles
+
+
+def test_the_small_helpers(caplog):
+    with caplog.at_level(logging.INFO, "tilegrad"), addons.timer("Loading"):
+        data = xl.utils.to_numpy(torch.ones(2, dtype=torch.float64))
+    assert (
+        isinstance(data, np.ndarray) and data.dtype == np.float32 and "Loading took" in caplog.text
+    )
+    assert xl.utils.to_numpy(np.ones(2), downcast=False).dtype == np.float64

@@ -42,6 +42,12 @@ def test_a_stash_has_an_entry_for_each_stage_on_the_way(steps, entries):
     assert "pipeline stashes" not in devices.estimate(two_stages(steps)).memory[0].bytes_by_role
 
 
+def test_a_repeated_pipeline_is_charged_each_time():
+    once = devices.estimate(ir := two_stages(10)).cycles
+    addons.repeat_graph(ir.main_graph, 3)
+    assert devices.estimate(ir).cycles == pytest.approx(3 * once, rel=0.05)
+
+
 def test_the_graph_does_not_grow_with_the_steps():
     few, many = (len(Lowering(two_stages(n)).lower().builder.graph) for n in (3, 300))
     assert few == many
