@@ -23,6 +23,7 @@ import torch
 from torch import Tensor, nn
 
 import tilegrad
+from tilegrad_sim.settings import MERGING
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from models import bert, gpt2, resnet, vit
@@ -105,6 +106,7 @@ def training_run(row: Row) -> tuple[nn.Module, Sequence[Tensor], tilegrad.Option
     options.deviceIterations(given.get("device_iterations", 1))
     options.Training.gradientAccumulation(int(row["grad_accum"]))
     options.Precision.setPartialsType(given.get("partials", "float16"))
+    options._Popart.set(MERGING, "TensorFlow" in row.get("software", ""))  # which does by itself
     on_chip = given.get("optimizer_state", "off_chip" if layers else "on_chip") == "on_chip"
     location = tilegrad.TensorLocationSettings().useOnChipStorage(on_chip)
     location.useReplicatedTensorSharding(given.get("replica_sharded_state", False))

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from tilegrad_sim.targets.target import Target
 
 DEFAULT_PROPORTION = 0.6
+MERGING = "replicatedCollectivesSettings.mergeAllReduceCollectives"
+"""PopART's key for `Settings.merges_all_reduces`."""
 
 
 class Role(Enum):
@@ -79,6 +81,7 @@ class Settings:
     """The transfers that go on during compute: "FromHost", "ToHost", "Load" or "Store"."""
     synthetic_data: bool = False
     dithering: bool = False
+    merges_all_reduces: bool = False
 
     @property
     def compute_target(self) -> Target:

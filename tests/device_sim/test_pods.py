@@ -91,11 +91,14 @@ def test_a_tied_weight_is_shared_on_one_ipu_and_travels_between_two():
 
 
 @pytest.mark.parametrize(("replicas", "rate"), [(2, 29.2e9), (64, 29.2e9), (256, 10.6e9)])
-def test_replicas_sum_their_gradients_round_a_ring(replicas, rate):
-    model = Stack(1024, 2)
-    report = trained(model, simulator().replicationFactor(replicas))
+@pytest.mark.parametrize("collectives", [1, 8])
+def test_replicas_sum_their_gradients_round_a_ring(replicas, rate, collectives):
+    model, options = Stack(1024, 2), simulator().replicationFactor(replicas)
+    if collectives == 1:
+        options._Popart.set("replicatedCollectivesSettings.mergeAllReduceCollectives", True)
+    report = trained(model, options)
     size = 4 * sum(p.numel() for p in model.parameters())
-    seconds = 2 * (replicas - 1) * (size / replicas / rate + 2.5e-6)
+    seconds = 2 * (replicas - 1) * (size / replicas / rate + collectives * 2.5e-6)
     assert report.cycles_by_kind["links"] == pytest.approx(seconds * 1.33e9, rel=1e-4)
     assert (report.ipus, report.samples) == (replicas, 64 * replicas)
 

@@ -70,5 +70,7 @@ def test_an_unknown_name_lists_the_known_ones():
 
 
 def test_a_pickled_target_gains_the_figures_that_its_release_lacked():
-    del vars(old := Target.load("mk2").replace(tiles=8))["memory_error"]
+    old = Target.load("mk2").replace(tiles=8)
+    for name in list(vars(old))[list(vars(old)).index("memory_error") :]:
+        del vars(old)[name]
     assert pickle.loads(pickle.dumps(old)) == Target.load("mk2").replace(tiles=8)

@@ -54,17 +54,18 @@ def insert_copies(tasks: Sequence[Task], target: Target) -> list[Task]:
 
 
 def insert_all_reduce(tasks: Sequence[Task], settings: Settings, ipus: int) -> list[Task]:
-    """Each IPU sums all its accumulators with the other replicas', in one merged collective.
+    """Each IPU sums its accumulators with the other replicas', one by one unless they are merged.
 
-    Where state is sharded, each tensor has its own instead: a reduce-scatter, and an all-gather.
+    Sharded state takes a reduce-scatter and an all-gather instead, which cost the same.
     """
+    is_sharded = any(location.sharded for location in settings.locations.values())
     totals: dict[int, dict[Tensor, None]] = {}
     for task in tasks:
         if task.name == "Accumulate":
             totals.setdefault(task.place.ipu, {})[task.reads[0]] = None
     sums = []
     for ipu, tensors in totals.items():
-        count = len(tensors) if any(at.sharded for at in settings.locations.values()) else 1
+        count = 1 if settings.merges_all_reduces and not is_sharded else len(tensors)
         cycles = ring(settings, sum(x.size for x in tensors) / count, ipus).times(2 * count)
         kernel, origin = Kernel(cycles, exchanges=2), Origin(phase=UPDATE)
         sums.append(Task("AllReduce", kernel, (), (), origin, UPDATE, Place(0, ipu), "AllReduce"))

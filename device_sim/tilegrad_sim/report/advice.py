@@ -10,7 +10,7 @@ from tilegrad_sim.lowering.tasks import RECOMPUTE
 from tilegrad_sim.pods.pipeline import UPDATE_SLOT, Pipeline
 from tilegrad_sim.report.findings import IpuMemory
 from tilegrad_sim.report.text import in_bytes
-from tilegrad_sim.settings import DEFAULT_PROPORTION, Location, Role
+from tilegrad_sim.settings import DEFAULT_PROPORTION, MERGING, Location, Role
 from tilegrad_sim.simulator import Simulation
 
 _NOTABLE = 0.1  # of the memory or the time
@@ -113,6 +113,8 @@ def _for_speed(simulation: Simulation, cycles: Cycles) -> Iterator[str]:
         yield f"Streaming memory takes {share:.0%} of the time. Raise {count}, or stream less."
     if (share := cycles.links / total) > _NOTABLE and settings.replicas > 1:
         yield f"Links take {share:.0%} of the time. Raise {count}, so that replicas meet less."
+        if not (settings.merges_all_reduces or any(x.sharded for x in settings.locations.values())):
+            yield f'_Popart.set("{MERGING}", True) sums all gradients in one collective.'
     if _is_single_precision(simulation):
         yield "The weights are float32. model.half() halves memory and speeds up products."
     elif (

@@ -12,7 +12,7 @@ from tilegrad.poptorch.placement import (
 from tilegrad_compiler.core.dtypes import FLOAT16
 from tilegrad_compiler.errors import Error
 from tilegrad_sim.numerics.formats import Formats
-from tilegrad_sim.settings import Execution, Location, Role, Settings
+from tilegrad_sim.settings import MERGING, Execution, Location, Role, Settings
 from tilegrad_sim.targets.target import Target
 
 _SMALL_MODEL_TILES = 4
@@ -84,5 +84,6 @@ def settings_of(options: Options, training: bool) -> Settings:
         io_tiles=io_tiles,
         overlapped=overlapped,
         synthetic_data=bool(synthetic_mode(options)),
+        merges_all_reduces=bool(options._Popart.options.get(MERGING)),
         dithering=options.Training.convolution_dithering,
     )
