@@ -46,7 +46,7 @@ class Devices:
     def of(self, x: Tensor) -> torch.device:
         if not isinstance(x, private.FakeTensor):
             with private.without_function_modes():
-                return device_of(x)
+                return HOST if x.is_meta else device_of(x)  # as estimates take them
         return HOST if self.gpu is None or id(x) in self._on_host else self.gpu
 
     def place(self, stand_in: Tensor, device: torch.device) -> None:
