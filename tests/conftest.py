@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -33,3 +34,10 @@ def distributions_validate():
 def verified_stages(monkeypatch):
     """Every graph that a test compiles is verified after every pass."""
     monkeypatch.setattr(interface, "unobserved", Verifier())
+
+
+def pytest_collection_finish():
+    """All is imported by now, and the collector need not walk it again and again."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)

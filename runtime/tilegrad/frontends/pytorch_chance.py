@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from tilegrad_compiler.capture.active import active_recorder, around_host_calls
 from tilegrad_compiler.capture.pytorch import private
 from tilegrad_compiler.capture.pytorch.host_operators import runs_on_host
+from tilegrad_compiler.capture.pytorch.redispatch import redispatch_function
 from tilegrad_compiler.interrupts import answer_ctrl_c
 from tilegrad_compiler.training.loss import note_loss
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from tilegrad_compiler.capture.pytorch import lenient, packed, private, scaling
@@ -25,6 +25,7 @@ from tilegrad_compiler.capture.pytorch.raw_data import (
     split_unsafely,
     view_unsafely,
 )
+from tilegrad_compiler.capture.pytorch.redispatch import redispatch_function
 from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.capture.pytorch.twins import is_symbolic
 from tilegrad_compiler.capture.pytorch.with_symbols import WITH_SYMBOLS, selecting, with_numbers
