@@ -152,6 +152,7 @@ def normalization(with_gradient):
 def attention(with_gradient):
     def make(random):
         (queries, keys), (width, value_width) = ints(random, 1, 140, 2), ints(random, 1, 40, 2)
+        keys += int(random.choice([0, 256]))  # a second block
         shapes = [(queries, value_width)] * with_gradient + [
             (queries, width),
             (keys, width),

@@ -68,3 +68,10 @@ def test_micro_batches_add_their_gradients_in_place(accumulation, replicas):
     options.Training.gradientAccumulation(accumulation)
     weights = sum(weight.nbytes for weight in model.parameters())
     assert weights < arena_after(model, torch.randn(12, 300), options) < 2.3 * weights
+
+
+def test_an_update_reads_a_bfloat16_gradient_where_it_lies():
+    model = regression(nn.Sequential(*(nn.Linear(300, 300, bias=False) for _ in range(12))))
+    weights = sum(weight.nbytes for weight in model.parameters())
+    with torch.autocast("cpu", torch.bfloat16):
+        assert weights / 2 < arena_after(model, torch.randn(12, 300)) < 0.8 * weights
