@@ -306,3 +306,11 @@ def test_explain_gives_each_program_with_its_cause_and_the_users_lines():
     assert lines[2].endswith("expected torch.Size([2]) but got torch.Size([3]).")
     assert "Model.gain: expected 1 but got 2" in lines[4] and "* m.gain" in lines[4]
     assert "optimizer" in lines[6] and "AdamUpdate" in lines[6]
+
+
+def test_a_profile_tells_whether_the_work_is_split():
+    def serial_share(size):
+        (step := tilegrad.inferenceModel(nn.LayerNorm(size)))(torch.randn(size, size))
+        return step.profile().serial_share
+
+    assert 0 <= serial_share(300) < 1 == serial_share(8)

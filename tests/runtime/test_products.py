@@ -159,12 +159,3 @@ def test_an_infinity_in_an_image_keeps_its_sign_where_winograd_would_lose_it():
     for results in everywhere(lowered(function, arrays), arrays):
         for got, want in zip(results, wanted, strict=True):
             assert_allclose(got, want, atol=1e-4, equal_nan=False)
-
-
-def test_a_profile_tells_whether_the_work_is_split():
-    def serial_share(size):
-        arrays = normal((size, size), (size, size))
-        caller(executable := CpuExecutable(lowered(lambda x, y: [x @ y], arrays), 5))(*arrays)
-        return executable.profile(2).serial_share
-
-    assert 0 <= serial_share(300) < 1 == serial_share(8)
