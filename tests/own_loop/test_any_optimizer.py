@@ -6,6 +6,8 @@ import math
 import pytest
 import torch
 import transformers
+from onnxruntime import InferenceSession
+from safetensors.numpy import load_file
 from torch import nn, optim
 from torch.testing import assert_close
 
@@ -246,3 +248,26 @@ def test_an_optimizer_of_tilegrad_eager():
         step(x), theirs.zero_grad(), twin(x).backward(), theirs.step()
     assert_close(model.weight.detach().numpy(), twin.weight.detach().numpy())
     assert both_ways.counts(step) == (1, 1)
+
+
+def test_verify_estimate_and_an_export_take_a_traced_optimizer(tmp_path):
+    model, x = model_with_a_norm(), torch.randn(8, 4)
+    twin = copy.deepcopy(model)
+    assert tilegrad.verify(model, x, optimizer=Counting(model.parameters())).trained
+    with_it, with_sgd = (
+        tilegrad.estimate(model, x, optimizer=make(model.parameters())).cycles
+        for make in (Counting, optim.SGD)
+    )
+    assert with_it > with_sgd
+    step = tilegrad.trainingModel(model, optimizer=Counting(model.parameters()))
+    step.exportTrainingGraph(tmp_path / "step.onnx", x)
+    session, state = (
+        InferenceSession(tmp_path / "step.onnx"),
+        load_file(tmp_path / "step.safetensors"),
+    )
+    in_eager = both_ways.eagerly(twin, optimizer=Counting(twin.parameters()))
+    for _ in range(3):
+        new = session.run([f"{name}.next" for name in state], {**state, "x": x.numpy()})
+        state, _ = dict(zip(state, new, strict=True)), in_eager(x)
+    assert_close(torch.tensor(state["fc.weight"]), twin.fc.weight.detach())
+    assert state["optimizer.fc.weight.count"] == 3

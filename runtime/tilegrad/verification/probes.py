@@ -24,6 +24,7 @@ class Probes:
         """Those that are neither the model's results nor its weights' gradients."""
         self.guide: Mapping[str, NDArray] = {}
         """Outputs whose elements an eager run takes over, without autograd's knowledge."""
+        model.register_forward_pre_hook(lambda *_: self._calls.clear())  # it may be traced again
         for path, module in model.named_modules():
             name = f"{path or 'the model'} ({type(module).__name__})"
             module.register_forward_hook(partial(self._after_layer, name, bool(path)))
