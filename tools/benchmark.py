@@ -28,7 +28,7 @@ from workloads import REAL, WORKLOADS, Classifier, Residual, Workload, adamw
 
 TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 # Parts of their names.
-MATRIX_KERNELS = ("Conv", "Gemm", "MatMul", "Product", "Attention", "Recurrence")
+MATRIX_KERNELS = ("Conv", "Gemm", "MatMul", "Product", "Attention", "Recurrence", "OutputLayer")
 
 
 def tilegrad_step(workload: Workload, model: nn.Module) -> Step:

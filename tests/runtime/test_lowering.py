@@ -10,7 +10,7 @@ from torch import nn
 import tilegrad
 from graph_checks import verify_graph
 from graphs import build
-from judges import Model, Twins
+from judges import Model, Twins, check_training, regression
 from tilegrad.backends.cpu import backend, forgetting
 from tilegrad_compiler.core.dtypes import FLOAT32
 from tilegrad_compiler.core.values import Value, op
@@ -91,3 +91,20 @@ def test_a_tables_gradient_is_never_stored_whole(optimizer):
     with pytest.raises(Error, match="range"):
         twins.step(x + 400)
     twins.check(x)
+
+
+class PackedHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(8, 24)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        return nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+
+def test_attention_takes_packed_heads_without_a_transpose():
+    model, x = regression(PackedHeads()), torch.randn(3, 5, 8)
+    check_training(copy.deepcopy(model), x, x)
+    text = tilegrad.trainingModel(model).compilationStages(x, x)[-1][1]
+    assert "Permutation" not in text and text.count("Section") == 3

@@ -14,6 +14,7 @@ from tilegrad_compiler.autodiff.walk import pull_back_function
 from tilegrad_compiler.core.dtypes import BFLOAT16, FLOAT32
 from tilegrad_compiler.core.symbols import Symbol
 from tilegrad_compiler.core.values import Value, op
+from tilegrad_compiler.operators.layout import narrow
 from tilegrad_compiler.operators.windows import Windows
 
 
@@ -159,3 +160,33 @@ def test_an_infinity_in_an_image_keeps_its_sign_where_winograd_would_lose_it():
     for results in everywhere(lowered(function, arrays), arrays):
         for got, want in zip(results, wanted, strict=True):
             assert_allclose(got, want, atol=1e-4, equal_nan=False)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
+@pytest.mark.parametrize(("rows", "width"), [(3001, 37), (70, 2500)])
+def test_a_deep_product_is_cut_along_its_depth(rows, width, dtype):
+    shapes = (rows, 45), (rows, width), (45, width), (45,)
+    arrays = [(x * 3).round().astype(dtype) for x in normal(*shapes)]
+    arrays[0][::3] = arrays[1][1::4] = 0
+    function = with_gradients(lambda *xs: op.Gemm(*xs, transA=False, transB=True), 2)
+    wanted = judged(torch.nn.functional.linear, 2, *arrays)
+    for results in everywhere(lowered(function, arrays), arrays):
+        for got, want in zip(results, wanted, strict=True):
+            assert_array_equal(got.astype(FLOAT32), want.astype(dtype).astype(FLOAT32))
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
+@pytest.mark.parametrize("axis", range(3))
+def test_slices_and_concatenations_with_any_batch(axis, dtype):
+    def function(x):
+        size = x.shape[axis]
+        front, back = narrow(x, axis, 0, size // 3), narrow(x, axis, size // 3, size)
+        return [op.Concat(back, x, front, axis=axis)]
+
+    image = lowered(function, [Value((Symbol.named("a"), 130, 67), dtype)])
+    assert b"node_Section" in image.model and b"node_Concatenation" in image.model
+    for batch in 7, 1, 0:
+        x = normal((batch, 130, 67))[0].astype(dtype)
+        front, back = np.split(x, [x.shape[axis] // 3], axis)
+        for (y,) in everywhere(image, [x]):
+            assert_array_equal(y, np.concatenate([back, x, front], axis))

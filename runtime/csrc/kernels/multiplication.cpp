@@ -5,6 +5,7 @@
 #include "multiplication.h"
 
 #include <atomic>
+#include <deque>
 
 #include "functions.h"
 #include "multiplier.h"
@@ -16,7 +17,8 @@ constexpr Index kStrip = Multiplier::kStrip, kRowUnit = Multiplier::kRowUnit;
 constexpr Index kMostWords = 256, kMostRows = 8 * kRowUnit, kMostColumns = 192;  // of a block
 constexpr Index kGathered = 128;       // rows of a strip, which then fit the first cache
 constexpr Index kLeastWork = 1 << 18;  // multiplications, for a thread
-constexpr Index kPackingCost = 48;     // of an element, in multiplications
+constexpr Index kLeastSlice = 768, kMostSlices = 32;
+constexpr Index kPackingCost = 48;  // of an element, in multiplications
 
 // The size of the fewest equal parts of at most `most`, in whole units.
 Index evenly(Index size, Index most, Index unit) {
@@ -25,38 +27,40 @@ Index evenly(Index size, Index most, Index unit) {
 
 class Blocks : Multiplication {
  public:
-  Blocks(const Multiplication& whole, const Multiplier& multiplier)
-      : Multiplication(whole), m_(multiplier) {}
-
-  // Says whether a multiplier that splits gave finite sums.
-  bool run(Call& call) {
-    const Index work = batch * rows * columns * depth;
-    const Index threads = std::clamp<Index>(work / kLeastWork, 1, call.threads());
+  // It shares the threads with its `siblings`, itself among them.
+  Blocks(const Multiplication& whole, const Multiplier& multiplier, Index threads, Index siblings)
+      : Multiplication(whole), m_(multiplier) {
+    const Index items = batch * siblings;
+    threads = std::clamp<Index>(items * rows * columns * depth / kLeastWork, 1, threads);
     // Tiles come in thirds. Rows that are whole pages apart would collide in the cache.
     is_in_place_ = &m_ == &Multiplier::plain() && a.is_plain() && a.matrix.column_step == 1 &&
-                   !a.matrix.picks && depth % kLanes == 0 && depth % 1024 &&
+                   !a.matrix.picks && depth % kLanes == 0 && a.matrix.row_step % 1024 &&
                    rows % (m_.tile_rows / 3) == 0;
     const Index most_depth = kMostWords / kLanes * m_.chunk_depth;
     block_depth_ = evenly(std::max<Index>(depth, 1), most_depth, m_.chunk_depth);
-    share_out(batch < 4 * threads ? threads / std::gcd(batch, threads) : 1);
-    const Index across = ceil_div(columns, width_),
-                count = batch * ceil_div(rows, block_rows_) * across;
-    const Index length = ceil_div(count, threads > 1 ? 16 * threads : 1);
-    const bool is_kept = width_ > block_columns_;
-    call.parallel(ceil_div(count, length), [&](Index task) {
-      const Scratch left(is_in_place_ ? 0
-                         : is_kept    ? m_.left_size(block_rows_, depth)
-                                      : m_.left_size(tiles_at_once(), block_depth_));
-      for (Index i = task * length; i < std::min(count, (task + 1) * length); ++i) {
-        const Index begin = i % across * width_, end = std::min(columns, begin + width_);
-        for (Index column = begin; column < end; column += block_columns_) {
-          multiply(band(i / across), {left.data(), column > begin, is_kept}, column,
-                   std::min(end, column + block_columns_));
-        }
-      }
-    });
-    return is_finite_;
+    share_out(items < 4 * threads ? threads / std::gcd(items, threads) : 1);
+    pieces_ = batch * ceil_div(rows, block_rows_) * ceil_div(columns, width_);
+    per_task_ = ceil_div(pieces_, threads > 1 ? 16 * threads : 1);
   }
+
+  Index tasks() const { return ceil_div(pieces_, per_task_); }
+
+  void run(Index task) {
+    const Index across = ceil_div(columns, width_);
+    const bool is_kept = width_ > block_columns_;
+    const Scratch left(is_in_place_ ? 0
+                       : is_kept    ? m_.left_size(block_rows_, depth)
+                                    : m_.left_size(tiles_at_once(), block_depth_));
+    for (Index i = task * per_task_; i < std::min(pieces_, (task + 1) * per_task_); ++i) {
+      const Index begin = i % across * width_, end = std::min(columns, begin + width_);
+      for (Index column = begin; column < end; column += block_columns_) {
+        multiply(band(i / across), {left.data(), column > begin, is_kept}, column,
+                 std::min(end, column + block_columns_));
+      }
+    }
+  }
+
+  std::atomic<bool> is_finite = true;  // known only of the sums of a multiplier that splits
 
  private:
   // Some rows of one product of the batch.
@@ -75,11 +79,12 @@ class Blocks : Multiplication {
     return {number / each, first, std::min(block_rows_, rows - first)};
   }
 
-  // Cuts each product so that this many threads finish soonest. Enough rows are cut alone, for
-  // neighbouring kernels share out rows too.
+  // Cuts each product so that this many threads finish soonest. Rows are favoured, for neighbouring
+  // kernels share out rows too.
   void share_out(Index threads) {
     const Index strips = ceil_div(columns, kStrip), tiles = ceil_div(rows, m_.tile_rows);
-    const Index most = rows >= 128 * threads ? 1 : std::min(threads, strips);
+    const bool is_tall = rows >= 128 * threads && 2 * rows > columns;
+    const Index most = is_tall ? 1 : std::min(threads, strips);
     for (Index across = 1, best = INT64_MAX; across <= most; ++across) {
       const Index down = round_up(ceil_div(rows, kMostRows), ceil_div(threads, across));
       const Index height = ceil_div(tiles, down) * m_.tile_rows,
@@ -186,7 +191,7 @@ class Blocks : Multiplication {
       const float shift = Numbers{added.data, added.type}.get(first + row, 1)[0] / m_.unit;
       for (Index i = 0; i < kStrip; ++i) sums[row * kStrip + i] += shift;
     }
-    if (m_.splits() && !all_finite(sums, count * kStrip)) is_finite_ = false;
+    if (m_.splits() && !all_finite(sums, count * kStrip)) is_finite = false;
     const Index width = std::min(kStrip, columns - column);
     if (!result.is_plain()) {
       return result.item(item).scatter(first, column, count, width,
@@ -212,16 +217,73 @@ class Blocks : Multiplication {
   const Multiplier& m_;
   bool is_in_place_;  // whether the left operand is read as it lies
   Index block_rows_, block_columns_, block_depth_;
-  Index width_;  // of a task
-  std::atomic<bool> is_finite_ = true;
+  Index width_;  // of a piece
+  Index pieces_, per_task_;
 };
+
+// A deep product is cut along its depth, so that no two tasks pack the same numbers. That changes
+// the order of its sums, and so depends on its sizes alone.
+Index count_slices(const Multiplication& m) {
+  const bool has_column = m.bias.matrix.data && !m.bias.matrix.column_step;
+  if (m.batch > 1 || !m.result.is_plain() || has_column) return 1;
+  // The slices' sums stay a small part of what is read, and a smaller one of a quicker product.
+  const Index read = m.depth * (m.rows + m.columns), each = m.rows * m.columns * (m.rounds ? 8 : 4);
+  Index slices = 1;
+  while (2 * slices <= std::min({read / each, m.depth / kLeastSlice, kMostSlices})) slices *= 2;
+  return slices;
+}
+
+// Adds up the slices' results, and the bias.
+void join(Call& call, const Multiplication& m, const float* parts, Index slices) {
+  const Numbers bias{m.bias.matrix.data, m.bias.matrix.type};
+  call.in_ranges(m.rows, slices * m.columns, [&](Index begin, Index end) {
+    for (Index row = begin; row < end; ++row) {
+      const Numbers to{m.result.matrix.from(row, 0).unpicked().data, m.result.matrix.type};
+      each_vector(m.columns, [&](Index j, Index left) {
+        Floats sum{};
+        for (Index i = 0; i < slices; ++i)
+          sum += load(parts + (i * m.rows + row) * m.columns + j, left);
+        to.put(j, bias.data ? sum + bias.get(j, left) : sum, left);
+      });
+    }
+  });
+}
+
+bool in_slices(Call& call, const Multiplication& whole, const Multiplier& m, Index slices) {
+  const Index size = whole.rows * whole.columns;
+  const Index length = round_up(ceil_div(whole.depth, slices), 2 * kLanes);
+  const Scratch sums(slices * size);
+  std::deque<Blocks> parts;
+  Index tasks = 0;
+  for (Index k = 0; k < whole.depth; k += length) {
+    const Matrix to{sums.data() + k / length * size, Type::kFloat, whole.columns, 1};
+    const Multiplication part{1,
+                              whole.rows,
+                              whole.columns,
+                              std::min(length, whole.depth - k),
+                              whole.rounds,
+                              whole.a.from(0, k),
+                              whole.b.from(k, 0),
+                              to};
+    tasks = std::max(tasks, parts.emplace_back(part, m, call.threads(), slices).tasks());
+  }
+  call.parallel(parts.size() * tasks, [&](Index i) { parts[i / tasks].run(i % tasks); });
+  join(call, whole, sums.data(), parts.size());
+  return std::all_of(parts.begin(), parts.end(),
+                     [](const Blocks& x) -> bool { return x.is_finite; });
+}
 
 }  // namespace
 
 void Multiplication::run(Call& call) const {
   const bool is_large = std::min({rows, columns, depth}) >= 24;
-  Multiplier::choose(rounds, is_large,
-                     [&](const Multiplier& m) { return Blocks(*this, m).run(call); });
+  Multiplier::choose(rounds, is_large, [&](const Multiplier& m) -> bool {
+    if (const Index slices = count_slices(*this); slices > 1)
+      return in_slices(call, *this, m, slices);
+    Blocks blocks(*this, m, call.threads(), 1);
+    call.parallel(blocks.tasks(), [&](Index task) { blocks.run(task); });
+    return blocks.is_finite;
+  });
 }
 
 }  // namespace tilegrad

@@ -28,6 +28,13 @@ class Operand {
     return flipped;
   }
 
+  Operand from(Index row, Index column) const {
+    Operand rest = *this;
+    if (is_plain()) return rest.matrix = matrix.from(row, column), rest;
+    if (matrix.column_step != 1) std::swap(row, column);
+    return rest.lines_ += row, rest.places_ += column, rest;
+  }
+
   // Of a batch.
   Operand item(Index number) const {
     Operand own = *this;

@@ -37,7 +37,7 @@ class Varying:
     def attempt(self, shapes: Shapes, trace: Callable[[Freedom], Result]) -> Result:
         """Python cannot do all with a symbol that it can with a number, so it may get fewer."""
         self._note(shapes)
-        choices = [self._free(shapes, self._widenings > 1, True), self._free(shapes), Sizes()]
+        choices = self._choices(shapes)
         failed, obstacle = list[tuple[Sizes, bool]](), ""
         for sizes, data in ((sizes, data) for sizes in choices for data in (True, False)):
             if (sizes, data) in (*failed, *self._in_vain) and (sizes or data):
@@ -71,12 +71,18 @@ class Varying:
     def _variety(self) -> tuple[int, int]:
         return len(self._changed), len({self._kinds[x] for x in self._changed})
 
-    def _free(self, shapes: Shapes, is_wide: bool = False, is_ahead: bool = False) -> Sizes:
+    def _choices(self, shapes: Shapes) -> list[Sizes]:
+        """From the freest to none."""
+        likely = None if self._widenings > 1 else 1 if self._changed else 0
+        return [self._free(shapes, likely), self._free(shapes, 0), {}]
+
+    def _free(self, shapes: Shapes, likely: int | None) -> Sizes:
+        """The sizes that have changed, and those of the first `likely` axes. None is all."""
         found, names = Sizes(), dict[tuple[int, int], str]()
         for i, (name, shape) in enumerate(shapes):
             for axis, size in enumerate(shape):
                 dimension = name, len(shape), axis
-                is_likely = is_wide or (is_ahead and axis == 0 and bool(self._changed))
+                is_likely = likely is None or axis < likely
                 if size and (dimension in self._changed or (is_likely and size > 1)):
                     unknown = names.setdefault((self._kinds[dimension], size), f"s{len(names)}")
                     found.setdefault(i, {})[axis] = unknown
@@ -97,9 +103,9 @@ class Declared(Varying):
         super().__init__()
         self._sizes = sizes
 
-    def _free(self, shapes: Shapes, is_wide: bool = False, is_ahead: bool = False) -> Sizes:
+    def _choices(self, shapes: Shapes) -> list[Sizes]:
         has_elements = all(shapes[i][1][axis] for i, axes in self._sizes.items() for axis in axes)
-        return self._sizes if has_elements else {}
+        return [self._sizes, {}] if has_elements else [{}]
 
 
 def _told(error: Exception) -> str:

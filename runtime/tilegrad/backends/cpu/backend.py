@@ -16,7 +16,9 @@ from tilegrad.backends.cpu.fusion import fuse_elementwise, is_fusable
 from tilegrad.backends.cpu.heads import interleave_heads
 from tilegrad.backends.cpu.in_place import write_state_in_place
 from tilegrad.backends.cpu.iteration import TURNS, iterated
-from tilegrad.backends.cpu.native import has_native_form, use_native_kernels, use_native_transposes
+from tilegrad.backends.cpu.moves import use_native_moves
+from tilegrad.backends.cpu.native import has_native_form, use_native_kernels
+from tilegrad.backends.cpu.output_layer import fuse_output_layers
 from tilegrad.backends.cpu.pooling import pool_before_rectifying
 from tilegrad.backends.cuda import Cuda
 from tilegrad.backends.guards import guarding
@@ -72,7 +74,7 @@ def lower_for_cpu(graph: ir.Graph, native: bool, observe: Observer) -> None:
         widen_at_readers(graph, is_fusable)
 
     ours = [forget_cheap_values, move_casts, use_native_kernels]
-    ours += [place_casts, interleave_heads, use_native_transposes]
+    ours += [place_casts, fuse_output_layers, interleave_heads, use_native_moves]
     ours += [accumulate_in_place, fuse_elementwise]
     guard_kernels = guarding(lambda step: native and has_native_form(step))
     passes = [

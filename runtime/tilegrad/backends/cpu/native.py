@@ -64,9 +64,6 @@ def kernel(name: str, infer: Callable[..., Any] | None) -> Operator:
     return Operator(name, infer, widens=False)
 
 
-_PERMUTATION = kernel("Permutation", OPERATORS["Transpose"].infer)
-
-
 def _row(name: str, infer: Callable[..., Any] | None, *takes: str) -> Callable[[Chooser], Chooser]:
     """Decorates a kernel's chooser. By default it takes the operator of its own name."""
 
@@ -87,17 +84,6 @@ def use_native_kernels(graph: ir.Graph) -> None:
         return [y.cast(like.dtype) for y, like in zip(results, step.outputs, strict=False)]
 
     rewrite(graph, take_over, lambda node: node.op_type in NATIVE)
-
-
-def use_native_transposes(graph: ir.Graph) -> None:
-    """Apart from the others, since the passes between them move and cancel transposes."""
-
-    def take_over(step: Step) -> Replacement:
-        y, apply = step.outputs[0], current_interpreter().apply
-        is_taken = y.dtype in (FLOAT32, BFLOAT16) and y.ndim > 1
-        return apply(_PERMUTATION, step.inputs, step.attributes) if is_taken else None
-
-    rewrite(graph, take_over, lambda node: node.op_type == "Transpose")
 
 
 def has_native_form(step: Step) -> bool:
@@ -308,12 +294,12 @@ def _attention_grad(step: Step, g: Value, *inputs: Any, **attributes: Any) -> Fo
     if (form := _attention(step, *inputs, **attributes)) is None:
         return None
     operands = list(filter(None, form[0]))
-    y, moments = _once(NATIVE["ScaledAttention"].kernel, operands, form[1])
+    y, moments = once(NATIVE["ScaledAttention"].kernel, operands, form[1])
     return [g if y.dtype == FLOAT32 else narrow_form(g), y, *operands, moments], form[1]
 
 
-def _once(operator: Operator, inputs: list[Value], attributes: dict[str, Any]) -> Sequence[Value]:
-    """A kernel's results, from a node that has them already if there is one."""
+def once(operator: Operator, inputs: list[Value], attributes: dict[str, Any]) -> Sequence[Value]:
+    """An operator's results, from a node that has them already if there is one."""
     readers = inputs[0].source.consumers() if isinstance(inputs[0], GraphValue) else ()
     for step in map(step_of, readers):
         is_alike = step.operator is operator and step.attributes == attributes
