@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import tracemalloc
 
 import pytest
 import torch
@@ -34,11 +35,14 @@ def trained(model, x):
 
 
 def arena_after(model, x, options=None):
-    step = tilegrad.trainingModel(copy.deepcopy(model), options)
-    step.compile(x, x)
+    return arena_of(tilegrad.trainingModel(copy.deepcopy(model), options), x, x)
+
+
+def arena_of(step, *batch):
+    step(*batch)
     gc.collect()  # a session that goes takes the arena with it
     release_memory()
-    step(x, x)
+    step(*batch)
     return release_memory()
 
 
@@ -75,3 +79,52 @@ def test_an_update_reads_a_bfloat16_gradient_where_it_lies():
     weights = sum(weight.nbytes for weight in model.parameters())
     with torch.autocast("cpu", torch.bfloat16):
         assert weights / 2 < arena_after(model, torch.randn(12, 300)) < 0.8 * weights
+
+
+def clipping(model, optimizer):
+    def step(x):
+        optimizer.zero_grad()
+        model(x, x).backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+        return norm
+
+    return step
+
+
+@pytest.mark.parametrize("is_narrow", [False, True])
+def test_clipping_makes_no_copy_of_the_gradients(is_narrow):
+    model = regression(nn.Sequential(*(nn.Linear(300, 300, bias=False) for _ in range(12))))
+    gradients, x = sum(w.nbytes for w in model.parameters()) / (1 + is_narrow), torch.randn(12, 300)
+    optimizer = tilegrad.optim.AdamW(model.parameters(), 0.1, max_grad_norm=0.01)
+    with torch.autocast("cpu", torch.bfloat16, enabled=is_narrow):
+        step = tilegrad.trainingModel(model, optimizer=optimizer)
+        assert gradients < arena_of(step, x, x) < 1.5 * gradients
+
+
+def test_jit_clips_the_gradients_where_it_leaves_them():
+    model, x = (
+        regression(nn.Sequential(*(nn.Linear(300, 300) for _ in range(12)))),
+        torch.randn(4, 300),
+    )
+    models = model, copy.deepcopy(model)
+    ours, theirs = (clipping(m, torch.optim.SGD(m.parameters(), 9, momentum=0.9)) for m in models)
+    ours = tilegrad.jit(ours)
+    assert arena_of(ours, x) < sum(weight.nbytes for weight in model.parameters()) / 4
+    theirs(x), theirs(x)
+    torch.testing.assert_close(ours(x), theirs(x))
+    for a, b in zip(*(m.parameters() for m in models), strict=True):
+        torch.testing.assert_close((a, a.grad * 1e3), (b, b.grad * 1e3))
+
+
+def test_long_causal_attention_compiles_without_its_mask():
+    class Long(nn.Module):
+        def forward(self, x):
+            return F.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    step = tilegrad.inferenceModel(Long())
+    tracemalloc.start()
+    step.compile(torch.zeros(1, 1, 8192, 4))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8192**2

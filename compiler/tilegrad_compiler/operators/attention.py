@@ -13,6 +13,7 @@ from tilegrad_compiler.core.dtypes import DType
 from tilegrad_compiler.core.shapes import Dim
 from tilegrad_compiler.core.values import (
     OPERATORS,
+    TYPES_ONLY,
     Attributes,
     Inputs,
     Thunks,
@@ -20,6 +21,7 @@ from tilegrad_compiler.core.values import (
     apply,
     constant,
     in_full_precision,
+    interpreting,
     op,
 )
 from tilegrad_compiler.operators.positions import lower_triangle, precomputed
@@ -31,7 +33,13 @@ def _causal_bias(rows: Dim, columns: Dim, dtype: DType) -> Value:
     return op.Where(lower_triangle(rows, columns), 0, constant(-np.inf, dtype))
 
 
-@composite("ScaledAttention")
+def _attended(*inputs: Value | None, **attributes: Any) -> Sequence[Value]:
+    """Without making the causal mask, which grows with the square of the length."""
+    with interpreting(TYPES_ONLY):
+        return OPERATORS["ScaledAttention"].expand(inputs, {**attributes, "causal": False})
+
+
+@composite("ScaledAttention", infer=_attended)
 def _attention(
     query: Value,
     key: Value,

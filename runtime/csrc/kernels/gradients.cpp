@@ -42,17 +42,33 @@ void sum_columns(Call& call, const T* x, Index rows, Index columns, float* resul
   });
 }
 
-// Adds up the first and last axis of [outer, kept, inner].
 template <typename T>
-void sum(Call& call, Index outer, Index inner, const Shape& shape) {
-  const Index kept = product(shape);
-  const T* x = call.input(0).as<T>(outer * kept * inner);
+double row_sum_of_squares(const T* x, Index count) {
+  return sum_over(count,
+                  [=](Index i, Index left) { return load(x + i, left) * load(x + i, left); });
+}
+
+// Adds up the first and last axis of [outer, kept, inner], or the elements' squares.
+template <typename T>
+void sum(Call& call, Index outer, Index inner, const Shape& shape, bool squares) {
+  constexpr Index kPart = 16 * kStretch;
+  const Index kept = product(shape), size = outer * kept * inner;
+  const T* x = call.input(0).as<T>(size);
   float* result = call.output<float>(0, shape);
-  if (inner == 1) return sum_columns(call, x, outer, kept, result);
+  if (inner == 1 && !squares) return sum_columns(call, x, outer, kept, result);
+  const auto of_row = squares ? row_sum_of_squares<T> : row_sum<T>;
+  if (kept == 1 && size > kPart) {
+    std::vector<double> parts(ceil_div(size, kPart));
+    call.parallel(parts.size(), [&](Index i) {
+      parts[i] = of_row(x + i * kPart, std::min(kPart, size - i * kPart));
+    });
+    *result = std::accumulate(parts.begin(), parts.end(), 0.0);
+    return;
+  }
   call.in_ranges(kept, outer * inner, [&](Index begin, Index end) {
     for (Index k = begin; k < end; ++k) {
       double all = 0;
-      for (Index o = 0; o < outer; ++o) all += row_sum(x + (o * kept + k) * inner, inner);
+      for (Index o = 0; o < outer; ++o) all += of_row(x + (o * kept + k) * inner, inner);
       result[k] = all;
     }
   });
@@ -117,9 +133,9 @@ const Operator kOperators[] = {
        Shape shape = attributes.integers("shape");
        require(!shape.empty(), "the shape is missing");
        shape.erase(shape.begin());  // a list cannot be empty, so it starts with a filler
-       return [=](Call& call) {
+       return [=, squares = attributes.integer("squares") != 0](Call& call) {
          (call.input(0).type == Type::kBFloat16 ? sum<BFloat16> : sum<float>)(call, outer, inner,
-                                                                              shape);
+                                                                              shape, squares);
        };
      }},
     {"GatherColumns", [](const Attributes&) { return Kernel(gather_columns); }},

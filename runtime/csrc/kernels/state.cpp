@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "bfloat16.h"
+#include "functions.h"
 
 namespace tilegrad {
 namespace {
@@ -44,11 +44,12 @@ class Rows {
   Index width_ = 1;
 };
 
-// The operands that every update has: token, weight, gradient, step count, hyper-parameters
-// (the learning rate and the weight decay first), and then the moments. If integers follow, the
-// gradient has a row for each, and they are indices that a lookup has checked.
+// The operands that every update has: token, weight, gradient, the gradient's factor, step count,
+// hyper-parameters (the learning rate and the weight decay first), and then the moments. If
+// integers follow, the gradient has a row for each, and they are indices that a lookup has checked.
 struct Update {
-  Update(Call& node, size_t hyperparameters) : call(node), size(call.input(1).size()) {
+  Update(Call& node, size_t hyperparameters, bool scales_in_place)
+      : call(node), size(call.input(1).size()), factor(*call.input(3).as<float>(1)) {
     weight = call.input(1).as<float>(size);
     const Tensor &given = call.input(2), &last = call.input(call.input_count() - 1);
     const bool has_rows = last.type == Type::kInt64;
@@ -59,11 +60,13 @@ struct Update {
     } else {
       gradient = given.as<float>(size);
     }
-    float& count = *call.input(3).as<float>(1);
-    for (size_t i = 0; i < hyperparameters; ++i) settings.at(i) = *call.input(4 + i).as<double>(1);
-    moment_count = call.input_count() - 4 - hyperparameters - has_rows;
+    require(gradient || !scales_in_place, "only a whole float32 gradient is scaled in place");
+    is_in_place = gradient && (scales_in_place || factor == 1);
+    float& count = *call.input(4).as<float>(1);
+    for (size_t i = 0; i < hyperparameters; ++i) settings.at(i) = *call.input(5 + i).as<double>(1);
+    moment_count = call.input_count() - 5 - hyperparameters - has_rows;
     for (size_t i = 0; i < moment_count; ++i) {
-      moments.at(i) = call.input(4 + hyperparameters + i).as<float>(size);
+      moments.at(i) = call.input(5 + hyperparameters + i).as<float>(size);
     }
     give_token(call);
     step = count += 1;
@@ -74,11 +77,17 @@ struct Update {
   void each(float decay, Element element) const {
     call.in_ranges(size, 1, [&](Index begin, Index end) {
       [[maybe_unused]] const FlushDenormals flush;
-      const Scratch part(gradient ? 0 : end - begin);
-      if (narrow_gradient) convert(narrow_gradient + begin, end - begin, part.data());
-      if (!narrow_gradient && !gradient) rows.write(begin, end, part.data());
-      sweep(weight, gradient ? gradient + begin : part.data(), decay, element, begin, end);
+      const Scratch part(is_in_place ? 0 : end - begin);
+      float* g = is_in_place ? gradient + begin : part.data();
+      if (narrow_gradient) convert(narrow_gradient + begin, end - begin, g);
+      if (!narrow_gradient && !gradient) rows.write(begin, end, g);
+      if (factor != 1) scale(gradient ? gradient + begin : g, end - begin, factor, g);
+      sweep(weight, g, decay, element, begin, end);
     });
+  }
+
+  static void scale(const float* from, Index count, float factor, float* to) {
+    fill_row(to, count, [=](Index i, Index left) { return load(from + i, left) * factor; });
   }
 
   // By value, so that the compiler sees that no store changes a coefficient.
@@ -90,7 +99,8 @@ struct Update {
 
   Call& call;
   Index size;
-  float *weight, *gradient = nullptr;
+  float factor, *weight, *gradient = nullptr;
+  bool is_in_place;  // whether the gradient is read where it lies
   const BFloat16* narrow_gradient = nullptr;
   Rows rows;
   double step;
@@ -106,8 +116,9 @@ void with_flag(bool flag, const Body& body) {
 }
 
 Kernel sgd(const Attributes& attributes) {
-  return [nesterov = attributes.integer("nesterov")](Call& call) {
-    const Update update(call, 4);
+  return [nesterov = attributes.integer("nesterov"),
+          scales_in_place = attributes.integer("scales_in_place")](Call& call) {
+    const Update update(call, 4, scales_in_place);
     const float rate = update.settings[0], decay = update.settings[1];
     if (update.moment_count == 0) {
       return update.each(decay, [=](Index, float w, float g) { return w - rate * g; });
@@ -124,8 +135,9 @@ Kernel sgd(const Attributes& attributes) {
 }
 
 Kernel adam(const Attributes& attributes) {
-  return [decoupled = attributes.integer("decoupled")](Call& call) {
-    const Update update(call, 5);
+  return [decoupled = attributes.integer("decoupled"),
+          scales_in_place = attributes.integer("scales_in_place")](Call& call) {
+    const Update update(call, 5, scales_in_place);
     require(update.moment_count >= 2, "a moment is missing");
     const double rate = update.settings[0], decay = update.settings[1];
     const double beta1 = update.settings[2], beta2 = update.settings[3];
@@ -147,8 +159,9 @@ Kernel adam(const Attributes& attributes) {
 }
 
 Kernel rms_prop(const Attributes& attributes) {
-  return [centered = size_t{attributes.integer("centered") != 0}](Call& call) {
-    const Update update(call, 5);
+  return [centered = size_t{attributes.integer("centered") != 0},
+          scales_in_place = attributes.integer("scales_in_place")](Call& call) {
+    const Update update(call, 5, scales_in_place);
     require(update.moment_count > centered, "a moment is missing");
     const float rate = update.settings[0], keep = update.settings[2], take = 1 - update.settings[2];
     const float epsilon = update.settings[3], momentum = update.settings[4];

@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from tilegrad.backends.cpu.casts import before_widening
 from tilegrad.backends.cpu.native import NATIVE, SMALL, kernel
+from tilegrad.backends.cpu.update_operands import is_left_to_update
 from tilegrad_compiler.core.dtypes import BFLOAT16, BOOL, FLOAT32
 from tilegrad_compiler.core.shapes import Dim, Shape, numel
 from tilegrad_compiler.core.symbols import typical
 from tilegrad_compiler.core.values import Step, Value
 from tilegrad_compiler.graph.builder import GraphBuilder
 from tilegrad_compiler.graph.nodes import hand_over, removing, step_of, value_of
-from tilegrad_compiler.operators.updates import UPDATES
 
 _LOGIC = ("Less", "LessOrEqual", "Equal", "Not", "And", "Or")  # these give booleans
 INSTRUCTIONS = (
@@ -97,7 +96,7 @@ def fuse_elementwise(graph: ir.Graph) -> None:
         is_candidate = node.op_type in INSTRUCTIONS or node.op_type in _COPIES
         joined = (
             [node]
-            if is_candidate and is_fusable(step_of(node)) and not _is_for_update(node)
+            if is_candidate and is_fusable(step_of(node)) and not is_left_to_update(node)
             else []
         )
         for before in node.predecessors():
@@ -116,13 +115,6 @@ def fuse_elementwise(graph: ir.Graph) -> None:
             _fuse(builder, sorted(chain, key=order.__getitem__))
             for node in chain:
                 remove(node)
-
-
-def _is_for_update(node: ir.Node) -> bool:
-    """An update widens its gradient itself."""
-    readers = node.outputs[0].consumers() if node.op_type == "Cast" else ()
-    is_read = bool(readers) and all(reader.op_type in UPDATES for reader in readers)
-    return is_read and before_widening(value_of(node.outputs[0])) is not None
 
 
 def _finish_in_norms(graph: ir.Graph, remove: Callable[[ir.Node], None]) -> None:

@@ -11,12 +11,12 @@ from typing import Any
 
 import onnx_ir as ir
 
-from tilegrad.backends.cpu.casts import before_widening
 from tilegrad.backends.cpu.native import kernel
-from tilegrad_compiler.core.dtypes import FLOAT32, INT64
-from tilegrad_compiler.core.values import Array, Inputs, Origin, Step, Value, interpreting, op
+from tilegrad.backends.cpu.update_operands import gradient_of
+from tilegrad_compiler.core.dtypes import FLOAT32
+from tilegrad_compiler.core.values import Array, Origin, Value, interpreting, op
 from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.graph.nodes import GraphValue, producer, step_of, value_of
+from tilegrad_compiler.graph.nodes import hand_over, producer, step_of, value_of
 from tilegrad_compiler.operators.updates import UPDATES
 from tilegrad_compiler.passes.cleanup import remove_dead_code
 from tilegrad_compiler.training.program import NEXT
@@ -37,8 +37,8 @@ _IN_PLACE = {name: kernel(f"{name}InPlace", _token) for name in UPDATES}
 
 def write_state_in_place(graph: ir.Graph) -> None:
     state = {f"{x.name}{NEXT}": value_of(x) for x in graph.inputs}
-    results = [y for y in graph.outputs if y.name not in state]
     updates = [step_of(node) for node in graph if node.op_type in UPDATES]
+    gradients = list(map(gradient_of, updates))
     builder = GraphBuilder(graph)
     builder.origin = Origin(phase="update", is_deliberate=True)
     with interpreting(builder):
@@ -47,15 +47,21 @@ def write_state_in_place(graph: ir.Graph) -> None:
             for y in graph.outputs
             if y.name in state and getattr(y.producer(), "op_type", None) not in UPDATES
         }
-        gradients = [list(map(_unshared, _gradient_of(step))) for step in updates]
+        reads = [[*map(_unshared, filter(None, (g.terms, g.factor, g.indices)))] for g in gradients]
     if not (updates or assignments):
         return
-    awaited = [*map(value_of, results), *chain(*gradients), *assignments.values()]
+    for g in gradients:
+        if g.result:
+            hand_over([g.result], [builder.lift(g.terms)])
+    results = [y for y in graph.outputs if y.name not in state]
+    settings = (x for step in updates for x in step.inputs[2:] if x and producer(x))
+    awaited = [*map(value_of, results), *chain(*reads), *settings, *assignments.values()]
     (ready,), written = builder.apply(_BARRIER, awaited, {}), list[Value]()
-    for step, (gradient, *indices) in zip(updates, gradients, strict=True):
-        operands = [ready, step.inputs[0], gradient, *step.inputs[2:], *indices]
+    for step, g, (terms, factor, *indices) in zip(updates, gradients, reads, strict=True):
+        operands = [ready, step.inputs[0], terms, factor, *step.inputs[2:], *indices]
+        attributes = {**step.attributes, "scales_in_place": g.result is not None}
         with builder.attributing(step.origin):
-            written += builder.apply(_IN_PLACE[step.operator.name], operands, step.attributes)
+            written += builder.apply(_IN_PLACE[step.operator.name], operands, attributes)
     for old, new in assignments.items():
         written += builder.apply(_ASSIGN, [ready, old, new], {"width": old.dtype.itemsize})
     done = builder.lift(*builder.apply(_BARRIER, written, {}))
@@ -63,18 +69,6 @@ def write_state_in_place(graph: ir.Graph) -> None:
     graph.outputs.clear()
     graph.outputs.extend([*results, done])
     remove_dead_code(graph)
-
-
-def _gradient_of(update: Step) -> Inputs:
-    """That of a table which is only looked up stays rows and their indices."""
-    weight, g = update.inputs[:2]
-    if (rows := producer(g, "GatherGrad")) and rows.attributes["axis"] == 0:
-        terms, indices = rows.inputs
-        lookups = indices.source.consumers() if isinstance(indices, GraphValue) else ()
-        is_checked = any(x.op_type == "Gather" and step_of(x).inputs[0] is weight for x in lookups)
-        if is_checked and terms and indices and (terms.dtype, indices.dtype) == (FLOAT32, INT64):
-            return rows.inputs
-    return [before_widening(g) or g]
 
 
 def _unshared(x: Value | None) -> Value:

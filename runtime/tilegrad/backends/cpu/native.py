@@ -33,6 +33,7 @@ from tilegrad_compiler.core.values import (
 )
 from tilegrad_compiler.graph.nodes import GraphValue, producer, step_of
 from tilegrad_compiler.operators.table import same_type
+from tilegrad_compiler.passes.cleanup import remove_dead_code
 from tilegrad_compiler.passes.rewriting import Replacement, rewrite
 
 SMALL = 4096
@@ -84,6 +85,7 @@ def use_native_kernels(graph: ir.Graph) -> None:
         return [y.cast(like.dtype) for y, like in zip(results, step.outputs, strict=False)]
 
     rewrite(graph, take_over, lambda node: node.op_type in NATIVE)
+    remove_dead_code(graph)
 
 
 def has_native_form(step: Step) -> bool:
@@ -221,11 +223,18 @@ def _sum(step: Step, x: Value, *, axes: Sequence[int], keepdims: bool) -> Form |
     outer, inner = numel(shape[:first]), numel(shape[end:])
     if typical(x.size) > SMALL and 1 < typical(inner) < 16:
         return None
-    return [_stored(x)], {
+    root = None if inner == 1 else _before_squaring(x)
+    return [_stored(root or x)], {
+        "squares": root is not None,
         "outer": outer,
         "inner": inner,
         "shape": (0, *step.outputs[0].shape),
     }
+
+
+def _before_squaring(x: Value) -> Value | None:
+    step = producer(x, "Mul")
+    return step.inputs[0] if step and step.inputs[0] is step.inputs[1] else None
 
 
 def _norm_layout(x: Value, scale: Value, axes: Sequence[int]) -> tuple[Dim, ...] | None:

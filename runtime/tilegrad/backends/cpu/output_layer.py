@@ -52,7 +52,7 @@ def _fuse(graph: ir.Graph, backward: ir.Node) -> bool:
     if not is_alike or loss.attributes["ignored"] != slope.attributes["ignored"]:
         return False
     readers = list(_readers(slope.outputs[0]))
-    wanted = [_gradient_from(x and step_of(x), slope.outputs[0], layer) for x in readers]
+    wanted = [_gradient_from(step_of(x) if x else None, slope.outputs[0], layer) for x in readers]
     if None in wanted or len(set(wanted)) < len(wanted):
         return False
     if forward in ancestors(list(filter(None, backward.inputs))):
