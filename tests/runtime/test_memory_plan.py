@@ -46,6 +46,16 @@ def arena_of(step, *batch):
     return release_memory()
 
 
+def peak_of(function, *arguments):
+    """In Python's and numpy's memory."""
+    tracemalloc.start()
+    try:
+        function(*arguments)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def test_forgetting_and_bundling_give_the_same_bits(monkeypatch):
     model, x = regression(nn.Sequential(*(Residual() for _ in range(4)))), torch.randn(2, 4, 30, 30)
     monkeypatch.setattr(forgetting, "_WORTHWHILE", 0)
@@ -122,9 +132,16 @@ def test_long_causal_attention_compiles_without_its_mask():
         def forward(self, x):
             return F.scaled_dot_product_attention(x, x, x, is_causal=True)
 
-    step = tilegrad.inferenceModel(Long())
-    tracemalloc.start()
-    step.compile(torch.zeros(1, 1, 8192, 4))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 8192**2
+    assert peak_of(tilegrad.inferenceModel(Long()).compile, torch.zeros(1, 1, 8192, 4)) < 8192**2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+def test_every_nth_iteration_alone_is_stored(dtype):
+    class Spread(nn.Module):
+        def forward(self, x):
+            return x.to(dtype).expand(-1, 2**16)
+
+    options = tilegrad.Options().deviceIterations(50).outputMode(tilegrad.OutputMode.EveryN, 20)
+    step, x = tilegrad.inferenceModel(Spread(), options), torch.arange(50.0)[:, None]
+    assert step(x).equal(wanted := Spread()(x[19::20]))
+    assert peak_of(step, x) + arena_of(step, x) < 4 * wanted.nbytes

@@ -198,9 +198,22 @@ Kernel zeros(const Attributes& attributes) {
   Shape shape = attributes.integers("shape");
   require(!shape.empty(), "the shape is missing");
   shape.erase(shape.begin());  // a list cannot be empty, so it starts with a filler
-  return [=](Call& call) {
-    float* y = call.output<float>(0, shape);
-    call.in_ranges(product(shape), 1, [=](Index at, Index end) { clear(y + at, end - at); });
+  return [=, width = attributes.integer("width")](Call& call) {
+    char* y = call.output<char>(0, shape);
+    call.in_ranges(product(shape), 1, [=](Index at, Index end) {
+      std::memset(y + at * width, 0, (end - at) * width);
+    });
+  };
+}
+
+// Takes such zeros, the number of a row or -1 for none, and its value.
+Kernel store_row(const Attributes& attributes) {
+  return [width = attributes.integer("width")](Call& call) {
+    const Tensor &rows = call.input(0), &row = call.input(2);
+    const Index place = *call.input(1).as<Index>(1), bytes = row.size() * width;
+    require(rows.type == row.type && (place + 1) * row.size() <= rows.size(), "the row misfits");
+    give_token(call);
+    if (place >= 0) std::memcpy(static_cast<char*>(rows.data) + place * bytes, row.data, bytes);
   };
 }
 
@@ -216,6 +229,7 @@ void add_in_place(Call& call) {
 
 const Operator kOperators[] = {
     {"Zeros", zeros},
+    {"StoreRow", store_row},
     {"AddInPlace", [](const Attributes&) { return Kernel(add_in_place); }},
     {"Barrier", [](const Attributes&) { return Kernel(give_token); }},
     {"Assign", assign},

@@ -278,7 +278,8 @@ class Variant:
     def _joined(self, array: NDArray, name: str) -> NDArray:
         """The micro-batches that are asked for, end to end."""
         period = self.loaded.outputs[name].keeping.period
-        array = array[period - 1 :: period].copy() if period > 1 else array
+        if period > 1 and len(array) == self._batching.iterations:  # or the back end has chosen
+            array = array[period - 1 :: period].copy()
         count, *shape = self._by_micro_batch(array, name).shape
         return array.reshape(shape if count == 1 else (count * math.prod(shape[:1]), *shape[1:]))
 

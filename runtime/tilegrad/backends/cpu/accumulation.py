@@ -22,7 +22,13 @@ from tilegrad_compiler.passes.rewriting import Replacement, rewrite
 
 _TOKEN = Value((), FLOAT32)
 ADD_IN_PLACE = kernel("AddInPlace", lambda *_: same_type(_TOKEN))
-_ZEROS = kernel("Zeros", lambda _, shape: Value(shape[1:], FLOAT32))
+_ZEROS = kernel("Zeros", lambda like, shape, width: Value(shape[1:], like.dtype))
+
+
+def zeros(like: Value) -> Value:
+    """In storage of their own, which kernels may write to."""
+    attributes = {"shape": (0, *like.shape), "width": like.dtype.itemsize}
+    return current_interpreter().apply(_ZEROS, [constant(0, like.dtype)], attributes)[0]
 
 
 def accumulate_in_place(graph: ir.Graph) -> None:
@@ -36,7 +42,7 @@ def _with_totals_outside(loop: Step) -> Replacement:
     if not (summed := [i for i, start in starts.items() if start is not None and not start.any()]):
         return None
     apply, zero = current_interpreter().apply, constant(0, FLOAT32)
-    totals = {i: apply(_ZEROS, [zero], {"shape": (0, *loop.outputs[i].shape)})[0] for i in summed}
+    totals = {i: zeros(loop.outputs[i]) for i in summed}
     new = _converted(loop, {i: (zero, total) for i, total in totals.items()})
     results = apply(new.operator, new.inputs, new.attributes)
     return [totals[i] + y if i in totals else y for i, y in enumerate(results)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
@@ -20,6 +20,7 @@ from tilegrad.backends.cpu.moves import use_native_moves
 from tilegrad.backends.cpu.native import has_native_form, use_native_kernels
 from tilegrad.backends.cpu.output_layer import fuse_output_layers
 from tilegrad.backends.cpu.pooling import pool_before_rectifying
+from tilegrad.backends.cpu.thinning import STORE_ROW, Thinned, thin_out
 from tilegrad.backends.cuda import Cuda
 from tilegrad.backends.guards import guarding
 from tilegrad.backends.image import Image
@@ -48,18 +49,19 @@ class Cpu(Backend):
         return Cuda(gpu)
 
     def lower(self, program: Program, observe: Observer) -> Image:
+        thinned = thin_out(program) if self._native else []
         lower_for_cpu(program.graph, self._native, observe)
-        return image_of(program)
+        return image_of(program, thinned)
 
     def open(self, image: Image) -> Executable:
         return CpuExecutable(image, self._threads())
 
 
-def image_of(program: Program) -> Image:
+def image_of(program: Program, thinned: Sequence[Thinned] = ()) -> Image:
     """Of all the iterations of a program that is lowered."""
     graph, zeros = program.graph, []
     if program.iterations > 1 and graph.outputs:
-        graph = iterated(graph, program.iterations, program.arguments, program.carried)
+        graph = iterated(graph, program.iterations, program.arguments, program.carried, thinned)
         zeros = [TURNS, *program.carried.values()]
     call_sites = host_calls.call_sites(graph)
     return Image.of(graph, program.arguments, zeros)._replace(call_sites=call_sites)
@@ -96,7 +98,7 @@ def _has_native_kernel(step: Step) -> bool:
             return False
         moments = step.inputs[len(step.inputs) + 2 - len(step.outputs) :]
         return all(map(_is_only_stored, step.outputs, (*state[:2], *moments)))
-    return step.operator is ADD_IN_PLACE or is_fusable(step) or has_native_form(step)
+    return step.operator in (ADD_IN_PLACE, STORE_ROW) or is_fusable(step) or has_native_form(step)
 
 
 def _is_only_stored(y: Value, old: Value | None) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from tilegrad.backends.cpu.in_place import HANDLE_SIGNALS
+from tilegrad.backends.cpu.thinning import Thinned
 from tilegrad_compiler.core.dtypes import BOOL
 from tilegrad_compiler.core.values import Origin, Value
 from tilegrad_compiler.graph.builder import GraphBuilder
@@ -19,7 +20,11 @@ TURNS = "<iterations>"
 
 
 def iterated(
-    step: ir.Graph, count: int, arguments: Sequence[str], carried: Mapping[str, str]
+    step: ir.Graph,
+    count: int,
+    arguments: Sequence[str],
+    carried: Mapping[str, str],
+    thinned: Sequence[Thinned],
 ) -> ir.Graph:
     """Arguments and outputs get an axis for the iterations, except outputs that are carried.
 
@@ -30,9 +35,10 @@ def iterated(
     _handle_signals(step, inner[TURNS])
     outputs = {str(y.name): y for y in step.outputs}
     rows = [TURNS, *(name for name in arguments if inner[name].uses())]
-    outer = {}
-    for name, x in inner.items():
-        like = value_of(x)
+    rows += [str(y.place.name) for y in thinned]
+    outer = {name: x for y in thinned for name, x in y.supplied(builder, count).items()}
+    for name in [name for name in inner if name not in outer]:
+        like = value_of(inner[name])
         outer[name] = builder.input(
             name, Value((count, *like.shape), like.dtype) if name in (TURNS, *arguments) else like
         ).source
