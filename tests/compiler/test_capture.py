@@ -404,6 +404,10 @@ def test_a_hook_that_cannot_be_carried_is_refused(add_hook, phrase):
     add_hook(model := layers())
     with pytest.raises(tilegrad.Error, match=phrase):
         tilegrad.trainingModel(model)(torch.randn(5, 3))
+    (step := tilegrad.trainingModel(model := layers()))(x := torch.randn(5, 3))
+    add_hook(model)
+    with pytest.raises(tilegrad.Error, match=phrase):
+        step(x)
 
 
 def test_tied_weights_stay_one():

@@ -216,6 +216,19 @@ def test_an_argument_gets_its_gradient(jit):
     return seen
 
 
+@as_eager()
+def test_a_hook_on_an_argument_changes_its_gradient(jit):
+    model, seen = network(), []
+    step = jit(lambda x: model(x).square().sum().backward())
+    for factor in (None, 2, 3):
+        x = torch.randn(8, 4, requires_grad=True)
+        if factor:
+            x.register_hook(lambda g, factor=factor: g * factor)
+        step(x)
+        seen.append(x.grad)
+    return seen
+
+
 @as_eager(compiles=2)
 def test_models_and_optimizers_as_arguments_and_methods(jit):
     class Loop:

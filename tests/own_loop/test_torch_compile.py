@@ -61,6 +61,19 @@ def test_training_on_batches_of_any_size_and_validating(compile):
         return model.state_dict(), fast.eval()(x)
 
 
+@as_eager(compiles=1)
+def test_hooks_on_weights_stay_autograds(compile):
+    def update(weight):
+        weight.data -= 0.1 * weight.grad
+
+    fast = compile(model := network())
+    for weight in model.parameters():
+        weight.register_hook(torch.tanh), weight.register_post_accumulate_grad_hook(update)
+    for x, y in batches(2):
+        F.cross_entropy(fast(x), y).backward()
+    return model.state_dict()
+
+
 def test_the_coarse_operators_stay_whole(graphs):
     layer = nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True)
     compiled(layer)(torch.randn(2, 8, 16)).sum().backward()

@@ -217,10 +217,14 @@ class Recorder(ABC):
         if id(host) not in self.state:
             name = name or self.watcher.reach.paths.get(id(host), "captured")
             self.state[id(host)] = source = self.source(host, name)
-            if hooks := self.hooks_of(host):
-                self.hooks[source.initial] = hooks
-                self.watcher.add_root(tuple(hooks.values()), f"the hooks of {name}")
+            self.carry_hooks(source, name)
         return self.state[id(host)]
+
+    def carry_hooks(self, source: Source, name: str) -> None:
+        """For a tensor whose gradient ends in the step."""
+        if hooks := self.hooks_of(source.host):
+            self.hooks[source.initial] = hooks
+            self.watcher.add_root(tuple(hooks.values()), f"the hooks of {name}")
 
     def given(self, value: Value) -> NDArray | None:
         """The host's elements for an input."""

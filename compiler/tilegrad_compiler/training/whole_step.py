@@ -83,6 +83,9 @@ class WholeStep:
 
     def _run(self, leaves: Leaves, has_gradients: bool, /, *args: Any, **kwargs: Any) -> Any:
         recorder, library = self._recorder, self._library
+        with recorder.watcher.running(False):
+            for source in recorder.arguments:
+                recorder.carry_hooks(source, source.name)
         with recorder.gradient_mode(has_gradients), self._around():
             returned = self._function(*args, **kwargs)
             if (mode := library.is_grad_enabled()) != has_gradients:

@@ -49,7 +49,7 @@ def traits(tensors: Sequence[Tensor]) -> list[Any]:
             x.shape,
             x.stride(),
             x.requires_grad,
-            [*(x._backward_hooks or ())],
+            [*(x._backward_hooks or ()), *(x._post_accumulate_grad_hooks or ())],
             [*vars(x)],
             x.device,
         )

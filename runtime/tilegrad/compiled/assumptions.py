@@ -116,7 +116,9 @@ def _on_tensors(named: Mapping[str, Tensor]) -> Guard:
     facts, tensors = [Fact(what, name) for name in named for what in TRAITS], list(named.values())
     return Guard(
         lambda: dict(zip(facts, chain.from_iterable(traits(tensors)), strict=True)),
-        lambda: _native.watch([], tensors, ["requires_grad", "_backward_hooks"]),
+        lambda: _native.watch(
+            [], tensors, ["requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks"]
+        ),
     )
 
 

@@ -105,8 +105,6 @@ class StandIns(Recorder):
                 fake = torch.empty_strided(shape, like.stride(), dtype=dtype, device="cpu")
             if like is not None:
                 fake.requires_grad_(like.requires_grad)
-                if private.has_accumulation_hooks(like):
-                    self.unsupported["register_post_accumulate_grad_hook"] = "a parameter"
             if isinstance(like, torch.nn.Parameter):
                 private.mark_as_parameter(fake)
         self.bind(fake, Alias(value))
@@ -261,6 +259,8 @@ class StandIns(Recorder):
 
     def hooks_of(self, host: torch.Tensor) -> dict[Any, Any]:
         with private.without_function_modes():
+            if private.has_accumulation_hooks(host):
+                self.unsupported["register_post_accumulate_grad_hook"] = "a parameter"
             return super().hooks_of(host)
 
     def _fake(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -49,6 +49,7 @@ class Tensor:
     _accumulator: weakref.ref[AccumulateGrad] | None = None
     _grad: Tensor | None = None
     _backward_hooks: Hooks | None = None
+    _post_accumulate_grad_hooks = None  # which guards ask any library's tensors for
     _viewed: Tensor | None = None
     _viewed_at = 0
     _is_opaque = False
