@@ -7,7 +7,9 @@ from tilegrad.backends.cpu.backend import image_of, lower_for_cpu
 from tilegrad.backends.cpu.executable import CpuExecutable
 from tilegrad_compiler.core.values import Array, interpreting
 from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.training.program import Program
+from tilegrad_compiler.graph.nodes import value_of
+from tilegrad_compiler.training.program import Output, Program
+from tilegrad_compiler.training.step import ALL
 
 
 class Verifier:
@@ -52,8 +54,8 @@ def on_cpu(function, arrays, native=True, instruction_set=None, threads=2):
 
 def program_of(function, types, **fields):
     """Its inputs are the call's arguments."""
-    graph, names = build(function, types)
-    outputs = dict.fromkeys(names)
+    graph, _ = build(function, types)
+    outputs = {y.name: Output(ALL, value_of(y)) for y in graph.outputs}
     return Program(graph, [x.name for x in graph.inputs], outputs=outputs, **fields)
 
 
