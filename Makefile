@@ -4,6 +4,9 @@ NATIVE := $(shell find runtime device_sim -name '*.cpp' -o -name '*.h')
 # All builds share one folder, so only what has changed is compiled again.
 BUILD := --quiet --no-build-isolation --config-settings=build-dir=build/cmake \
 	--config-settings=cmake.define.TILEGRAD_WERROR=ON
+# Few of the dependencies' modules are ever imported, so Python compiles those once, as it goes.
+export PIP_COMPILE := 0
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo bench lint format wheel
 .PHONY: test test-lowest-versions test-models test-portable test-browser test-sanitized test-neon

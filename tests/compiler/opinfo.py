@@ -64,15 +64,22 @@ def _compiled(model):
     return [*step(*copy.deepcopy(model.inputs))[0], *model.parameters()]
 
 
+def shuffled_samples(op, dtype, seed, requires_grad=False):
+    # The table reads the whole stack to find its test, and again to seed each absent device.
+    with (
+        mock.patch("inspect.stack", list),
+        mock.patch("torch.manual_seed", torch.default_generator.manual_seed),
+    ):
+        samples = list(op.sample_inputs("cpu", dtype, requires_grad))
+    random.Random(seed).shuffle(samples)
+    return samples
+
+
 def comparisons(op, dtype, count, seed=0, in_place=False):
     """For samples that PyTorch takes to finite numbers: a function for our tensors, and its."""
     warnings.simplefilter("ignore")
     learns = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    # The table seeds before each sample, and for each absent device that costs a stack trace.
-    with mock.patch("torch.manual_seed", torch.default_generator.manual_seed):
-        samples = list(op.sample_inputs("cpu", dtype, learns and dtype.is_floating_point))
-    random.Random(seed).shuffle(samples)
-    for sample in samples:
+    for sample in shuffled_samples(op, dtype, seed, learns and dtype.is_floating_point):
         if in_place and sample.broadcasts_input:
             continue
         try:

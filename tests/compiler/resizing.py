@@ -1,15 +1,14 @@
 """Builds a function's graph once with every size symbolic, and runs it at other sizes."""
 
-import random
 import warnings
 from functools import cache
-from unittest import mock
 
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from compiler.opinfo import shuffled_samples
 from graphs import Verifier
 from tilegrad.backends.cpu.backend import image_of, lower_for_cpu
 from tilegrad.backends.cpu.executable import CpuExecutable
@@ -52,10 +51,7 @@ class _Calls(TorchDispatchMode):
 def calls_in(operator, count, seed=0):
     """The calls of our functions that some of PyTorch's samples make, on real numbers."""
     warnings.simplefilter("ignore")
-    with mock.patch("torch.manual_seed", torch.default_generator.manual_seed):
-        samples = list(operator.sample_inputs("cpu", torch.float32))
-    random.Random(seed).shuffle(samples)
-    for sample in samples[:count]:
+    for sample in shuffled_samples(operator, torch.float32, seed)[:count]:
         with _Calls() as calls:
             try:
                 operator.op(sample.input, *sample.args, **sample.kwargs)

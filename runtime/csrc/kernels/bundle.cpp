@@ -45,7 +45,7 @@ class Evaluated final : public Attributes {
 
 // The fields up to the blank line are read from the text, in their order. So are a Member's.
 struct Value {
-  explicit Value(Words& words)
+  explicit Value(WordReader& words)
       : tensor{nullptr, static_cast<Type>(words.number()), {}},
         width(words.number()),
         output(words.number()),
@@ -61,7 +61,7 @@ struct Value {
 };
 
 struct Member {
-  explicit Member(Words& words)
+  explicit Member(WordReader& words)
       : op(&Operator::named(words.word())),
         name(words.word()),
         reads(words.numbers()),
@@ -124,7 +124,7 @@ class MemberCall final : public Call {
 // The text lists the operands that are unknown sizes, the members' results, and the members.
 class Bundle {
  public:
-  explicit Bundle(Words words)
+  explicit Bundle(WordReader words)
       : sizes_(words.numbers()),
         values_(words.list([&] { return Value(words); })),
         members_(words.list([&] { return Member(words); })),
@@ -211,8 +211,8 @@ class Bundle {
   bool is_ready_ = false;
 };
 
-const NodeOperator kOperator{"Bundle",
-                             [](const std::string& text) -> Kernel { return Bundle(Words(text)); }};
+const NodeOperator kOperator{
+    "Bundle", [](const std::string& text) -> Kernel { return Bundle(WordReader(text)); }};
 
 }  // namespace
 }  // namespace tilegrad

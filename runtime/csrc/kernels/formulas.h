@@ -75,10 +75,10 @@ inline void evaluate(const Formulas& formulas, const Shape& unknowns, Shape& res
   for (const Formula& formula : formulas) results.push_back(formula(unknowns));
 }
 
-// Words with a space between them. A list starts with its length.
-class Words {
+// Reads words with a space between them. A list starts with its length.
+class WordReader {
  public:
-  explicit Words(std::string_view text) : text_(text) {}
+  explicit WordReader(std::string_view text) : text_(text) {}
 
   std::string_view word() {
     require(!text_.empty(), "the bundle is cut short");
