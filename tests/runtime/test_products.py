@@ -176,6 +176,18 @@ def test_a_deep_product_is_cut_along_its_depth(rows, width, dtype):
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"),
+    [(2500, 700, 170), (2404, 41, 80), (40, 333, 5000), (90, 700, 190)],
+)
+def test_threads_that_help_each_other_give_the_exact_product(rows, depth, columns, dtype):
+    a, b = ((x * 3).round().astype(dtype) for x in normal((rows, depth), (depth, columns)))
+    exact = (a.astype(np.float64) @ b.astype(np.float64)).astype(dtype)
+    for y in products(a, b):
+        assert_array_equal(y.astype(FLOAT32), exact.astype(FLOAT32))
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
 @pytest.mark.parametrize("axis", range(3))
 def test_slices_and_concatenations_with_any_batch(axis, dtype):
     def function(x):

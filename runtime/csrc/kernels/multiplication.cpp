@@ -1,6 +1,7 @@
 // The right operand is packed a block at a time, which stays in the cache while the tiles of the
 // left one pass by. Those are read in place, or packed when they are first needed. Each task packs
-// its own operands, which is quicker than fetching them from another core's cache.
+// its own operands, which is quicker than fetching them from another core's cache. Cores differ in
+// speed, so a task claims its piece a stretch at a time, and one that is done claims others'.
 
 #include "multiplication.h"
 
@@ -18,7 +19,8 @@ constexpr Index kMostWords = 256, kMostRows = 8 * kRowUnit, kMostColumns = 192; 
 constexpr Index kGathered = 128;       // rows of a strip, which then fit the first cache
 constexpr Index kLeastWork = 1 << 18;  // multiplications, for a thread
 constexpr Index kLeastSlice = 768, kMostSlices = 32;
-constexpr Index kPackingCost = 48;  // of an element, in multiplications
+constexpr Index kMostKept = 200'000;  // words of an operand, where there is a choice
+constexpr Index kPackingCost = 48;    // of an element, in multiplications
 
 // The size of the fewest equal parts of at most `most`, in whole units.
 Index evenly(Index size, Index most, Index unit) {
@@ -34,30 +36,28 @@ class Blocks : Multiplication {
     threads = std::clamp<Index>(items * rows * columns * depth / kLeastWork, 1, threads);
     // Tiles come in thirds. Rows that are whole pages apart would collide in the cache.
     is_in_place_ = &m_ == &Multiplier::plain() && a.is_plain() && a.matrix.column_step == 1 &&
-                   !a.matrix.picks && depth % kLanes == 0 && a.matrix.row_step % 1024 &&
-                   rows % (m_.tile_rows / 3) == 0;
+                   !a.matrix.picks && a.matrix.row_step % 1024 && rows % (m_.tile_rows / 3) == 0;
     const Index most_depth = kMostWords / kLanes * m_.chunk_depth;
     block_depth_ = evenly(std::max<Index>(depth, 1), most_depth, m_.chunk_depth);
     share_out(items < 4 * threads ? threads / std::gcd(items, threads) : 1);
     pieces_ = batch * ceil_div(rows, block_rows_) * ceil_div(columns, width_);
     per_task_ = ceil_div(pieces_, threads > 1 ? 16 * threads : 1);
+    const bool are_few = threads > 1 && pieces_ * siblings < 8 * threads;
+    const bool is_flat = block_rows_ < width_ && m_.left_size(block_rows_, depth) <= kMostKept;
+    by_rows_ = width_ == block_columns_ && !(are_few && is_flat);
+    tapers_ = are_few && (!by_rows_ || m_.right_size(depth, width_) <= kMostKept);
+    claimed_ = std::vector<std::atomic<Index>>(pieces_);
   }
 
   Index tasks() const { return ceil_div(pieces_, per_task_); }
 
   void run(Index task) {
-    const Index across = ceil_div(columns, width_);
-    const bool is_kept = width_ > block_columns_;
-    const Scratch left(is_in_place_ ? 0
-                       : is_kept    ? m_.left_size(block_rows_, depth)
-                                    : m_.left_size(tiles_at_once(), block_depth_));
-    for (Index i = task * per_task_; i < std::min(pieces_, (task + 1) * per_task_); ++i) {
-      const Index begin = i % across * width_, end = std::min(columns, begin + width_);
-      for (Index column = begin; column < end; column += block_columns_) {
-        multiply(band(i / across), {left.data(), column > begin, is_kept}, column,
-                 std::min(end, column + block_columns_));
-      }
-    }
+    for (Index i = task * per_task_; i < std::min(pieces_, (task + 1) * per_task_); ++i) work_on(i);
+  }
+
+  // Joins in with the slower threads.
+  void help() {
+    for (Index i = 0; tapers_ && i < pieces_; ++i) work_on(i);
   }
 
   std::atomic<bool> is_finite = true;  // known only of the sums of a multiplier that splits
@@ -68,11 +68,45 @@ class Blocks : Multiplication {
     Index item, first, rows;
   };
 
-  // A band's packed tiles. If they are needed only once, they all have one place.
-  struct Left {
+  // An operand's packed blocks. If they are needed only once, they all have one place.
+  struct Side {
     float* words;
     bool is_packed, is_kept;
   };
+
+  // The next of a piece's `length` rows or columns. Stretches taper, so that helpers end together.
+  std::pair<Index, Index> claim(Index piece, Index length) {
+    const Index unit = by_rows_ ? tiles_at_once() : kStrip,
+                least = round_up(4 * m_.tile_rows, unit);
+    for (Index first = claimed_[piece], size; first < length;) {
+      const Index rest = length - first;
+      size = tapers_ && rest >= 2 * least ? round_up(rest / 2, unit) : rest;
+      size = std::min(size, by_rows_ ? block_rows_ : block_columns_);
+      if (claimed_[piece].compare_exchange_weak(first, first + size)) return {first, size};
+    }
+    return {length, 0};
+  }
+
+  void work_on(Index piece) {
+    const Index across = ceil_div(columns, width_);
+    const Band whole = band(piece / across);
+    const Index begin = piece % across * width_, end = std::min(columns, begin + width_);
+    const Index length = by_rows_ ? whole.rows : end - begin;
+    if (claimed_[piece] == length) return;
+    const bool keeps_left = !by_rows_, keeps_right = by_rows_ && tapers_;
+    const Scratch of_left(is_in_place_ ? 0
+                          : keeps_left ? m_.left_size(block_rows_, depth)
+                                       : m_.left_size(tiles_at_once(), block_depth_));
+    const Scratch of_right(m_.right_size(keeps_right ? depth : block_depth_, block_columns_));
+    for (bool is_later = false;; is_later = true) {
+      const auto [first, size] = claim(piece, length);
+      if (!size) return;
+      const Side left{of_left.data(), is_later && keeps_left, keeps_left},
+          right{of_right.data(), is_later && keeps_right, keeps_right};
+      by_rows_ ? multiply({whole.item, whole.first + first, size}, left, right, begin, end)
+               : multiply(whole, left, right, begin + first, begin + first + size);
+    }
+  }
 
   Band band(Index number) const {
     const Index each = ceil_div(rows, block_rows_), first = number % each * block_rows_;
@@ -127,7 +161,7 @@ class Blocks : Multiplication {
   }
 
   // The tiles that follow those at `row` and `k`.
-  Lookahead next_tiles(Band band, Left left, Index row, Index k, Index steps) const {
+  Lookahead next_tiles(Band band, Side left, Index row, Index k, Index steps) const {
     if ((row += tiles_at_once()) >= band.rows) row = 0, k += block_depth_;
     if (k >= depth) return {};
     const Index count = std::min(tiles_at_once(), band.rows - row);
@@ -141,22 +175,22 @@ class Blocks : Multiplication {
   }
 
   // `end` is a multiple of a strip, or the last column.
-  void multiply(Band band, Left left, Index begin, Index end) {
+  void multiply(Band band, Side left, Side right, Index begin, Index end) {
     const Multiplier::Turn turn(m_);
     const Index height = m_.tile_rows, tiles = ceil_div(band.rows, height), group = tiles_at_once();
     const Index strips = ceil_div(end - begin, kStrip);
     const bool is_deep = depth > block_depth_;  // then each tile keeps its sums between blocks
-    const Scratch right(m_.right_size(block_depth_, end - begin));
     const Scratch sums(height * kStrip * (is_deep ? tiles * strips : 1));
     const Operand own = b.item(band.item);
     for (Index k = 0; k == 0 || k < depth; k += block_depth_) {
       const Index length = depth_from(k), chunks = m_.chunks(length), words = m_.words(length);
       const Index steps = std::max<Index>(strips * chunks * m_.parts, 1);  // for a tile of rows
       const bool is_last = k + length == depth;
-      pack_right(own, k, begin, end, right.data());
+      float* block = right.words + (right.is_kept ? m_.right_size(k, end - begin) : 0);
+      if (!right.is_packed) pack_right(own, k, begin, end, block);
       const Index next_k = is_last ? 0 : k + length, next = is_last ? end : begin;
       Lookaheads ahead;
-      if (next < columns && length && own.is_plain()) {
+      if (next < columns && length && own.is_plain() && !right.is_packed) {
         ahead.right = {own.matrix.from(next_k, next).unpicked(), depth_from(next_k),
                        std::min(end - begin, columns - next), tiles * steps};
       }
@@ -176,8 +210,8 @@ class Blocks : Multiplication {
               std::min(height, band.rows - row - height), end - begin, steps};
         }
         for (Index column = begin; column < end; column += kStrip) {
-          m_.multiply_tile(at, step, right.data() + (column - begin) * words, count, end - column,
-                           chunks, tile, kStrip, k > 0, ahead);
+          m_.multiply_tile(at, step, block + (column - begin) * words, count, end - column, length,
+                           tile, kStrip, k > 0, ahead);
           if (is_last) finish(tile, band.item, band.first + row, count, column);
           if (is_deep) tile += height * kStrip;
         }
@@ -219,7 +253,25 @@ class Blocks : Multiplication {
   Index block_rows_, block_columns_, block_depth_;
   Index width_;  // of a piece
   Index pieces_, per_task_;
+  bool by_rows_, tapers_;  // how a piece is claimed
+  std::vector<std::atomic<Index>> claimed_;
 };
+
+// Says whether all the sums are finite.
+bool run_together(Call& call, std::deque<Blocks>& parts) {
+  Index each = 0;
+  for (const Blocks& part : parts) each = std::max(each, part.tasks());
+  const Index tasks = parts.size() * each;
+  std::atomic<Index> started = 0;
+  call.parallel(tasks, [&](Index i) {
+    ++started;
+    parts[i / each].run(i % each);
+    if (started < tasks) return;
+    for (Blocks& part : parts) part.help();
+  });
+  return std::all_of(parts.begin(), parts.end(),
+                     [](const Blocks& x) -> bool { return x.is_finite; });
+}
 
 // A deep product is cut along its depth, so that no two tasks pack the same numbers. That changes
 // the order of its sums, and so depends on its sizes alone.
@@ -254,7 +306,6 @@ bool in_slices(Call& call, const Multiplication& whole, const Multiplier& m, Ind
   const Index length = round_up(ceil_div(whole.depth, slices), 2 * kLanes);
   const Scratch sums(slices * size);
   std::deque<Blocks> parts;
-  Index tasks = 0;
   for (Index k = 0; k < whole.depth; k += length) {
     const Matrix to{sums.data() + k / length * size, Type::kFloat, whole.columns, 1};
     const Multiplication part{1,
@@ -265,12 +316,11 @@ bool in_slices(Call& call, const Multiplication& whole, const Multiplier& m, Ind
                               whole.a.from(0, k),
                               whole.b.from(k, 0),
                               to};
-    tasks = std::max(tasks, parts.emplace_back(part, m, call.threads(), slices).tasks());
+    parts.emplace_back(part, m, call.threads(), slices);
   }
-  call.parallel(parts.size() * tasks, [&](Index i) { parts[i / tasks].run(i % tasks); });
+  const bool is_finite = run_together(call, parts);
   join(call, whole, sums.data(), parts.size());
-  return std::all_of(parts.begin(), parts.end(),
-                     [](const Blocks& x) -> bool { return x.is_finite; });
+  return is_finite;
 }
 
 }  // namespace
@@ -280,9 +330,9 @@ void Multiplication::run(Call& call) const {
   Multiplier::choose(rounds, is_large, [&](const Multiplier& m) -> bool {
     if (const Index slices = count_slices(*this); slices > 1)
       return in_slices(call, *this, m, slices);
-    Blocks blocks(*this, m, call.threads(), 1);
-    call.parallel(blocks.tasks(), [&](Index task) { blocks.run(task); });
-    return blocks.is_finite;
+    std::deque<Blocks> whole;
+    whole.emplace_back(*this, m, call.threads(), 1);
+    return run_together(call, whole);
   });
 }
 

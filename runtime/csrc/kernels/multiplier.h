@@ -54,7 +54,7 @@ class Multiplier {
   // has room for a whole tile, however few the rows and columns.
   // With a `left_step`, the plain multiplier reads rows that far apart, and not packed ones.
   virtual void multiply_tile(const float* left, Index left_step, const float* right, Index rows,
-                             Index columns, Index chunks, float* sums, Index sums_step, bool adds,
+                             Index columns, Index depth, float* sums, Index sums_step, bool adds,
                              Lookaheads& ahead) const = 0;
 
   // Stores a tile's sums, which are a strip wide, plus a vector for each half of a row.

@@ -45,7 +45,7 @@ struct Sums {
   // Of `a`'s rows from `first` on. `b` may be deeper than `a`.
   void multiply(const PackedLeft& a, Index first, const PackedRight& b, Index rows, Index columns,
                 bool adds = false) const {
-    const Index chunks = m.chunks(a.depth), left = m.words(a.depth), right = m.words(b.depth);
+    const Index left = m.words(a.depth), right = m.words(b.depth);
     if (a.is_in_place) {
       return tilegrad::multiply(a.matrix.from(first, 0).floats(), Packed(b.words, right), rows,
                                 columns, a.depth, data, step, {adds ? data : nullptr, step, 1});
@@ -54,7 +54,7 @@ struct Sums {
     for (Index i = 0; i < rows; i += m.tile_rows) {
       for (Index j = 0; j < columns; j += Multiplier::kStrip) {
         m.multiply_tile(a.words.data() + (first + i) * left, 0, b.words + j * right, rows - i,
-                        columns - j, chunks, row(i) + j, step, adds, none);
+                        columns - j, a.depth, row(i) + j, step, adds, none);
       }
     }
   }

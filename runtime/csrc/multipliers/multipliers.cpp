@@ -20,40 +20,49 @@ Floats accumulated(Singles<Rounds>, Floats sums, const float* a, Floats b) {
 
 template <typename Format>
 class InVectors final : public Packing<Format, kVectorRows> {
-  void multiply_tile(const float* left, Index left_step, const float* right, Index rows, Index,
-                     Index chunks, float* sums, Index sums_step, bool adds,
+  void multiply_tile(const float* left, Index left_step, const float* right, Index rows,
+                     Index columns, Index depth, float* sums, Index sums_step, bool adds,
                      Lookaheads& ahead) const override {
-    const auto chosen = left_step ? fitting<false>(rows) : fitting<true>(rows);
-    chosen(left, left_step, right, chunks, sums, sums_step, adds, ahead);
+    const auto chosen = columns > kLanes
+                            ? left_step ? fitting<false, true>(rows) : fitting<true, true>(rows)
+                        : left_step ? fitting<false, false>(rows)
+                                    : fitting<true, false>(rows);
+    chosen(left, left_step, right, ceil_div(depth, Format::kPerWord), sums, sums_step, adds, ahead);
   }
 
-  template <bool IsPacked>
+  template <bool IsPacked, bool IsWide>
   static auto fitting(Index rows) {
     constexpr Index kThird = kVectorRows / 3;
-    return rows > 2 * kThird ? tile<kVectorRows, IsPacked>
-           : rows > kThird   ? tile<2 * kThird, IsPacked>
-                             : tile<kThird, IsPacked>;
+    return rows > 2 * kThird ? tile<kVectorRows, IsPacked, IsWide>
+           : rows > kThird   ? tile<2 * kThird, IsPacked, IsWide>
+                             : tile<kThird, IsPacked, IsWide>;
   }
 
-  template <int Rows, bool IsPacked>
-  static void tile(const float* left, Index left_step, const float* right, Index chunks, float* to,
+  template <int Rows, bool IsPacked, bool IsWide>
+  static void tile(const float* left, Index left_step, const float* right, Index words, float* to,
                    Index step, bool adds, Lookaheads& ahead) {
     const Index apart = IsPacked ? kLanes : left_step;
     Floats sums[Rows][2] = {};
-    for (; chunks > 0; --chunks, left += IsPacked ? kVectorRows * kLanes : kLanes) {
+    const auto add = [&](Index k) __attribute__((always_inline)) {
+      const Floats first = load(right), second = load(right + kLanes);
+      if (kLanes == 16)
+        __builtin_prefetch(right + 16 * kLanes), __builtin_prefetch(right + 17 * kLanes);
+#pragma GCC unroll 12
+      for (int row = 0; row < Rows; ++row) {
+        sums[row][0] = accumulated(Format(), sums[row][0], left + row * apart + k, first);
+        if (IsWide)
+          sums[row][1] = accumulated(Format(), sums[row][1], left + row * apart + k, second);
+      }
+      right += 2 * kLanes;
+    };
+    for (; words >= kLanes; words -= kLanes, left += IsPacked ? kVectorRows * kLanes : kLanes) {
       ahead.step();
 #pragma GCC unroll 4
-      for (int k = 0; k < kLanes; ++k, right += 2 * kLanes) {
-        const Floats first = load(right), second = load(right + kLanes);
-        if (kLanes == 16)
-          __builtin_prefetch(right + 16 * kLanes), __builtin_prefetch(right + 17 * kLanes);
-#pragma GCC unroll 12
-        for (int row = 0; row < Rows; ++row) {
-          sums[row][0] = accumulated(Format(), sums[row][0], left + row * apart + k, first);
-          sums[row][1] = accumulated(Format(), sums[row][1], left + row * apart + k, second);
-        }
-      }
+      for (int k = 0; k < kLanes; ++k) add(k);
     }
+    if (words) ahead.step();
+#pragma GCC unroll 1
+    for (Index k = 0; k < words; ++k) add(k);
 #pragma GCC unroll 24
     for (int i = 0; i < 2 * Rows; ++i) {
       float* place = to + i / 2 * step + i % 2 * kLanes;
@@ -97,8 +106,9 @@ class InTiles final : public Packing<Format, 32> {
   void stop() const override { _tile_release(); }
 
   void multiply_tile(const float* left, Index, const float* right, Index rows, Index columns,
-                     Index chunks, float* sums, Index sums_step, bool adds,
+                     Index depth, float* sums, Index sums_step, bool adds,
                      Lookaheads& ahead) const override {
+    const Index chunks = this->chunks(depth);
     const auto tile = rows > 16      ? columns > 16 ? quarters<true, true> : quarters<true, false>
                       : columns > 16 ? quarters<false, true>
                                      : quarters<false, false>;
