@@ -63,12 +63,14 @@ class Lookahead {
   }
 
   void step() {
-    const Index count = std::min(pace_, left_);
-    for (Index i = 0; i < count; ++i) {
-      __builtin_prefetch(reinterpret_cast<const void*>(row_ + at_), 0, 2);
-      if ((at_ += kLine) >= length_) at_ = 0, row_ += row_step_;
+    if (left_ <= 0) return;
+    uintptr_t row = row_;
+    Index at = at_;
+    for (Index i = 0; i < pace_; ++i) {
+      __builtin_prefetch(reinterpret_cast<const void*>(row + at), 0, 2);
+      if ((at += kLine) >= length_) at = 0, row += row_step_;
     }
-    left_ -= count;
+    row_ = row, at_ = at, left_ -= pace_;
   }
 
  private:
