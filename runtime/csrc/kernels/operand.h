@@ -110,6 +110,7 @@ class Operand {
       for (Index first = 0; first < rows; first += kRows) {
         Floats vectors[kRows] = {};
         const Index* own = first + kRows <= rows ? lines + first : last;
+        prefetch(from, starts[0] + own[kRows - 1] + 8 * kWhole);  // of the next block
         for (Index r = 0; r < runs; ++r) {
 #pragma GCC unroll 8
           for (Index i = 0; i < kRows; ++i)
