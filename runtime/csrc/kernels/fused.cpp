@@ -14,11 +14,23 @@ constexpr float kGeluScale = 0.797884561f, kGeluCubic = 0.044715f;
 using Function = void (*)(const float*, const float*, const float*, float*, Index);
 
 template <Floats (*Element)(Floats, Floats)>
-void over_block(const float* a, const float* b, const float*, float* to, Index count) {
-  fill_row(to, count, [=](Index i, Index left) {
-    prefetch(a, i + kAhead), prefetch(b, i + kAhead), prefetch(to, i + kAhead);
-    return Element(load(a + i, left, 1), load(b + i, left, 1));
-  });
+[[gnu::flatten]] void over_block(const float* a, const float* b, const float*, float* to,
+                                 Index count) {
+  constexpr Index kTogether = 4;  // vectors, whose long chains of instructions then overlap
+  Index i = 0;
+  for (; i + kTogether * kLanes <= count; i += kTogether * kLanes) {
+    Floats results[kTogether];
+#pragma GCC unroll 4
+    for (Index j = 0, at = i; j < kTogether; ++j, at += kLanes)
+      results[j] = Element(load(a + at), load(b + at));
+#pragma GCC unroll 4
+    for (Index j = 0, at = i; j < kTogether; ++j, at += kLanes) {
+      prefetch(a, at + kAhead), prefetch(b, at + kAhead), prefetch(to, at + kAhead);
+      store(to + at, results[j]);
+    }
+  }
+  for (; i < count; i += kLanes)
+    store(to + i, Element(load(a + i, count - i, 1), load(b + i, count - i, 1)), count - i);
 }
 
 void select(const float* condition, const float* a, const float* b, float* to, Index count) {
