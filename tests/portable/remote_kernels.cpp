@@ -102,7 +102,7 @@ Channel start_server() {
 }
 
 // Of each result's elements, from the start of a bundle's text.
-Shape result_widths(Words words) {
+Shape result_widths(WordReader words) {
   Shape widths;
   words.numbers();
   words.list([&] {
@@ -120,7 +120,7 @@ Index bytes_of(const Tensor& x) {
 
 void pass_on(const std::string& text, Call& call) {
   static const Channel channel = start_server();
-  const Shape widths = result_widths(Words(text));
+  const Shape widths = result_widths(WordReader(text));
   Shape types;
   for (size_t i = 0; i < call.input_count(); ++i) types.push_back(Index(call.input(i).type));
   channel.send(text.data(), text.size());
