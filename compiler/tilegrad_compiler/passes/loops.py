@@ -9,7 +9,14 @@ import onnx_ir as ir
 
 from tilegrad_compiler.core.values import Array, Step, Value, interpreting
 from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.graph.nodes import ancestors, hand_over, origin_of, step_of
+from tilegrad_compiler.graph.nodes import (
+    GraphValue,
+    ancestors,
+    hand_over,
+    origin_of,
+    step_of,
+    value_of,
+)
 from tilegrad_compiler.graph.sizes import BORROWED
 from tilegrad_compiler.operators.control_flow import scan_results
 from tilegrad_compiler.passes.cleanup import remove_dead_code
@@ -98,8 +105,8 @@ def _replace(graph: ir.Graph, ours: ir.Node, theirs: ir.Node, outputs: Sequence[
     theirs.meta["origin"] = origin_of(ours)
     graph.insert_after(ours, theirs)
     for old, new in zip((ours.outputs[i] for i in outputs), theirs.outputs, strict=False):
-        new.type, new.shape, new.name = old.type, old.shape, old.name
-        new.meta.update(old.meta)
+        GraphValue(new, value_of(old))
+        new.name = old.name
         hand_over([old], [new])
     graph.remove(ours, safe=True)
 

@@ -55,11 +55,15 @@ def _non_reentrant(recorder: StandIns, original: Any, frame: Any) -> Iterator[No
     hooks, holders = original(frame), []
     pack, unpack = hooks.pack_hook, hooks.unpack_hook
 
+    def described(x: Tensor, usual: Any = frame.metadata_fn) -> Any:
+        with private.without_function_modes():  # or one of the two runs would see a GPU
+            return usual(x)
+
     def save(x: Tensor) -> Tensor:
         holders.append(pack(x))
         return kept(x)
 
-    hooks.pack_hook, hooks.unpack_hook = save, lambda x: x
+    hooks.pack_hook, hooks.unpack_hook, frame.metadata_fn = save, lambda x: x, described
     with _forgetting(recorder, lambda: holders and unpack(holders[0])), hooks:
         yield
 
