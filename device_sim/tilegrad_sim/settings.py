@@ -84,6 +84,11 @@ class Settings:
     merges_all_reduces: bool = False
 
     @property
+    def returning(self) -> float:
+        """The share of the micro-batches whose results go to the host."""
+        return self.returned / (self.device_iterations * self.accumulation)
+
+    @property
     def compute_target(self) -> Target:
         """The target without its I/O tiles."""
         return self.target.replace(tiles=self.target.tiles - self.io_tiles)

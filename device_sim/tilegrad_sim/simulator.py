@@ -13,6 +13,7 @@ from tilegrad_sim.lowering.mapping import map_step
 from tilegrad_sim.lowering.survey import Survey
 from tilegrad_sim.lowering.tasks import BACKWARD, FORWARD, Place, Task
 from tilegrad_sim.pods import links
+from tilegrad_sim.pods.host import wait_for_host
 from tilegrad_sim.pods.pipeline import OVERLAP, Beat, Overlap, Pipeline, Work, overlap
 from tilegrad_sim.pods.streaming import insert_streaming
 from tilegrad_sim.settings import Execution, Settings
@@ -86,6 +87,7 @@ def simulate(
         tasks = pipeline.insert_stashes(tasks)
     if settings.overlapped:
         tasks = overlap(tasks, settings.overlapped)
+    tasks = wait_for_host(tasks, pipeline, ipus)
 
     cycles: dict[Work, float] = defaultdict(float)
     for task in tasks:

@@ -171,6 +171,27 @@ def test_io_tiles_hide_transfers_but_do_not_compute():
     assert overlapped.cycles_by_kind["host"] < plain.cycles_by_kind["host"] / 10
 
 
+@pytest.mark.parametrize(
+    ("target", "replicas", "stages", "links"),
+    [("bow", 4, 1, 1), ("bow", 16, 1, 4), ("bow", 4, 2, 2), ("c600", 4, 1, 4)],
+)
+def test_replicas_get_no_more_than_their_machines_links_carry(target, replicas, stages, links):
+    model = torch.nn.Sequential(torch.nn.ReLU(), Calling(torch.sum))
+    tilegrad.BeginBlock(model[1], ipu_id=stages - 1)
+    options = pipelined(1).ipuTarget(target).replicationFactor(replicas).deviceIterations(1000)
+    report = tilegrad.estimate(model, torch.zeros(1, 2**22, device="meta"), options=options)
+    assert 0.9 < report.samples_per_second * 4 * 2**22 / (links * 5.5e9) <= 1 + 1e-6
+
+
+def test_replicas_wait_for_each_other_only_once_the_hosts_link_is_full():
+    def cycles(replicas):
+        options, weights = simulator().replicationFactor(replicas), torch.zeros(512, 16384)
+        model = Calling(lambda x, w: (x @ w).sum(), w=weights.to("meta"))
+        return tilegrad.estimate(model, torch.zeros(128, 512), options=options).cycles
+
+    assert cycles(2) == cycles(1) < cycles(4)
+
+
 def test_the_output_mode_and_synthetic_data_change_the_hosts_share():
     def host(options):
         report = tilegrad.estimate(

@@ -138,10 +138,9 @@ class _Mapper:
 
     def send(self, y: Value) -> None:
         """Results leave as soon as they are made, in the micro-batches that return theirs."""
-        tensor, settings = self.view(y).tensor, self._settings
+        tensor, returning = self.view(y).tensor, self._settings.returning
         if maker := self.makers.get(tensor):
             self._origin, self._place = maker.origin, maker.place
-        returning = settings.returned / (settings.device_iterations * settings.accumulation)
         self._emit("ToHost", self._stream("out", tensor).repeated(returning), (tensor,), [], y)
 
     def _stream(self, direction: str, tensor: Tensor) -> Kernel:

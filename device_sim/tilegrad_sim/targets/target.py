@@ -71,6 +71,7 @@ class Target:
     fragment_cycles: float = 6
     gather_cycles: float = 21.9
     ring_seconds: float = 2.5e-6
+    host_link_ipus: int = 4
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
