@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from inspect import BoundArguments
 from types import ModuleType
@@ -35,7 +35,7 @@ class Flag(Protocol):
         """Waits for that work."""
 
 
-class Gpu(Protocol):
+class Gpu(Hashable, Protocol):
     """Its arrays behave as numpy's do, and have the `span` of their addresses."""
 
     memory: str

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache, cached_property
 from threading import RLock
 from typing import Any
@@ -49,4 +49,4 @@ class Device:
         return Dnn(self.driver.library("cudnn"), self.driver.stream, self.workspace)
 
 
-device_of: Callable[[Gpu], Device] = cache(Device)
+device_of = cache(Device)
