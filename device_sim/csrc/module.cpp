@@ -58,10 +58,9 @@ PYBIND11_MODULE(_native, module) {
       .def_readonly("multiply", &Plan::multiply)
       .def_readonly("reduce", &Plan::reduce)
       .def_readonly("sync", &Plan::sync)
+      .def_readonly("most", &Plan::most)
       .def_readonly("result", &Plan::result)
       .def_readonly("scratch", &Plan::scratch)
-      .def_readonly("senders", &Plan::senders)
-      .def_readonly("surpluses", &Plan::surpluses)
       .def_property_readonly("cycles", &Plan::cycles)
       .def_property_readonly("tiles", &Plan::tiles);
   module.def("matrix_unit_cycles", &matrix_unit_cycles);

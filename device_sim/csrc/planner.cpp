@@ -15,8 +15,8 @@ constexpr Count kWidestReduction = 32;  // partial sums from more tiles are adde
 constexpr Count kLeastFragment = 128;   // bytes; a tensor is not spread more thinly than this
 constexpr Count kGrain = 16;            // channels; other counts are padded to a multiple
 constexpr double kSharpness = 30;       // a plan that is 2% slower counts half towards the scratch
+constexpr double kNearly = 1.1;         // times the best cycles: as far as a compiler may misjudge
 constexpr double kHopeless = 1.3;       // times the best cycles, beyond which a plan counts nothing
-constexpr Count kQuantiles = 32;
 constexpr Count kSerialSteps[] = {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256};
 
 Count divide_up(Count a, Count b) { return (a + b - 1) / b; }
@@ -31,18 +31,6 @@ std::vector<Count> useful_splits(Count size, Count most) {
     parts = divide_up(size, part - 1);
   }
   return splits;
-}
-
-// The middles of `kQuantiles` equally likely ranges of values, whose weights add up to `total`.
-std::vector<Count> quantiles(std::vector<std::pair<Count, double>> weighted, double total) {
-  std::sort(weighted.begin(), weighted.end());
-  std::vector<Count> found;
-  double reached = 0;
-  for (const auto& [value, weight] : weighted) {
-    reached += weight;
-    found.resize(std::lround(kQuantiles * reached / total), value);
-  }
-  return found;
 }
 
 // One tile's share of the batch and the field.
@@ -121,15 +109,13 @@ class Search {
   Plan best() const {
     Plan plan = *best_;
     double total = 0, scratch = 0, result = 0;
-    std::vector<std::pair<Count, double>> needs;
     for (const Plan& other : likely_) {
       const double weight = std::pow(plan.cycles() / other.cycles(), kSharpness);
       total += weight, scratch += weight * other.scratch, result += weight * other.result;
-      needs.emplace_back(other.scratch - other.result, weight);
+      if (other.cycles() <= kNearly * plan.cycles()) plan.most = std::max(plan.most, other.scratch);
     }
     if (total) plan.scratch = scratch / total, plan.result = result / total;
-    for (Count need : quantiles(std::move(needs), total))
-      plan.surpluses.push_back(need - (plan.scratch - plan.result));
+    plan.most = std::max(plan.most, plan.scratch);
     return plan;
   }
 
@@ -175,6 +161,11 @@ class Search {
     return improved;
   }
 
+  double receiving(double bytes, Count senders) const {
+    const double fragments = std::min<double>(senders, bytes / kLeastFragment);
+    return bytes / m_.exchange_bytes + fragments * m_.fragment_cycles;
+  }
+
   void cost(const Product& p, const Share& s, Plan& plan) const {
     const Count rows = s.patch.rows(), taps = s.kernel_height * p.kernel[1];
     const Count written = rows * (p.transposed ? p.stride[0] * p.stride[1] : 1);
@@ -191,10 +182,7 @@ class Search {
     const double step = m_.launch_cycles + m_.sync_cycles;
     if (p.resident == Resident::weights) (plan.swapped ? left : right) = 0;
 
-    plan.senders = {std::min<double>(plan.output_split, left / kLeastFragment),
-                    std::min<double>(plan.row_split, right / kLeastFragment), 0};
-    plan.exchange = (left + right) / m_.exchange_bytes +
-                    (plan.senders[0] + plan.senders[1]) * m_.fragment_cycles;
+    plan.exchange = receiving(left, plan.output_split) + receiving(right, plan.row_split);
     // Neighbours that differ in their outputs alone read the same rows, over the bus they share.
     if (taps == 1 && !plan.expanded && sharers == 1 && plan.output_split % m_.bus_tiles == 0)
       plan.exchange -= (left - left / m_.bus_tiles) / m_.exchange_bytes;
@@ -225,7 +213,6 @@ class Search {
       const Count senders = std::min(sharers, kWidestReduction);
       const Count received = std::max(partials, senders * kVectorBytes);
       plan.exchange += received / m_.exchange_bytes + senders * m_.fragment_cycles;
-      plan.senders[2] = senders;
       plan.reduce += stages * m_.launch_cycles + received / m_.reduction_bytes;
       plan.sync += stages * m_.sync_cycles;
       plan.scratch = std::max(plan.scratch, partials + received);

@@ -3,7 +3,6 @@
 
 #include <array>
 #include <cstdint>
-#include <vector>
 
 namespace tilegrad {
 
@@ -40,9 +39,8 @@ struct Plan {
   Count serial_inputs = 1, serial_outputs = 1;
   double exchange = 0, multiply = 0, reduce = 0, sync = 0;  // cycles of the slowest tile
   Count scratch = 0;                                        // bytes on each tile that is used
-  Count result = 0;                 // of those, what the result can take over
-  std::array<double, 3> senders{};  // to one tile: of each operand, and of partial sums
-  std::vector<Count> surpluses;     // equally likely errors of `scratch - result`, in rising order
+  Count most = 0;    // the scratch of the hungriest plan that is nearly as fast
+  Count result = 0;  // of those, what the result can take over
 
   double cycles() const { return exchange + multiply + reduce + sync; }
   Count tiles() const { return group_split * row_split * input_split * output_split; }

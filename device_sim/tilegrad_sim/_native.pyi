@@ -47,9 +47,8 @@ class Plan:
     reduce: float
     sync: float
     scratch: int
+    most: int
     result: int
-    senders: list[float]
-    surpluses: list[int]
     cycles: float
     tiles: int
 

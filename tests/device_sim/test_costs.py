@@ -1,6 +1,5 @@
 """The planner, the accounting and the costs, against published figures and sums done by hand."""
 
-import itertools
 from contextlib import nullcontext
 from functools import partial
 
@@ -15,9 +14,7 @@ from tilegrad_compiler.core.values import OPERATORS, Operator, Step, Value
 from tilegrad_sim import _native
 from tilegrad_sim.costs import tiles
 from tilegrad_sim.costs.classes import RATES, cost_class
-from tilegrad_sim.costs.kernel import Kernel
-from tilegrad_sim.costs.products import Product, is_joint, kernel_of, machine, plan_of
-from tilegrad_sim.lowering.chance import expected_peak
+from tilegrad_sim.costs.products import Product, is_joint, machine, plan_of
 from tilegrad_sim.lowering.flattening import Flattener
 
 MK2, BOW = Target.load("mk2"), Target.load("bow")
@@ -95,45 +92,6 @@ def test_the_sums_of_the_matrix_unit_lie_above_the_low_region():
     free, bound = (plan_of(chip, product, 2, 4, 0.6) for chip in (MK2, cramped))
     assert 4 * 8192**2 / bound.tiles / bound.serial_outputs <= MK2.tile_bytes - 600_000
     assert free.serial_outputs == 1
-
-
-def test_a_products_exchange_code_grows_with_its_senders():
-    def code(count):
-        chip = MK2.replace(tiles=count)
-        plan = plan_of(chip, Product(1, 96 * count, 64, 16), 2, 2, 0.6)
-        assert plan.row_split == count  # so each tile holds a piece of the weights
-        return kernel_of(chip, plan).exchanges * chip.exchange_code_bytes
-
-    assert code(8) - code(2) == pytest.approx(6 * 3 * 4)  # three instructions for each
-
-
-def test_an_operand_is_copied_into_order_before_it_is_broadcast():
-    def scratch(function):
-        model = Calling(function, **{x: torch.zeros(2048, 2048, device="meta") for x in "ab"})
-        return held(tilegrad.estimate(model, torch.zeros(1)), "scratch")
-
-    in_order, scattered = scratch(lambda _, a, b: a @ b), scratch(lambda _, a, b: a.exp() @ b)
-    assert scattered - in_order == pytest.approx(4 * 2048**2 / 1472, rel=0.01)
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_the_expected_peak_is_the_mean_over_every_choice_of_plans(seed):
-    rng = np.random.default_rng(seed)
-    needs, surpluses = rng.integers(9000, 9500, 3), np.sort(rng.integers(-900, 900, (3, 4)))
-    steps = [(n, Kernel(surpluses=tuple(row))) for n, row in zip(needs, surpluses, strict=True)]
-    mean = np.mean([max(needs + choice) for choice in itertools.product(*surpluses)])
-    assert expected_peak(steps) == expected_peak(2 * steps) == pytest.approx(mean, abs=0.5)
-
-
-def test_two_products_that_may_each_get_a_hungry_plan_need_more_than_either():
-    def scratch(*rows):
-        def products(*operands):
-            return [a @ b for a, b in zip(operands[::2], operands[1::2], strict=True)]
-
-        shapes = [shape for n in rows for shape in ((n, 256), (256, 256))]
-        return held(inferred(products, *shapes), "scratch")
-
-    assert scratch(60_000, 61_000) > max(scratch(60_000), scratch(61_000))
 
 
 def test_an_embeddings_gradient_is_accumulated_without_a_dense_copy():

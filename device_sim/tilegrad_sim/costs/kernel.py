@@ -39,8 +39,8 @@ class Kernel(NamedTuple):
     tiles: int = 0
     exchanges: float = 0
     """Each is timed at compile time, so it needs code. One is as much as an operand's takes."""
-    surpluses: tuple[int, ...] = ()
-    """What a compiler's plan takes beyond `scratch`, in equally likely cases and rising order."""
+    doubt: int = 0
+    """How much more scratch another compiler's plan could take, at about the same speed."""
     planned: Callable[[float], Kernel] | None = None
     """A product's part of it that depends on the memory proportion, for any proportion."""
 
@@ -53,7 +53,7 @@ class Kernel(NamedTuple):
             larger.scratch,
             larger.tiles,
             exchanges,
-            self.surpluses if self.surpluses[-1:] >= other.surpluses[-1:] else other.surpluses,
+            max(self.doubt, other.doubt),
         )
 
     def feeding(self, other: Kernel) -> Kernel:

@@ -13,7 +13,7 @@ from tilegrad_compiler.core.values import Step
 from tilegrad_compiler.errors import UnsupportedError
 from tilegrad_sim import _native
 from tilegrad_sim.costs.kernel import Cycles, Kernel, divide_up
-from tilegrad_sim.costs.tiles import VECTOR_BYTES, Pair, code_for, receive
+from tilegrad_sim.costs.tiles import VECTOR_BYTES, Pair, receive
 from tilegrad_sim.targets.target import Target
 
 _PANEL_ROW_BYTES, _FULL_PANEL_BYTES = 32, 512
@@ -158,13 +158,13 @@ def is_joint(
     return joint < apart + 2 * trains * move.cycles.total
 
 
-def kernel_of(target: Target, plan: _native.Plan) -> Kernel:
+def kernel_of(plan: _native.Plan) -> Kernel:
     """The cost of following a plan."""
     cycles = Cycles(plan.multiply + plan.reduce, plan.exchange, plan.sync)
     return Kernel(
         cycles,
         plan.scratch - plan.result,
         plan.tiles,
-        sum(code_for(target, senders) for senders in plan.senders if senders),
-        tuple(plan.surpluses),
+        2 + (plan.input_split > 1),
+        plan.most - plan.scratch,
     )

@@ -40,11 +40,10 @@ def compute(target: Target, cycles: float) -> Kernel:
 def receive(target: Target, size: float, tiles: int) -> Kernel:
     """Each of `tiles` tiles receives `size` bytes, while it sends."""
     cycles = Cycles(exchange=size / target.exchange_bytes_per_cycle, sync=target.sync_cycles)
-    return Kernel(cycles, math.ceil(size), tiles, min(1, code_for(target, size / _LEAST_BYTES)))
+    return Kernel(cycles, math.ceil(size), tiles, min(1, _code_for(target, size / _LEAST_BYTES)))
 
 
-def code_for(target: Target, fragments: float) -> float:
-    """An exchange that brings a tile so many fragments, as `Kernel.exchanges` counts it."""
+def _code_for(target: Target, fragments: float) -> float:
     return (_EXCHANGE_BYTES + fragments * _FRAGMENT_BYTES) / max(target.exchange_code_bytes, 1)
 
 
@@ -52,7 +51,9 @@ def into_rows(target: Target, size: int, width: int) -> Kernel:
     """Gathers whole rows, element by element, from the small grains that a product leaves."""
     tiles = spread(target, size)
     held = share(size, tiles)
-    arrival = receive(target, held, tiles)._replace(exchanges=code_for(target, held / _GRAIN_BYTES))
+    arrival = receive(target, held, tiles)._replace(
+        exchanges=_code_for(target, held / _GRAIN_BYTES)
+    )
     return arrival.then(compute(target, held / width * target.gather_cycles))
 
 

@@ -13,7 +13,6 @@ from tilegrad_compiler.core.values import Origin
 from tilegrad_sim import _native
 from tilegrad_sim.costs.classes import PRODUCTS
 from tilegrad_sim.costs.tiles import share
-from tilegrad_sim.lowering.chance import expected_peak
 from tilegrad_sim.lowering.tasks import PERSISTENT, Task, Tensor
 from tilegrad_sim.settings import Role, Settings
 
@@ -42,14 +41,12 @@ class Memory:
     tile_peak_steps: NDArray
     worst_by_step: NDArray
     total_by_step: NDArray
-    usual_by_step: NDArray
-    """As `worst_by_step`, but with every product's average scratch."""
 
     @property
     def most_tile_bytes(self) -> int:
         """The fullest tile's need if each product had the hungriest of its likely plans."""
-        surpluses = [max((0, *task.kernel.surpluses[-1:])) for task in self.tasks] or [0]
-        return int((self.usual_by_step + surpluses).max())
+        doubts = [task.kernel.doubt for task in self.tasks] or [0]
+        return int((self.worst_by_step + doubts).max())
 
     def held(self, tile: int, step: int) -> list[Allocation]:
         """What is on a tile during a step."""
@@ -81,7 +78,7 @@ def account(tasks: Sequence[Task], settings: Settings) -> Memory:
     count, steps = settings.compute_target.tiles, max(len(tasks), 1)
     code = Tensor("code", (), "", 0, count, Role.CODE, Origin())
     allocations = [Allocation(0, steps, 0, count, code_bytes(tasks, settings), code)]
-    cursor, scratches = 0, dict[int, int]()
+    cursor = 0
 
     def allocate(start: int, stop: int, tiles: int, size: int, tensor: Tensor) -> None:
         """Small tensors take turns round the tiles. Large ones start at 0, unless dithered."""
@@ -96,23 +93,13 @@ def account(tasks: Sequence[Task], settings: Settings) -> Memory:
         if size := task.kernel.scratch:
             tiles = task.kernel.tiles
             scratch = Tensor(task.name, (), "", size * tiles, tiles, Role.SCRATCH, task.origin)
-            if task.kernel.surpluses:
-                scratches[step] = len(allocations)
             allocate(step, step + 1, tiles, size, scratch)
             # Operands and sums begin in separate memory elements. Beside small ones there is room.
             if task.name in (*PRODUCTS, "Scan") and (gap := min(size, settings.target.gap_bytes)):
                 gaps = Tensor("gaps", (), "", 0, tiles, Role.GAPS, Origin())
                 allocations.append(allocations[-1]._replace(size=gap, tensor=gaps))
     table = np.array([allocation[:5] for allocation in allocations], np.int64)
-    sums = _native.account(table, count, steps)
-    usual = sums[2]
-    if len(scratches) > 1:  # the fullest product stands for whichever gets a hungry plan
-        fullest = max(scratches, key=usual.__getitem__)
-        peak = expected_peak((usual[step], tasks[step].kernel) for step in scratches)
-        table[row := scratches[fullest], 4] += max(0, peak - usual[fullest])
-        allocations[row] = allocations[row]._replace(size=int(table[row, 4]))
-        sums = _native.account(table, count, steps)
-    return Memory(tasks, allocations, *sums, usual)
+    return Memory(tasks, allocations, *_native.account(table, count, steps))
 
 
 def passing_bytes(memory: Memory) -> int:

@@ -52,21 +52,18 @@ class Products:
         given = width, partials, hints.get(_OWN, proportion)
         product = self._jointly(step, pieces.product, views[1].tensor, given)
         plan = plan_of(self._target, product, *given)
-        kernel = casts.feeding(kernel_of(self._target, plan).repeated(pieces.number))
+        kernel = casts.feeding(kernel_of(plan).repeated(pieces.number))
+        used = max(plan.tiles, 1)  # an empty product has none
         for side, (x, view, turn) in enumerate(zip(operands(step), views, turns, strict=False)):
             tensor, turned = view.tensor, turn != view.turned
-            # It is put in order once, or every tile that gets a copy would need code to do that.
-            readers = plan.row_split if side != plan.swapped else plan.output_split
-            is_scattered = readers > 1 and tensor.layout != (product, side)
-            needs_copy = is_scattered or tensor.layout == LINEAR or view.is_strided
             if tensor.layout is None:  # it is stored as its first product likes it
                 tensor.layout, tensor.turned = (product, side), turned
-                tensor.tiles = min(tensor.tiles, plan.tiles)
+                tensor.tiles = min(tensor.tiles, used)
             elif side and product.resident == Resident.weights:
                 kernel = (
                     self._turning(tensor).feeding(kernel) if turned != tensor.turned else kernel
                 )
-            elif needs_copy or turned != tensor.turned:
+            elif turned != tensor.turned or tensor.layout == LINEAR or view.is_strided:
                 size = count(x) * self._width(x)
                 kernel = tiles.rearrange(self._target, size, turned != tensor.turned).feeding(
                     kernel
@@ -75,7 +72,7 @@ class Products:
             x = step.outputs[0] if product.transposed else operands(step)[0]
             kernel = kernel.then(tiles.rearrange(self._target, count(x) * self._width(x), True))
         y.layout = None if product.resident == Resident.result else product
-        y.tiles = min(y.tiles, plan.tiles)
+        y.tiles = min(y.tiles, used)
         if pieces.are_terms and pieces.number > 1:
             addition = self._addition(y, pieces.keep_precision)
             kernel = kernel._replace(
@@ -86,7 +83,7 @@ class Products:
 
         def planned(share: float) -> Kernel:
             plan = plan_of(self._target, product, width, partials, hints.get(_OWN, share))
-            return kernel_of(self._target, plan).repeated(pieces.number)
+            return kernel_of(plan).repeated(pieces.number)
 
         return kernel._replace(planned=planned)
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tilegrad_sim.costs.kernel import Kernel
-from tilegrad_sim.lowering.chance import expected_peak
 from tilegrad_sim.lowering.tasks import Task
 from tilegrad_sim.simulator import Simulation
 
@@ -27,13 +26,12 @@ class Foresight:
     def peak(self, ipu: int, proportion: float) -> int:
         """The fullest tile's bytes."""
         memory = self._simulation.memory[ipu]
-        needs, products = memory.usual_by_step.copy(), []
+        needs = memory.worst_by_step.copy()
         for step, task in enumerate(memory.tasks):
             if task.kernel.planned:
                 old, new = self._change(task, proportion)
                 needs[step] += new.scratch - old.scratch
-                products.append((needs[step], new))
-        return max(int(needs.max()), expected_peak(products))
+        return int(needs.max())
 
     def cycles(self, proportions: Mapping[int, float]) -> float:
         """Of one call."""

@@ -112,9 +112,7 @@ def _memory(ipu: int, memory: Memory, simulation: Simulation) -> IpuMemory:
     for allocation in held:
         by_layer[_owner(allocation.tensor)] += allocation.size
     peak, exact = int(memory.tile_peaks[tile]), sum(by_role[role] for role in (*STATE, Role.INPUT))
-    least, most = int(memory.usual_by_step.max()), memory.most_tile_bytes
-    if not target.memory_error:
-        least = most = peak
+    most = memory.most_tile_bytes if target.memory_error else peak
     name, phases, start = "an idle step", [], 0
     if memory.tasks:
         task = memory.tasks[step]
@@ -139,7 +137,7 @@ def _memory(ipu: int, memory: Memory, simulation: Simulation) -> IpuMemory:
         tile_peaks=memory.tile_peaks.tolist(),
         live_bytes=memory.worst_by_step.tolist(),
         phases=phases,
-        margin_below=round(target.memory_error * (least - exact)) + peak - least,
+        margin_below=round(target.memory_error * (peak - exact)),
         margin_above=round(target.memory_error * (most - exact)) + most - peak,
         exchange_code_bytes=exchange_code_bytes(memory.tasks, simulation.settings),
         excess_code_bytes=max(0, by_role[Role.CODE] - (target.low_region_bytes or peak)),
