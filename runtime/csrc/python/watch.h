@@ -190,6 +190,7 @@ class Watch {
         const auto value = pybind11::getattr(tensor, name);
         fields_.push_back({tensor.cast<pybind11::object>(), name.cast<pybind11::object>(), value});
         if (PyDict_Check(value.ptr())) contents_.emplace_back(value);
+        if (value.ptr() == Py_False) break;  // the hooks of a tensor without a gradient do nothing
       }
     }
   }

@@ -21,17 +21,18 @@ class Memory:
     def __init__(self, arrays: Mapping[str, NDArray]) -> None:
         self._arrays = arrays
         self._spans = sorted((*_span(x), name) for name, x in arrays.items() if x.size)
+        self._starts = [start for start, _, _ in self._spans]
         self._furthest = list(accumulate((end for _, end, _ in self._spans), max))
 
     def may_share(self, tensor: Any) -> bool:
         """A quick test, which is sure only if it says no."""
         start = tensor.data_ptr()
-        i = bisect_left(self._spans, (start + tensor.nbytes,))
+        i = bisect_left(self._starts, start + tensor.nbytes)
         return not tensor.is_contiguous() or (i > 0 and self._furthest[i - 1] > start)
 
     def sharing(self, array: NDArray) -> Iterator[str]:
         start, end = _span(array)
-        i = bisect_left(self._spans, (end,))
+        i = bisect_left(self._starts, end)
         while (i := i - 1) >= 0 and self._furthest[i] > start:
             other = self._arrays[name := self._spans[i][2]]
             is_exact = isinstance(array, np.ndarray) and isinstance(other, np.ndarray)

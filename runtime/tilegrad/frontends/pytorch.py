@@ -19,7 +19,7 @@ from tilegrad_compiler.capture.pytorch.layers import initialize_lazy_layers
 from tilegrad_compiler.capture.pytorch.recorder import TorchRecorder
 from tilegrad_compiler.capture.pytorch.saved_tensors import saving_hooks_in_force
 from tilegrad_compiler.capture.recorder import Probe
-from tilegrad_compiler.core.dtypes import FLOAT64, NDArray
+from tilegrad_compiler.core.dtypes import FLOAT32, FLOAT64, NDArray
 from tilegrad_compiler.errors import Error
 from tilegrad_compiler.training.loss import note_loss
 from tilegrad_compiler.training.optimizers import ALGORITHMS, SCALAR_STATE, Settings, UpdateRule
@@ -81,7 +81,7 @@ class PyTorch(Frontend):
     def from_numpy(self, array: NDArray) -> torch.Tensor:
         if type(array) is gpus.GpuArray:  # type: ignore[comparison-overlap]
             return array.tensor.detach()
-        return types.from_numpy(array)
+        return torch.from_numpy(array) if array.dtype is FLOAT32 else types.from_numpy(array)
 
     def loss_from_numpy(self, array: NDArray) -> torch.Tensor:
         tensor = self.from_numpy(array)

@@ -27,8 +27,8 @@ def watch(
     entries: list[tuple[dict[Any, Any], Container[Any]]] = ...,
 ) -> Callable[[], bool]:
     """A test of whether these are unchanged, down to the very objects: containers, cells and
-    context variables; tensors' addresses, layouts and named fields; and some keys of dicts, which
-    also gain none.
+    context variables; tensors' addresses, layouts and named fields, up to the first that is False;
+    and some keys of dicts, which also gain none.
 
     It never passes unless DLPack shows all the tensors.
     """
