@@ -13,6 +13,8 @@ from cuda.random_programs import verdict_on
 from cuda.training import *  # noqa: F403
 from cuda.training import batch, classifier
 from judges import Model, Twins, batched
+from tests.models.architectures import SMALL as ARCHITECTURES
+from tests.models.following import check_follows_eager
 from workloads import SMALL, WORKLOADS
 
 
@@ -127,6 +129,13 @@ def test_a_tensor_of_over_two_billion_elements(gpu):
     x[-3] = 5
     doubled, total = tilegrad.jit(lambda x: (x + x, x.sum()))(x)
     assert doubled[-4:].tolist() == [2, 10, 2, 2] and total.item() == 2**31 + 12
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_library_models_follow_eager(gpu, name):
+    make_model, make_batch = ARCHITECTURES[name]
+    on_gpu = lambda: {key: x.to(gpu) for key, x in make_batch().items()}  # noqa: E731
+    check_follows_eager(make_model().to(gpu), on_gpu, rate=0.01, steps=4)
 
 
 @pytest.mark.parametrize("seed", range(60))

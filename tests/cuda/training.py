@@ -11,10 +11,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import rnn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import tilegrad
-from judges import Twins, batched
+from judges import Model, Twins, batched
 from own_loop.test_any_optimizer import Counting
 from own_loop.with_and_without import compare, gradients, network
 from scripts.both_ways import net
@@ -108,6 +110,38 @@ def test_jit_with_masks_values_and_gradients(gpu):
         return [step(*batch(gpu)) for _ in range(3)], model.state_dict(), gradients(model)
 
     compare(script)
+
+
+def test_branches_on_values_skip_no_draw(gpu):
+    def outputs(weight):
+        forward = lambda self, x: (y := F.dropout(x), self.fc(y).sum() * weight(x))  # noqa: E731
+        step = tilegrad.trainingModel(net(forward).to(gpu), tilegrad.Options().randomSeed(1))
+        return [step(torch.full((8, 4), x, device=gpu))[0] for x in (1.0, -1.0) * 4]
+
+    assert_close(outputs(lambda x: 2 if x.mean() > 0 else 1), outputs(lambda _: 1))
+
+
+def test_packed_sequences_and_checkpoints(gpu):
+    def forward(self, x, lengths):
+        x = checkpoint(lambda x: self.fc(x).sin(), x, use_reentrant=False)
+        packed = rnn.pack_padded_sequence(x, lengths.cpu(), enforce_sorted=False)
+        return rnn.pad_packed_sequence(self.lstm(packed)[0])[0].square().mean()
+
+    twins = Twins(net(forward, lstm=nn.LSTM(4, 3)).to(gpu))
+    for lengths in [5, 2, 3], [1, 4, 4]:
+        twins.check(torch.randn(5, 3, 4, device=gpu), torch.tensor(lengths, device=gpu))
+
+
+def test_weights_may_be_interleaved_but_may_not_overlap(gpu):
+    def trained(first, second):
+        model = Model(lambda self: (self.a * self.b).sum(), a=torch.ones(1), b=torch.ones(1))
+        model.to(gpu).a.data, model.b.data = first, second
+        return tilegrad.trainingModel(model, optimizer=torch.optim.SGD([model.a, model.b], 1))()
+
+    trained(*(whole := torch.arange(6.0, device=gpu)).view(3, 2).t())
+    assert whole.tolist() == [-1, 1] * 3
+    with pytest.raises(tilegrad.Error, match="shares memory"):
+        trained(whole[:3], whole[2:5])
 
 
 def test_the_back_end_of_torch_compile(gpu):

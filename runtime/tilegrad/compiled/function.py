@@ -168,7 +168,8 @@ class Jitted:
         state, is_whole, started = self.function.state, self.batching.is_whole, time.perf_counter()
         freedom.random_state = state.claimed_random_state
         search = self._search or Search(self.batching)
-        freedom.compute = partial(computed_by, self.backend) if search.traces else None
+        if search.traces:
+            freedom.compute = partial(computed_by, self._frontend, self.traces[0].program.backend)
         trace = partial(self._trace, is_whole=is_whole)
         is_traced = state.link is not None and state.link.is_traced
         repeats = self.batching.iterations > 1 if is_traced else not is_whole

@@ -34,9 +34,7 @@ class Memory:
         start, end = _span(array)
         i = bisect_left(self._starts, end)
         while (i := i - 1) >= 0 and self._furthest[i] > start:
-            other = self._arrays[name := self._spans[i][2]]
-            is_exact = isinstance(array, np.ndarray) and isinstance(other, np.ndarray)
-            if np.shares_memory(array, other) if is_exact else self._spans[i][1] > start:
+            if np.shares_memory(_layout(array), _layout(self._arrays[name := self._spans[i][2]])):
                 yield name
 
     def require_apart(
@@ -49,9 +47,12 @@ class Memory:
                     raise overlap_error(name, other)
 
 
-def _span(x: Any) -> tuple[int, int]:
-    span: tuple[int, int] = byte_bounds(x) if isinstance(x, np.ndarray) else x.span
-    return span
+def _layout(x: Any) -> NDArray:
+    return x if isinstance(x, np.ndarray) else x.layout  # which is on a GPU
+
+
+def _span(x: NDArray) -> tuple[int, int]:
+    return byte_bounds(_layout(x))
 
 
 def overlap_error(written: str, other: str) -> Error:

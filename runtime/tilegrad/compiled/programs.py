@@ -25,6 +25,7 @@ from tilegrad_sim.report.report import Report
 
 class Compiled(NamedTuple):
     loaded: Loaded
+    backend: Backend
     outline: Outline
     """Of the trace that it was compiled from."""
     varying: set[Place]
@@ -94,4 +95,4 @@ class Compiler:
         slots = {name: slot for name, slot in program.state.items() if name in image.inputs}
         types, functions = dict(backend.result_types), host_functions(step.steps)
         loaded = Loaded(backend.open(image), slots, program.outputs, types, functions)
-        return Compiled(loaded, outline, varying, fixed, key, report, conditions)
+        return Compiled(loaded, backend, outline, varying, fixed, key, report, conditions)

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from tilegrad.backends.image import NO_MEMORY
 from tilegrad.backends.interface import FAILED, Backend
 from tilegrad.compiled.guards import Change, Fact
 from tilegrad.compiled.variant import Variant
+from tilegrad.frontends.interface import Frontend
 from tilegrad_compiler.capture.freedom import Freedom
 from tilegrad_compiler.capture.reading import Read, complaint_of
 from tilegrad_compiler.core.dtypes import NDArray
@@ -83,7 +86,7 @@ class Search:
 
 
 def computed_by(
-    backend: Backend, steps: Sequence[Step], inputs: Mapping[Value, NDArray]
+    frontend: Frontend, backend: Backend, steps: Sequence[Step], inputs: Mapping[Value, NDArray]
 ) -> dict[Value, NDArray]:
     """For a value so near to a tie that numpy rounds it to the other side."""
     builder, made = GraphBuilder(), [y for step in steps for y in step.outputs]
@@ -93,5 +96,6 @@ def computed_by(
     names = [builder.output(f"y{i}", y) for i, y in enumerate(results)]
     outputs = {name: Output(FINAL, y) for name, y in zip(names, made, strict=True)}
     program = Program(builder.graph, [str(x.source.name) for x in given], outputs=outputs)
-    found = backend.load(program).run(list(inputs.values()), lambda array: array)
-    return {y: found[name] for name, y in zip(names, made, strict=True)}
+    with frontend.outside_trace():
+        found = backend.load(program).run(list(inputs.values()), lambda array: array)
+        return {y: np.asarray(found[name]) for name, y in zip(names, made, strict=True)}

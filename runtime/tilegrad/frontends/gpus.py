@@ -34,11 +34,15 @@ class GpuArray:
         return self.tensor.data_ptr()
 
     @property
-    def span(self) -> tuple[int, int]:
-        """The addresses from its first byte to beyond its last."""
-        x = self.tensor
-        reach = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-        return x.data_ptr(), x.data_ptr() + reach * x.itemsize
+    def layout(self) -> NDArray:
+        """At its addresses, for questions about those alone: the host cannot read there."""
+        width = self.dtype.itemsize
+        facts = {"data": (self.address, True), "shape": self.shape, "typestr": f"V{width}"}
+        strides = tuple(step * width for step in self.tensor.stride())
+        interface = facts | {"strides": strides, "version": 3}
+        return (
+            np.asarray(SimpleNamespace(__array_interface__=interface)) if self.size else np.empty(0)
+        )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         return np.array(types.to_numpy(self.tensor), dtype)

@@ -36,7 +36,7 @@ class Flag(Protocol):
 
 
 class Gpu(Hashable, Protocol):
-    """Its arrays behave as numpy's do, and have the `span` of their addresses."""
+    """Its arrays behave as numpy's do, and have an `address` and a `layout`."""
 
     memory: str
     number: int

@@ -93,6 +93,8 @@ class Devices:
                 self.place(y, target)
         if is_getter and isinstance(result, private.FakeTensor) and target == HOST:
             self.place(result, HOST)
+        if func in (private.pack_padded_sequence, private.pad_packed_sequence):
+            self.place(result[1], HOST)  # the lengths
         return result
 
     def _target(

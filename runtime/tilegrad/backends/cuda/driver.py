@@ -22,7 +22,7 @@ def _from_cuda_python(name: str) -> Any:
     try:
         return import_module(f"cuda.{name}")
     except ImportError:
-        raise Error("A GPU needs the package cuda-bindings. Run `tilegrad runtime cuda`.") from None
+        raise Error("Run `pip install cuda-bindings`. It usually comes with PyTorch.") from None
 
 
 def _checked(answer: tuple[Any, ...]) -> Any:

@@ -71,8 +71,7 @@ class CudaExecutable:
                 self._uploaded[name] = array.tobytes()
             self._state[name] = self._on_gpu(array)
         self._session.bind(self._state)
-        written = self._on_host.keys() & self.image.written
-        self._counted, self._written_on_host = written & {RANDOM_STATE}, written - {RANDOM_STATE}
+        self._written_on_host = (self._on_host.keys() & self.image.written) - {RANDOM_STATE}
         layouts = ((x.address, x.shape) for x in self._state.values())
         self._place = repr(list(layouts)).encode()
         self._places.pop(self._place, None)
@@ -124,10 +123,23 @@ class CudaExecutable:
             for name in self._written_on_host:
                 self._on_host[name][...] = np.asarray(self._state[name])
                 self._uploaded[name] = self._on_host[name].tobytes()
-            self._queue.add(self._session.fault, self.image, self._on_host.get(RANDOM_STATE))
-            if RANDOM_STATE in self._counted:  # both sides have counted the step
-                self._uploaded[RANDOM_STATE] = self._on_host[RANDOM_STATE].tobytes()
+            self._queue.add(self._session.fault, self.image, self._count_draws())
         return results
+
+    def _count_draws(self) -> Callable[[], None]:
+        """The host counts the step as the GPU does, and so need not ask. Gives what undoes that."""
+        if RANDOM_STATE not in self._on_host:
+            return lambda: None
+        state, uploaded = self._on_host[RANDOM_STATE], self._uploaded
+        state[1] += 1
+        if RANDOM_STATE in self.image.written:
+            uploaded[RANDOM_STATE] = state.tobytes()
+
+        def undo() -> None:
+            state[1] -= 1
+            uploaded[RANDOM_STATE] = b""
+
+        return undo
 
     def _launch(self, inputs: dict[str, Array], stream: int) -> dict[str, Array]:
         key = self._place, *(x.shape for x in inputs.values())

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tilegrad.backends.image import Image
 from tilegrad.backends.interface import FAILED, UpdateError
 from tilegrad.frontends.interface import Flag
-from tilegrad_compiler.core.dtypes import NDArray
 
 FAULT = "<fault>"
 
@@ -14,26 +15,22 @@ class Queue:
     """The one update, of any of a function's programs, that has yet to say whether it failed."""
 
     def __init__(self) -> None:
-        self.updates = 0
-        self._waiting: tuple[Flag, Image, NDArray | None] | None = None
+        self._updates = 0
+        self._waiting: tuple[Flag, Image, Callable[[], None]] | None = None
 
-    def add(self, fault: Flag | None, image: Image, random_state: NDArray | None) -> None:
-        self.updates += 1
+    def add(self, fault: Flag | None, image: Image, undo: Callable[[], None]) -> None:
+        """`undo` takes back what the host has done for it."""
+        self._updates += 1
         if fault:
             fault.expect()
-            self._waiting = fault, image, random_state
-        if random_state is not None:
-            random_state[1] += 1
+            self._waiting = fault, image, undo
 
     def finish(self, is_late: bool = False) -> None:
         waiting, self._waiting = self._waiting, None
         if waiting and (number := waiting[0].read()):
-            _, image, random_state = waiting
-            if random_state is not None:
-                random_state[1] -= 1
+            _, image, undo = waiting
+            undo()
             location, cause = image.failures[f"{FAULT} {number}"]
-            late = f"Update {self.updates}, of the last call, failed and changed nothing"
-            ending = " This call has not run." * is_late
-            raise UpdateError(
-                f"{late if is_late else FAILED}: {cause.rstrip('.')}.{ending}", location
-            )
+            late = f"Update {self._updates}, of the last call, failed and changed nothing"
+            message = f"{late}: {cause.rstrip('.')}. This call has not run."
+            raise UpdateError(message if is_late else f"{FAILED}: {cause}", location)
