@@ -95,6 +95,8 @@ CONVOLUTIONS = {  # windows, sizes, and the groups with the channels and filters
     "Winograd's": (Windows((3, 3), (1, 1), (1,) * 4, (1, 1)), (21, 33), (1, 35, 70)),
     "Winograd's, far padded": (Windows((3, 3), (1, 1), (0, 3) * 2, (1, 1)), (14, 9), (1, 67, 33)),
     "strided": (Windows((3, 4), (2, 3), (1, 0) * 2, (1, 2)), (14, 25), (2, 65, 65)),
+    "with gaps": (Windows((2, 3), (3, 2), (0, 1) * 2, (1, 2)), (11, 12), (1, 49, 90)),
+    "first": (Windows((5, 5), (1, 1), (2,) * 4, (1, 1)), (32, 35), (1, 3, 40)),
     "pointwise": (Windows((1,), (1,), (0, 0), (1,)), (203,), (1, 130, 129)),
     "skipping": (Windows((1, 1, 2), (2, 2, 1), (0,) * 6, (1, 1, 1)), (4, 5, 3), (1, 64, 64)),
     "depthwise": (Windows((7, 5), (1, 1), (3, 2) * 2, (1, 1)), (12, 15), (37, 1, 1)),

@@ -7,15 +7,6 @@
 namespace tilegrad {
 namespace {
 
-// `places`, `count` times, each `step` further on.
-Shape repeated(const Shape& places, Index count, Index step) {
-  Shape all(count * places.size());
-  for (Index i = 0, at = 0; i < count; ++i) {
-    for (const Index place : places) all[at++] = i * step + place;
-  }
-  return all;
-}
-
 // All the images, in their own type.
 class Staged {
  public:

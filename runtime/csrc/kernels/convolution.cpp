@@ -43,6 +43,7 @@ class Settings {
     Convolution c = described(input, shape, transposed);
     c.w = Numbers::of(weight, channels * c.depth * c.taps), c.bias = bias, c.y = y;
     if (suits_winograd(c) && convolve_by_winograd(call, c)) return;
+    if (convolve_in_pairs(call, c)) return;
     (is_depthwise(c) ? convolve_depthwise
      : is_product(c) ? convolve_as_product
                      : convolve_directly)(call, c);
@@ -58,6 +59,7 @@ class Settings {
     Convolution c = described(input, gradient.shape, false);
     c.w = w, c.y = Numbers::of(gradient, c.batch * groups_ * c.filters * c.plane);
     if (suits_winograd(c) && weight_gradient_by_winograd(call, c)) return;
+    if (weight_gradient_in_pairs(call, c)) return;
     (is_depthwise(c) ? weight_gradient_depthwise
      : is_product(c) ? weight_gradient_as_product
                      : weight_gradient_directly)(call, c);

@@ -21,6 +21,10 @@ bool suits_winograd(const Convolution&);
 bool convolve_by_winograd(Call&, const Convolution&);
 bool weight_gradient_by_winograd(Call&, const Convolution&);
 
+// In bfloat16, where vectors multiply pairs. These say whether the convolution suits them.
+bool convolve_in_pairs(Call&, const Convolution&);
+bool weight_gradient_in_pairs(Call&, const Convolution&);
+
 // With many filters, as a matrix product.
 void convolve_as_product(Call&, const Convolution&);
 void weight_gradient_as_product(Call&, const Convolution&);

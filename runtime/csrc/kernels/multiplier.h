@@ -5,6 +5,18 @@
 
 namespace tilegrad {
 
+// Of a product whose left operand is read as it lies: its word [row][k] is `rows[row][offsets[k]]`.
+struct PairTile {
+  static constexpr Index kRows = 6, kColumns = 4 * kLanes;
+
+  const float* rows[kRows];
+  const Index* offsets;
+  Index depth;
+  const float* right;  // [k][kColumns]
+  Index columns;
+  const float* ahead = nullptr;  // from where to fetch half a line for each k
+};
+
 // Operands are packed as words, each a float or two bfloat16, and are filled up with zeros. A
 // vector of words in depth is a chunk. A multiplier may split each number into several parts.
 //   The left one is  [tile of rows][chunk][part][row][word].
@@ -56,6 +68,10 @@ class Multiplier {
   virtual void multiply_tile(const float* left, Index left_step, const float* right, Index rows,
                              Index columns, Index depth, float* sums, Index sums_step, bool adds,
                              Lookaheads& ahead) const = 0;
+
+  // Only a multiplier that `takes_pairs` has this. The sums are [row][kColumns].
+  virtual bool takes_pairs() const { return false; }
+  virtual void multiply_pairs(const PairTile&, float* /* sums */, bool /* adds */) const {}
 
   // Stores a tile's sums, which are a strip wide, plus a vector for each half of a row.
   virtual void store_tile(const float* sums, Floats first, Floats second, Index rows, Index columns,

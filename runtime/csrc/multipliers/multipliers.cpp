@@ -23,11 +23,47 @@ class InVectors final : public Packing<Format, kVectorRows> {
   void multiply_tile(const float* left, Index left_step, const float* right, Index rows,
                      Index columns, Index depth, float* sums, Index sums_step, bool adds,
                      Lookaheads& ahead) const override {
-    const auto chosen = columns > kLanes
-                            ? left_step ? fitting<false, true>(rows) : fitting<true, true>(rows)
-                        : left_step ? fitting<false, false>(rows)
-                                    : fitting<true, false>(rows);
+    const auto chosen = left_step ? fitting<false>(rows, columns) : fitting<true>(rows, columns);
     chosen(left, left_step, right, ceil_div(depth, Format::kPerWord), sums, sums_step, adds, ahead);
+  }
+
+  bool takes_pairs() const override { return Format::kPerWord == 2; }
+
+  void multiply_pairs(const PairTile& tile, float* sums, bool adds) const override {
+    if constexpr (Format::kPerWord == 2) {
+      constexpr decltype(&in_place<1>) kWays[] = {in_place<1>, in_place<2>, in_place<3>,
+                                                  in_place<4>};
+      kWays[(tile.columns - 1) / kLanes](tile, sums, adds);
+    }
+  }
+
+  template <int Vectors>
+  static void in_place(const PairTile& given, float* to, bool adds) {
+    const PairTile tile = given;
+    Floats sums[PairTile::kRows][Vectors] = {};
+    const float *right = tile.right, *ahead = tile.ahead;
+#pragma GCC unroll 2
+    for (Index k = 0; k < tile.depth; ++k, right += PairTile::kColumns, ahead += kLanes / 2) {
+      __builtin_prefetch(ahead, 0, 2);
+#pragma GCC unroll 6
+      for (int row = 0; row < PairTile::kRows; ++row) {
+#pragma GCC unroll 4
+        for (int v = 0; v < Vectors; ++v) {
+          sums[row][v] = accumulated(Format(), sums[row][v], tile.rows[row] + tile.offsets[k],
+                                     load(right + v * kLanes));
+        }
+      }
+    }
+#pragma GCC unroll 24
+    for (int i = 0; i < PairTile::kRows * Vectors; ++i) {
+      float* place = to + i / Vectors * PairTile::kColumns + i % Vectors * kLanes;
+      store(place, sums[i / Vectors][i % Vectors] + (adds ? load(place) : Floats{}));
+    }
+  }
+
+  template <bool IsPacked>
+  static auto fitting(Index rows, Index columns) {
+    return columns > kLanes ? fitting<IsPacked, true>(rows) : fitting<IsPacked, false>(rows);
   }
 
   template <bool IsPacked, bool IsWide>
