@@ -108,8 +108,7 @@ def test_the_benchmarks_models_are_as_near_to_float64_as_pytorchs(gpu, name, nar
 
     exact = moved(False, wide=True)
     ours, theirs = ((moved(x) - exact).norm() / exact.norm() for x in (True, False))
-    print(f"ERRORS {name} {narrow} {ours:.2e} {theirs:.2e}")
-    assert ours < 2 * theirs + 1e-3
+    assert ours < 2 * theirs + 1e-3, (ours.item(), theirs.item())
 
 
 @pytest.mark.parametrize("kind", ["matmul", "conv"])
