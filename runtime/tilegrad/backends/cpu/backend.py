@@ -21,7 +21,7 @@ from tilegrad.backends.cpu.native import has_native_form, use_native_kernels
 from tilegrad.backends.cpu.output_layer import fuse_output_layers
 from tilegrad.backends.cpu.pooling import pool_before_rectifying
 from tilegrad.backends.cpu.thinning import STORE_ROW, Thinned, thin_out
-from tilegrad.backends.cuda.backend import Cuda
+from tilegrad.backends.cuda import Cuda
 from tilegrad.backends.guards import guarding
 from tilegrad.backends.image import Image
 from tilegrad.backends.interface import Backend, Executable
