@@ -5,7 +5,6 @@
 #include "convolution.h"
 #include "functions.h"
 #include "multiplier.h"
-#include "operand.h"
 #include "transposing.h"
 
 namespace tilegrad {
@@ -168,16 +167,14 @@ bool convolve_in_pairs(Call& call, const Convolution& c) {
   };
   stage_pairs(call, c, c.batch * pairs, planes, images.data());
   pack_weights(call, c, pairs, weights.data());
-  const Shape lines = repeated({0}, c.filters, c.plane);
   const float* right = weights.data();
   for (const Part& part : c.plan.parts) {
     const Shape rows = repeated(part.sources, c.batch, pairs * c.plan.staged),
-                offsets(part.offsets.begin(), part.offsets.begin() + pairs * part.taps.size()),
-                places = repeated(part.targets, c.batch, c.filters * c.plane);
-    const Operand result(c.y, lines, places, 0);
+                offsets(part.offsets.begin(), part.offsets.begin() + pairs * part.taps.size());
+    const ByFilter result(c, part);
     Indirect{images.data(), rows, offsets, right, of_panel, c.filters}.run(
         call, 1, [&](Index, Index filter, Index width, Index row, Index count, const float* sums) {
-          result.scatter(filter, row, width, count, [&](Index i, Index j, Index lanes) {
+          result.operand.scatter(filter, row, width, count, [&](Index i, Index j, Index lanes) {
             const Floats sum = load(sums + i * kHeight + j, lanes);
             return c.bias.data ? sum + c.bias.get(filter + i, 1)[0] : sum;
           });

@@ -45,17 +45,6 @@ class Staged {
   Shape places_;
 };
 
-// Of a tensor like the result.
-struct ByFilter {
-  ByFilter(const Convolution& c, const Part& part)
-      : lines(repeated({0}, c.filters, c.plane)),
-        places(repeated(part.targets, c.batch, c.groups * c.filters * c.plane)),
-        operand(c.y, lines, places, c.filters * c.plane) {}
-
-  Shape lines, places;
-  Operand operand;
-};
-
 Operand weights_of(const Convolution& c) {
   return {{c.w.data, c.w.type, c.depth * c.taps, 1}, c.filters * c.depth * c.taps};
 }

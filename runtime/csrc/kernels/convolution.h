@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bfloat16.h"
+#include "operand.h"
 #include "staging.h"
 
 namespace tilegrad {
@@ -13,6 +14,17 @@ struct Convolution {
   Index taps, area, plane;              // of the kernel, the input and the result
   bool transposed, rounds;
   Numbers x, w, bias, y;
+};
+
+// Of a tensor like the result.
+struct ByFilter {
+  ByFilter(const Convolution& c, const Part& part)
+      : lines(repeated({0}, c.filters, c.plane)),
+        places(repeated(part.targets, c.batch, c.groups * c.filters * c.plane)),
+        operand(c.y, lines, places, c.filters * c.plane) {}
+
+  Shape lines, places;
+  Operand operand;
 };
 
 // With many channels and filters of 3x3. A result that is not finite is to be computed again in

@@ -21,7 +21,7 @@ from tilegrad.frontends.interface import Gpu
 from tilegrad_compiler.core.dtypes import FLOAT32, FLOATS, INT64
 from tilegrad_compiler.core.values import OPERATORS, Origin, Step, Value, constant, interpreting, op
 from tilegrad_compiler.graph.builder import RANDOM_STATE, GraphBuilder
-from tilegrad_compiler.graph.nodes import GraphValue, value_of
+from tilegrad_compiler.graph.nodes import value_of
 from tilegrad_compiler.passes.pipeline import Observer
 from tilegrad_compiler.training.program import NEXT, Program
 
@@ -63,7 +63,7 @@ def _undo_on_a_fault(graph: ir.Graph) -> None:
         builder.origin = Origin(phase="update")
         is_faulty = value_of(graph.outputs[-1]) > 0
         for i, y in enumerate(list(graph.outputs)[:-1]):
-            new, name = GraphValue(y, value_of(y)), str(y.name)
+            new, name = value_of(y), str(y.name)
             if name in state or new.dtype in FLOATS:
                 old = state.get(name) or constant(math.nan, new.dtype)
                 y.name = f"{name}.new"
