@@ -20,6 +20,7 @@ from judges import Model, Twins, batched
 from own_loop.test_any_optimizer import Counting
 from own_loop.with_and_without import compare, gradients, network
 from scripts.both_ways import net
+from tilegrad_compiler.capture import reading
 from tilegrad_compiler.capture.pytorch import devices
 
 
@@ -119,6 +120,24 @@ def test_branches_on_values_skip_no_draw(gpu):
         return [step(torch.full((8, 4), x, device=gpu))[0] for x in (1.0, -1.0) * 4]
 
     assert_close(outputs(lambda x: 2 if x.mean() > 0 else 1), outputs(lambda _: 1))
+
+
+def test_where_numpy_rounds_otherwise_the_gpu_decides(gpu, monkeypatch):
+    def contrary(steps, inputs, usual=reading.with_numpy):
+        return {y: ~x if x.dtype == bool else x for y, x in usual(steps, inputs).items()}
+
+    monkeypatch.setattr(reading, "with_numpy", contrary)
+    twins = Twins(net(lambda self, x: self.fc(x).sum() * (2 if x.mean() > 0 else 1)).to(gpu))
+    twins.check(torch.ones(2, 4, device=gpu))
+
+
+def test_a_loop_may_give_indices_and_results(gpu):
+    def forward(self, x, rows):
+        rows, y = tilegrad.for_loop(2, lambda rows, y: [rows + 1, y * 2], [rows, self.fc(x)])
+        return y, y[rows].square().mean()
+
+    twins = Twins(net(forward).to(gpu))
+    twins.check(torch.randn(4, 4, device=gpu), torch.tensor([0, 1], device=gpu))
 
 
 def test_packed_sequences_and_checkpoints(gpu):
