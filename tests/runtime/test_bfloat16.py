@@ -91,9 +91,10 @@ def test_a_chain_rounds_as_numpy_does(instruction_set):
             assert_same(got, want)
 
 
+@pytest.mark.parametrize("shape", [(3, 1, 270, 37), (70, 9, 13, 4)])
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32])
-def test_transposes_in_every_order(dtype, instruction_set):
-    arrays = [halves(np.random.default_rng(0), 3, 1, 270, 37).astype(dtype)]
+def test_transposes_in_every_order(dtype, shape, instruction_set):
+    arrays = [halves(np.random.default_rng(0), *shape).astype(dtype)]
 
     def function(x):
         return [op.Transpose(x, perm=order) for order in permutations(range(4))]

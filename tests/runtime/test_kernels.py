@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose
 
 from graphs import build, on_cpu, on_numpy
@@ -265,6 +266,17 @@ def test_each_fused_instruction_over_the_whole_range(instruction, instruction_se
     assert_allclose(
         on_cpu(function, arrays, True, instruction_set)[0], exact, rtol=1e-6, atol=floor
     )
+
+
+def test_gelu_far_out_is_as_pytorchs(instruction_set):
+    x = torch.tensor([-torch.inf, -1e30, -6.3, 6.3, 1e30, torch.inf], dtype=torch.float64)
+    wanted = x * torch.special.ndtr(x), torch.ops.aten.gelu_backward(torch.ones_like(x), x)
+
+    def function(g, x):
+        return [-op.Gelu(x, approximate="none"), -op.GeluGrad(g, x, approximate="none")]
+
+    results = on_cpu(function, [np.ones(6, np.float32), x.float().numpy()], True, instruction_set)
+    assert_allclose(np.negative(results), torch.stack(wanted), rtol=1e-6, atol=1e-7)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

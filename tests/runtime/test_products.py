@@ -1,6 +1,9 @@
 """The kernels that multiply matrices, at sizes of several blocks, against PyTorch in float64."""
 
+from collections import Counter
+
 import numpy as np
+import onnx
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
@@ -26,6 +29,10 @@ def many_cores(monkeypatch):
 def lowered(function, types):
     types = [Value(x.shape, x.dtype) for x in types]
     return Cpu().lower(program_of(function, types), lambda *_: None)
+
+
+def kernels_in(image):
+    return Counter(node.op_type for node in onnx.load_from_string(image.model).graph.node)
 
 
 def everywhere(image, arrays):
@@ -101,34 +108,100 @@ CONVOLUTIONS = {  # windows, sizes, and the groups with the channels and filters
     "skipping": (Windows((1, 1, 2), (2, 2, 1), (0,) * 6, (1, 1, 1)), (4, 5, 3), (1, 64, 64)),
     "depthwise": (Windows((7, 5), (1, 1), (3, 2) * 2, (1, 1)), (12, 15), (37, 1, 1)),
     "depthwise strided": (Windows((3, 2), (2, 3), (1, 0) * 2, (2, 1)), (10, 9), (16, 1, 1)),
+    "depthwise square": (Windows((3, 3), (1, 1), (1,) * 4, (2, 1)), (5, 29), (19, 1, 1)),
+    "depthwise long": (Windows((7,), (1,), (1, 1), (1,)), (300,), (17, 1, 1)),
+    "stem": (Windows((4, 4), (4, 4), (0,) * 4, (1, 1)), (12, 20), (1, 3, 40)),
+    "patches": (Windows((2, 3), (2, 3), (0,) * 4, (1, 1)), (10, 9), (1, 21, 40)),
     "narrow": (Windows((3, 5), (1, 1), (2, 1) * 2, (2, 1)), (2, 3), (2, 3, 2)),
 }
 
 
-@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
-@pytest.mark.parametrize("name", CONVOLUTIONS)
-def test_a_convolution_and_its_gradients_with_any_batch(name, dtype):
+def check_exactly(image, judge, count, arrays):
+    """Float32 holds any sum of small whole numbers, so a result is exact before it is rounded."""
+    dtype, wanted = arrays[0].dtype, judged(judge, count, *arrays)
+    for results in everywhere(image, arrays):
+        for got, want in zip(results, wanted, strict=True):
+            assert_array_equal(got.astype(FLOAT32), want.astype(dtype).astype(FLOAT32))
+
+
+def whole_numbers(dtype, *shapes):
+    return [(x * 3).round().astype(dtype) for x in normal(*shapes)]
+
+
+def checked_convolution(name, dtype, channels_last=False):
     windows, sizes, (groups, depth, filters) = CONVOLUTIONS[name]
 
     def shapes(batch):
         weight = groups * filters, depth, *windows.kernel_shape
-        y, x = (batch, weight[0], *windows.counts(sizes)), (batch, groups * depth, *sizes)
+        images = (weight[0], *windows.counts(sizes)), (groups * depth, *sizes)
+        y, x = ((batch, *s[channels_last:], *s[:channels_last]) for s in images)
         return y, x, weight, weight[:1]
+
+    def laid_out(convolve):
+        if not channels_last:
+            return convolve
+        return lambda x, *rest: convolve(x.permute(0, 3, 1, 2), *rest).permute(0, 2, 3, 1)
 
     def judge(*operands):
         geometry = windows.strides, windows.before, windows.dilations
         return getattr(torch, f"conv{len(sizes)}d")(*operands, *geometry, groups)
 
-    function = with_gradients(lambda *xs: op.Conv(*xs, group=groups, **vars(windows)), 2)
+    function = with_gradients(laid_out(lambda *xs: op.Conv(*xs, group=groups, **vars(windows))), 2)
     image = lowered(function, [Value(shape, dtype) for shape in shapes(Symbol.named("a"))])
-    assert image.model.count(b"node_Convolution") >= 3
     for batch in 5, 0:
-        # Float32 holds any sum of these products, so a result is exact before it is rounded.
-        arrays = [(x * 3).round().astype(dtype) for x in normal(*shapes(batch))]
-        wanted = judged(judge, 2, *arrays)
-        for results in everywhere(image, arrays):
-            for got, want in zip(results, wanted, strict=True):
-                assert_array_equal(got.astype(FLOAT32), want.astype(dtype).astype(FLOAT32))
+        check_exactly(image, laid_out(judge), 2, whole_numbers(dtype, *shapes(batch)))
+    return kernels_in(image)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_a_convolution_and_its_gradients_with_any_batch(name, dtype):
+    kernels = checked_convolution(name, dtype)
+    assert kernels["Convolution"] + kernels["ConvolutionGradWeight"] + kernels["Product"] == 3
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
+@pytest.mark.parametrize("name", ["depthwise", "depthwise strided", "depthwise square"])
+def test_a_depthwise_convolution_keeps_its_channels_last(name, dtype):
+    kernels = checked_convolution(name, dtype, channels_last=True)
+    assert kernels["ConvolutionChannelsLast"] == 2
+    assert not (kernels["Permutation"] or kernels["Transpose"])
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
+@pytest.mark.parametrize("name", ["stem", "patches"])
+def test_a_convolution_over_patches_is_a_product(name, dtype):
+    assert checked_convolution(name, dtype, channels_last=True)["Product"] == 3
+
+
+@pytest.mark.parametrize("zeros", ["none", "of both", "of the deep one"])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "rank"),
+    [(301, 700, 450, 8), (96, 3000, 90, 1), (530, 70, 333, 33)],
+)
+def test_a_product_takes_in_an_adapters(rows, depth, columns, rank, zeros):
+    def adapted(linear):
+        return lambda x, thin, up, w, bias: linear(x, w, bias) + linear(thin, up) * 2
+
+    shapes = (rows, columns), (rows, depth), (rows, rank), (columns, rank), (columns, depth)
+    arrays = whole_numbers(FLOAT32, *shapes, (columns,))
+    arrays[1][::3] *= zeros == "none"
+    arrays[2][::3] *= zeros != "of both"
+    function = adapted(lambda *xs: op.Gemm(*xs, transA=False, transB=True))
+    image = lowered(with_gradients(function, 3), arrays)
+    assert kernels_in(image)["ProductAndTerm"]
+    check_exactly(image, adapted(torch.nn.functional.linear), 3, arrays)
+
+
+def test_an_adapters_gradient_joins_that_of_its_layer():
+    def adapted(linear):
+        return lambda x, down, up, w: linear(x, w) + linear(linear(x, down), up) * 0.5
+
+    arrays = whole_numbers(FLOAT32, (200, 170), (200, 130), (4, 130), (170, 4), (170, 130))
+    function = adapted(lambda *xs: op.Gemm(*xs, transA=False, transB=True))
+    image = lowered(with_gradients(function, 3), arrays)
+    assert kernels_in(image)["ProductAndTerm"] == 2
+    check_exactly(image, adapted(torch.nn.functional.linear), 3, arrays)
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
@@ -167,14 +240,10 @@ def test_an_infinity_in_an_image_keeps_its_sign_where_winograd_would_lose_it():
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
 @pytest.mark.parametrize(("rows", "width"), [(3001, 37), (70, 2500)])
 def test_a_deep_product_is_cut_along_its_depth(rows, width, dtype):
-    shapes = (rows, 45), (rows, width), (45, width), (45,)
-    arrays = [(x * 3).round().astype(dtype) for x in normal(*shapes)]
+    arrays = whole_numbers(dtype, (rows, 45), (rows, width), (45, width), (45,))
     arrays[0][::3] = arrays[1][1::4] = 0
     function = with_gradients(lambda *xs: op.Gemm(*xs, transA=False, transB=True), 2)
-    wanted = judged(torch.nn.functional.linear, 2, *arrays)
-    for results in everywhere(lowered(function, arrays), arrays):
-        for got, want in zip(results, wanted, strict=True):
-            assert_array_equal(got.astype(FLOAT32), want.astype(dtype).astype(FLOAT32))
+    check_exactly(lowered(function, arrays), torch.nn.functional.linear, 2, arrays)
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
@@ -183,10 +252,24 @@ def test_a_deep_product_is_cut_along_its_depth(rows, width, dtype):
     [(2500, 700, 170), (2404, 41, 80), (40, 333, 5000), (90, 700, 190)],
 )
 def test_threads_that_help_each_other_give_the_exact_product(rows, depth, columns, dtype):
-    a, b = ((x * 3).round().astype(dtype) for x in normal((rows, depth), (depth, columns)))
+    a, b = whole_numbers(dtype, (rows, depth), (depth, columns))
     exact = (a.astype(np.float64) @ b.astype(np.float64)).astype(dtype)
     for y in products(a, b):
         assert_array_equal(y.astype(FLOAT32), exact.astype(FLOAT32))
+
+
+def test_kernels_read_a_value_in_other_shapes_with_any_batch():
+    def function(x, w):
+        y = x.reshape(x.shape[0] * 30, 40) @ w
+        return [y.reshape(x.shape[0] * 50, 30) @ y.reshape(x.shape[0], 30, 50).sum((0,))]
+
+    image = lowered(function, [Value((Symbol.named("a"), 1200), FLOAT32), *normal((40, 50))])
+    assert not kernels_in(image)["Reshape"]
+    for batch in 3, 1, 0:
+        x, w = whole_numbers(FLOAT32, (batch, 1200), (40, 50))
+        y = x.reshape(-1, 40) @ w
+        for (got,) in everywhere(image, [x, w]):
+            assert_array_equal(got, y.reshape(-1, 30) @ y.reshape(-1, 30, 50).sum(0))
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])

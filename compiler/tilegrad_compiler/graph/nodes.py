@@ -95,6 +95,13 @@ def producer(value: Value | None, name: str | None = None) -> Step | None:
     return step_of(node) if node is not None and name in (None, node.op_type) else None
 
 
+def unshaped(x: Value) -> Value:
+    """What `x` was before any reshaping."""
+    while step := producer(x, "Reshape"):
+        x = step.inputs[0] or x
+    return x
+
+
 def _attributes(node: ir.Node, operator: Operator) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, attribute in node.attributes.items():

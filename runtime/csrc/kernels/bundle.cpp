@@ -20,12 +20,12 @@ class Evaluated final : public Attributes {
   Evaluated(const std::vector<Setting>& settings, const Shape& unknowns)
       : settings_(settings), unknowns_(unknowns) {}
 
+  bool has(const char* name) const { return find(name) != settings_.end(); }
+
   Shape integers(const char* name) const override {
-    const auto is_it = [=](const Setting& setting) { return setting.name == name; };
-    const auto found = std::find_if(settings_.begin(), settings_.end(), is_it);
-    require(found != settings_.end(), "an attribute is missing");
+    require(has(name), "an attribute is missing");
     Shape values;
-    evaluate(found->formulas, unknowns_, values);
+    evaluate(find(name)->formulas, unknowns_, values);
     return values;
   }
 
@@ -39,6 +39,11 @@ class Evaluated final : public Attributes {
   }
 
  private:
+  std::vector<Setting>::const_iterator find(const char* name) const {
+    const auto is_it = [=](const Setting& setting) { return setting.name == name; };
+    return std::find_if(settings_.begin(), settings_.end(), is_it);
+  }
+
   const std::vector<Setting>& settings_;
   const Shape& unknowns_;
 };
@@ -81,7 +86,19 @@ struct Member {
 
   bool is_fixed = true, is_idle = false;
   Kernel kernel;
+  mutable std::vector<std::pair<Index, Tensor>> views;  // of the operands at these positions
 };
+
+// The attribute lists a position, a rank and the sizes for each operand that is read reshaped.
+void find_views(Member& member, const Evaluated& attributes) {
+  const Shape words = attributes.has("views") ? attributes.integers("views") : Shape();
+  member.views.clear();
+  for (auto at = words.begin(); at != words.end(); at += 2 + at[1]) {
+    const Index left = words.end() - at;
+    require(left >= 2 && all_below(&at[1], 1, left - 1), "a view is cut short");
+    member.views.push_back({at[0], {nullptr, {}, Shape(at + 2, at + 2 + at[1])}});
+  }
+}
 
 class MemberCall final : public Call {
  public:
@@ -93,7 +110,14 @@ class MemberCall final : public Call {
   const Tensor& input(size_t position) const override {
     require(position < input_count(), "an operand is missing");
     const size_t number = member_.reads[position], operands = whole_.input_count();
-    return number < operands ? whole_.input(number) : values_.at(number - operands).tensor;
+    const Tensor& stored =
+        number < operands ? whole_.input(number) : values_.at(number - operands).tensor;
+    for (auto& [place, view] : member_.views) {
+      if (place != static_cast<Index>(position)) continue;
+      require(view.size() == stored.size(), "a value does not fit its new shape");
+      return view.data = stored.data, view.type = stored.type, view;
+    }
+    return stored;
   }
 
   Index threads() const override { return whole_.threads(); }
@@ -199,7 +223,8 @@ class Bundle {
       const auto is_empty = [&](Index y) { return values_[y].size == 0; };
       member.is_idle = std::all_of(member.writes.begin(), member.writes.end(), is_empty);
       if (member.is_idle || (member.is_fixed && member.kernel)) continue;
-      member.kernel = member.op->make(Evaluated(member.settings, unknowns_));
+      const Evaluated attributes(member.settings, unknowns_);
+      find_views(member, attributes), member.kernel = member.op->make(attributes);
     }
   }
 

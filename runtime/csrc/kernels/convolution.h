@@ -14,6 +14,7 @@ struct Convolution {
   Index taps, area, plane;              // of the kernel, the input and the result
   bool transposed, rounds;
   Numbers x, w, bias, y;
+  bool channels_last;  // of `x` and `y`, which only a depthwise convolution may have
 };
 
 // Of a tensor like the result.

@@ -9,6 +9,7 @@
 namespace tilegrad {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves a whole number in the low bits
 
 inline Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7FFFFFFF); }
 
@@ -23,7 +24,6 @@ inline Floats relu(Floats x) { return x <= 0 ? splat(0) : x; }
 
 // Of `x` or `most`, whichever is less. Results below the normal range are zero.
 inline Floats exponential(Floats x, float most = 89) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves a whole number in the low bits
 #if defined(__AVX512F__)
   const Floats bounded = _mm512_maskz_min_ps(~0, splat(most), x);
 #else
@@ -50,20 +50,6 @@ inline Floats hyperbolic_tangent(Floats x) {
   Floats series = square * (62.f / 2835) - 17.f / 315;
   for (const float term : {2.f / 15, -1.f / 3, 1.f}) series = series * square + term;
   return square < 0.09f ? x * series : x < 0 ? -far : far;
-}
-
-struct Normal {
-  Floats below, density;
-};
-
-// Abramowitz and Stegun's formula 26.2.17, which is within 1e-7.
-inline Normal standard_normal(Floats x) {
-  const Floats density = exponential(x * x * -0.5f) * 0.398942280f;
-  const Floats t = 1 / (1 + magnitude(x) * 0.2316419f);
-  Floats series = t * 1.330274429f - 1.821255978f;
-  for (const float term : {1.781477937f, -0.356563782f, 0.319381530f}) series = series * t + term;
-  const Floats tail = density * series * t;
-  return {x < 0 ? tail : 1 - tail, density};
 }
 
 constexpr Index kStretch = 128 * kLanes;  // a sum that is short enough for single precision

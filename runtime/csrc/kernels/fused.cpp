@@ -2,7 +2,7 @@
 
 #include <iterator>
 
-#include "functions.h"
+#include "normal.h"
 
 namespace tilegrad {
 namespace {
@@ -61,11 +61,8 @@ Floats rectify(Floats x, Floats) { return relu(x); }
 Floats relu_grad(Floats g, Floats y) { return y <= 0 ? Floats{} : g; }
 Floats logistic(Floats x, Floats) { return sigmoid(x); }
 Floats squash(Floats x, Floats) { return hyperbolic_tangent(x); }
-Floats gelu(Floats x, Floats) { return x * standard_normal(x).below; }
-Floats gelu_grad(Floats g, Floats x) {
-  const Normal normal = standard_normal(x);
-  return g * (normal.below + x * normal.density);
-}
+Floats gelu(Floats x, Floats) { return x * normal_below(x); }
+Floats gelu_grad(Floats g, Floats x) { return g * gelu_slope(x); }
 Floats tanh_gelu(Floats x, Floats) { return x * gelu_gate(x); }
 Floats tanh_gelu_grad(Floats g, Floats x) {
   const Floats gate = gelu_gate(x), slope = (x * x * (3 * kGeluCubic) + 1) * (2 * kGeluScale);

@@ -18,7 +18,7 @@ constexpr Index kStrip = Multiplier::kStrip, kRowUnit = Multiplier::kRowUnit;
 constexpr Index kMostWords = 256, kMostRows = 8 * kRowUnit, kMostColumns = 192;  // of a block
 constexpr Index kGathered = 128;       // rows of a strip, which then fit the first cache
 constexpr Index kLeastWork = 1 << 18;  // multiplications, for a thread
-constexpr Index kLeastSlice = 768, kMostSlices = 32;
+constexpr Index kLeastSlice = 384, kMostSlices = 32;
 constexpr Index kMostKept = 200'000;  // words of an operand, where there is a choice
 constexpr Index kPackingCost = 48;    // of an element, in multiplications
 
@@ -181,7 +181,17 @@ class Blocks : Multiplication {
     const Index strips = ceil_div(end - begin, kStrip);
     const bool is_deep = depth > block_depth_;  // then each tile keeps its sums between blocks
     const Scratch sums(height * kStrip * (is_deep ? tiles * strips : 1));
-    const Operand own = b.item(band.item);
+    const Operand own = b.item(band.item), to = result.item(band.item);
+    const Matrix added = bias.item(band.item).matrix;
+    const bool has_column = added.data && !added.column_step;
+    const bool ends_at_once = to.is_plain() && !to.matrix.picks && !has_column && !m_.splits();
+    float shifts[kMostColumns] = {};
+    if (added.data && !has_column)
+      added.from(0, begin).typed([&](auto* x) { convert(x, end - begin, shifts); });
+    const Scratch term_left(m_.left_size(group, term.depth)),
+        term_right(m_.right_size(term.depth, end - begin));
+    if (term.depth)
+      m_.pack_right(term.b.from(0, begin), term.depth, end - begin, term_right.data());
     for (Index k = 0; k == 0 || k < depth; k += block_depth_) {
       const Index length = depth_from(k), chunks = m_.chunks(length), words = m_.words(length);
       const Index steps = std::max<Index>(strips * chunks * m_.parts, 1);  // for a tile of rows
@@ -195,31 +205,44 @@ class Blocks : Multiplication {
                        std::min(end - begin, columns - next), tiles * steps};
       }
       const Index step = is_in_place_ ? a.matrix.row_step : 0;
+      const Index term_words = k ? 0 : m_.words(term.depth);
       float *tile = sums.data(), *at = nullptr;
       for (Index row = 0; row < band.rows; row += height, at += height * (step ? step : words)) {
         if (row % group == 0) {
           at = step ? static_cast<float*>(a.item(band.item).matrix.from(band.first + row, k).data)
                     : left.words + (left.is_kept ? offset(row, k) : 0);
           if (!left.is_packed && !step) pack_left(band, row, k, at);
+          if (term_words) {
+            m_.pack_left(term.a.from(band.first + row, 0), std::min(group, band.rows - row),
+                         term.depth, term_left.data());
+          }
           ahead.left = next_tiles(band, left, row, k, group / height * steps);
         }
         const Index count = std::min(height, band.rows - row);
-        if (is_last && result.is_plain() && row + height < band.rows) {
-          ahead.result = {
-              result.item(band.item).matrix.from(band.first + row + height, begin).unpicked(),
-              std::min(height, band.rows - row - height), end - begin, steps};
+        if (is_last && to.is_plain() && row + height < band.rows) {
+          ahead.result = {to.matrix.from(band.first + row + height, begin).unpicked(),
+                          std::min(height, band.rows - row - height), end - begin, steps};
         }
         for (Index column = begin; column < end; column += kStrip) {
+          if (term_words) {
+            m_.multiply_tile(term_left.data() + row % group * term_words, 0,
+                             term_right.data() + (column - begin) * term_words, count, end - column,
+                             term.depth, tile, kStrip, false, ahead);
+          }
+          const Ending ending{to.matrix.from(band.first + row, column), shifts + column - begin};
           m_.multiply_tile(at, step, block + (column - begin) * words, count, end - column, length,
-                           tile, kStrip, k > 0, ahead);
-          if (is_last) finish(tile, band.item, band.first + row, count, column);
+                           tile, kStrip, k > 0 || term_words, ahead,
+                           is_last && ends_at_once ? &ending : nullptr);
+          if (is_last && !ends_at_once)
+            finish(tile, band.item, band.first + row, count, column, ending);
           if (is_deep) tile += height * kStrip;
         }
       }
     }
   }
 
-  void finish(float* sums, Index item, Index first, Index count, Index column) {
+  void finish(float* sums, Index item, Index first, Index count, Index column,
+              const Ending& ending) {
     const Matrix added = bias.item(item).matrix;
     for (Index row = 0; added.data && !added.column_step && row < count; ++row) {
       const float shift = Numbers{added.data, added.type}.get(first + row, 1)[0] / m_.unit;
@@ -233,18 +256,11 @@ class Blocks : Multiplication {
                                          return load(sums + i * kStrip + j, lanes) * unit;
                                        });
     }
-    const Matrix to = result.item(item).matrix.from(first, column);
-    const Index rest = std::max<Index>(width - kLanes, 0);
-    Floats shifts[2] = {};
-    if (added.data && added.column_step) {
-      added.from(0, column).typed(
-          [&](auto* x) { shifts[0] = load(x, width), shifts[1] = load(x + width - rest, rest); });
-    }
     for (Index row = 0, run; row < count; row += run) {  // of rows that are neighbours
-      const Index* picks = to.from(row, 0).picks;
+      const Index* picks = ending.to.from(row, 0).picks;
       for (run = picks ? 1 : count; row + run < count && picks[run] == picks[0] + run;) ++run;
-      m_.store_tile(sums + row * kStrip, shifts[0], shifts[1], run, width,
-                    to.from(row, 0).unpicked());
+      m_.store_tile(sums + row * kStrip, run, width,
+                    {ending.to.from(row, 0).unpicked(), ending.bias});
     }
   }
 
@@ -315,7 +331,9 @@ bool in_slices(Call& call, const Multiplication& whole, const Multiplier& m, Ind
                               whole.rounds,
                               whole.a.from(0, k),
                               whole.b.from(k, 0),
-                              to};
+                              to,
+                              {},
+                              k ? Multiplication::Term{} : whole.term};
     parts.emplace_back(part, m, call.threads(), slices);
   }
   const bool is_finite = run_together(call, parts);

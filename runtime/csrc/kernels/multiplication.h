@@ -13,6 +13,12 @@ struct Multiplication {
   bool rounds;  // both operands to bfloat16, whatever they are stored as
   Operand a, b, result;
   Operand bias = {};  // one row, for a plain result, or else one column, whose column step is 0
+
+  // A thin product that is added, as a low-rank adapter's is. There is no batch then.
+  struct Term {
+    Matrix a, b;
+    Index depth;
+  } term = {};
 };
 
 }  // namespace tilegrad

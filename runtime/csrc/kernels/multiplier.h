@@ -17,6 +17,12 @@ struct PairTile {
   const float* ahead = nullptr;  // from where to fetch half a line for each k
 };
 
+// Where a tile's sums go, with a strip of `bias` added to each row.
+struct Ending {
+  Matrix to;
+  const float* bias;
+};
+
 // Operands are packed as words, each a float or two bfloat16, and are filled up with zeros. A
 // vector of words in depth is a chunk. A multiplier may split each number into several parts.
 //   The left one is  [tile of rows][chunk][part][row][word].
@@ -65,17 +71,17 @@ class Multiplier {
   // One tile of rows times one strip, with a step of `ahead` for each part of each chunk. `sums`
   // has room for a whole tile, however few the rows and columns.
   // With a `left_step`, the plain multiplier reads rows that far apart, and not packed ones.
+  // With an `ending`, the sums go there, and what `sums` then holds is unknown.
   virtual void multiply_tile(const float* left, Index left_step, const float* right, Index rows,
                              Index columns, Index depth, float* sums, Index sums_step, bool adds,
-                             Lookaheads& ahead) const = 0;
+                             Lookaheads& ahead, const Ending* ending = nullptr) const = 0;
 
   // Only a multiplier that `takes_pairs` has this. The sums are [row][kColumns].
   virtual bool takes_pairs() const { return false; }
   virtual void multiply_pairs(const PairTile&, float* /* sums */, bool /* adds */) const {}
 
-  // Stores a tile's sums, which are a strip wide, plus a vector for each half of a row.
-  virtual void store_tile(const float* sums, Floats first, Floats second, Index rows, Index columns,
-                          Matrix to) const = 0;
+  // Of sums that are a strip wide.
+  virtual void store_tile(const float* sums, Index rows, Index columns, const Ending&) const = 0;
 
   const Index tile_rows, chunk_depth, parts;
   const float unit;  // what a sum of 1 stands for

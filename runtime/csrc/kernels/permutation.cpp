@@ -1,11 +1,13 @@
 // Transpose, on all threads.
 
 #include "bfloat16.h"
-#include "lanes.h"
 #include "transposing.h"
+#include "windows.h"
 
 namespace tilegrad {
 namespace {
+
+constexpr size_t kMostAtOnce = 256;  // elements
 
 struct Stride {
   Index size, from, to;
@@ -50,8 +52,14 @@ void permute(Call& call, std::vector<Stride> axes, const T* x, T* y) {
   const Stride rows = axes.back();
   axes.pop_back();
   if (rows.from == 1) {
-    return each_place(call, axes, rows.size,
-                      [=](Index from, Index to) { copy_row(x + from, rows.size, y + to); });
+    Shape starts{0};  // short rows are taken many at a time
+    for (; !axes.empty() && axes.back().size * starts.size() * rows.size <= kMostAtOnce;
+         axes.pop_back())
+      starts = repeated(starts, axes.back().size, axes.back().from);
+    return each_place(call, axes, starts.size() * rows.size, [&](Index from, Index to) {
+      const Index size = rows.size;
+      for (const Index start : starts) copy_row(x + from + start, size, y + to), to += size;
+    });
   }
   const auto found = std::find_if(axes.begin(), axes.end(), [](Stride s) { return s.from == 1; });
   const Stride columns = *found;

@@ -14,7 +14,7 @@ constexpr Index kMostDirect = 1 << 18, kLeastToSpare = 1 << 22;  // in multiplic
 constexpr Index kDeepestDirect = 1024;  // longer sums are more accurate in blocks
 
 struct Settings {
-  bool flips_a, flips_b, rounds;
+  bool flips_a, flips_b, rounds, has_term;
   Type result_type;
 };
 
@@ -39,7 +39,16 @@ Multiplication described(Call& call, const Settings& s) {
                    operand(a, rows * depth, s.flips_a),
                    operand(b, depth * columns, s.flips_b),
                    {{call.output<void>(0, shape), s.result_type, columns, 1}, rows * columns}};
-  if (call.input_count() > 2) m.bias = Matrix::of(call.input(2), columns, 0);
+  const size_t count = call.input_count() - 2 * s.has_term;
+  if (count > 2) m.bias = Matrix::of(call.input(2), columns, 0);
+  if (s.has_term) {
+    const Tensor &left = call.input(count), &right = call.input(count + 1);
+    require(shape.size() == 2 && left.shape.size() == 2 && !s.flips_a, "only matrices take a term");
+    const Index rank = left.shape[1];
+    m.term = {Matrix::of(left, rows * rank, rank), Matrix::of(right, rank * columns, columns),
+              rank};
+    if (s.flips_b) m.term.b = Matrix::of(right, rank * columns, rank).transposed();
+  }
   for (const Operand& x : {m.a, m.b, m.result, m.bias.matrix.data ? m.bias : m.a})
     require(s.rounds || x.matrix.type == Type::kFloat, "only a product that rounds takes bfloat16");
   if (b.shape.size() == 2 && !s.flips_a) m.rows *= std::exchange(m.batch, 1);
@@ -62,7 +71,16 @@ void without_zero_rows(Call& call, Multiplication m, const Settings& s) {
   ZeroRows spared;
   if (!s.flips_a) spared = {call, a, m.rows, m.depth};
   if (s.flips_a && !s.flips_b) spared = {call, a.transposed(), m.depth, m.rows, b, m.columns};
+  const auto has_term = [&](Index row) {
+    return !all_in_row(m.term.a, row, m.term.depth, [](float x) { return x == 0; });
+  };
+  if (!spared.others.empty() && m.term.depth) {
+    if (has_term(spared.others.back()) ||
+        std::any_of(spared.zeros.begin(), spared.zeros.end(), has_term))
+      spared = {};
+  }
   if (!spared.others.empty()) {
+    m.term.a.picks = spared.others.data();
     a.picks = (s.flips_a ? b : m.result.matrix).picks = spared.others.data();
     (s.flips_a ? m.depth : m.rows) = spared.others.size();
   }
@@ -75,21 +93,24 @@ void without_zero_rows(Call& call, Multiplication m, const Settings& s) {
   });
 }
 
+template <bool HasTerm>
 Kernel make(const Attributes& attributes) {
   const Settings settings{attributes.integer("transA") != 0, attributes.integer("transB") != 0,
-                          attributes.integer("rounds") != 0,
+                          attributes.integer("rounds") != 0, HasTerm,
                           attributes.integer("narrow") ? Type::kBFloat16 : Type::kFloat};
   return [=](Call& call) {
     const Multiplication m = described(call, settings);
     const Index work = m.batch * m.rows * m.columns * m.depth;
-    if (work <= kMostDirect && m.depth <= kDeepestDirect && !m.rounds) return directly(m);
+    if (work <= kMostDirect && m.depth <= kDeepestDirect && !m.rounds && !HasTerm)
+      return directly(m);
     if (work >= kLeastToSpare && m.batch == 1 && std::min({m.rows, m.depth, m.columns}) > 1)
       return without_zero_rows(call, m, settings);
     m.run(call);
   };
 }
 
-const Operator kOperator{"Product", make};
+// The second adds the product of its last two operands. The right one lies as the first's does.
+const Operator kOperators[] = {{"Product", make<false>}, {"ProductAndTerm", make<true>}};
 
 }  // namespace
 }  // namespace tilegrad

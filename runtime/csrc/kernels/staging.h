@@ -72,15 +72,6 @@ void extend(Shape& flat, Index scale, Index count, const Position& position) {
   flat = std::move(longer);
 }
 
-// `places`, `count` times, each `step` further on.
-inline Shape repeated(const Shape& places, Index count, Index step) {
-  Shape all(count * places.size());
-  for (Index i = 0, at = 0; i < count; ++i) {
-    for (const Index place : places) all[at++] = i * step + place;
-  }
-  return all;
-}
-
 // The outputs that take the same taps. A transposed convolution has one for each remainder.
 struct Part {
   Shape taps;              // in the kernel

@@ -22,6 +22,15 @@ inline Shape grid_offsets(const Shape& sizes, const Shape& counts, const Shape& 
   return offsets;
 }
 
+// `places`, `count` times, each `step` further on.
+inline Shape repeated(const Shape& places, Index count, Index step) {
+  Shape all(count * places.size());
+  for (Index i = 0, at = 0; i < count; ++i) {
+    for (const Index place : places) all[at++] = i * step + place;
+  }
+  return all;
+}
+
 struct Windows {
   explicit Windows(const Attributes& attributes)
       : kernel(attributes.integers("kernel_shape")),

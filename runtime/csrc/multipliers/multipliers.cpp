@@ -22,9 +22,12 @@ template <typename Format>
 class InVectors final : public Packing<Format, kVectorRows> {
   void multiply_tile(const float* left, Index left_step, const float* right, Index rows,
                      Index columns, Index depth, float* sums, Index sums_step, bool adds,
-                     Lookaheads& ahead) const override {
+                     Lookaheads& ahead, const Ending* ending) const override {
     const auto chosen = left_step ? fitting<false>(rows, columns) : fitting<true>(rows, columns);
-    chosen(left, left_step, right, ceil_div(depth, Format::kPerWord), sums, sums_step, adds, ahead);
+    const bool is_whole = rows >= kVectorRows && columns >= Multiplier::kStrip;
+    chosen(left, left_step, right, ceil_div(depth, Format::kPerWord), sums, sums_step, adds, ahead,
+           is_whole ? ending : nullptr);
+    if (ending && !is_whole) this->store_tile(sums, std::min(rows, kVectorRows), columns, *ending);
   }
 
   bool takes_pairs() const override { return Format::kPerWord == 2; }
@@ -76,7 +79,7 @@ class InVectors final : public Packing<Format, kVectorRows> {
 
   template <int Rows, bool IsPacked, bool IsWide>
   static void tile(const float* left, Index left_step, const float* right, Index words, float* to,
-                   Index step, bool adds, Lookaheads& ahead) {
+                   Index step, bool adds, Lookaheads& ahead, const Ending* ending) {
     const Index apart = IsPacked ? kLanes : left_step;
     Floats sums[Rows][2] = {};
     const auto add = [&](Index k) __attribute__((always_inline)) {
@@ -99,11 +102,24 @@ class InVectors final : public Packing<Format, kVectorRows> {
     if (words) ahead.step();
 #pragma GCC unroll 1
     for (Index k = 0; k < words; ++k) add(k);
+    const auto place = [=](int i) { return to + i / 2 * step + i % 2 * kLanes; };
+    if (adds) {
 #pragma GCC unroll 24
-    for (int i = 0; i < 2 * Rows; ++i) {
-      float* place = to + i / 2 * step + i % 2 * kLanes;
-      store(place, adds ? load(place) + sums[i / 2][i % 2] : sums[i / 2][i % 2]);
+      for (int i = 0; i < 2 * Rows; ++i) sums[i / 2][i % 2] += load(place(i));
     }
+    if (Rows == kVectorRows && IsWide && ending) {
+      const Floats first = load(ending->bias), second = load(ending->bias + kLanes);
+      const auto end = [&, row_step =
+                               ending->to.row_step](auto* result) __attribute__((always_inline)) {
+#pragma GCC unroll 12
+        for (int row = 0; row < Rows; ++row, result += row_step)
+          Format::put(result, sums[row][0] + first, sums[row][1] + second, 2 * kLanes);
+      };
+      return ending->to.type == Type::kFloat ? end(static_cast<float*>(ending->to.data))
+                                             : end(static_cast<BFloat16*>(ending->to.data));
+    }
+#pragma GCC unroll 24
+    for (int i = 0; i < 2 * Rows; ++i) store(place(i), sums[i / 2][i % 2]);
   }
 };
 
@@ -142,9 +158,14 @@ class InTiles final : public Packing<Format, 32> {
   void stop() const override { _tile_release(); }
 
   void multiply_tile(const float* left, Index, const float* right, Index rows, Index columns,
-                     Index depth, float* sums, Index sums_step, bool adds,
-                     Lookaheads& ahead) const override {
-    const Index chunks = this->chunks(depth);
+                     Index depth, float* sums, Index sums_step, bool adds, Lookaheads& ahead,
+                     const Ending* ending) const override {
+    sum_up(left, right, rows, columns, this->chunks(depth), sums, sums_step, adds, ahead);
+    if (ending) this->store_tile(sums, std::min<Index>(rows, 32), columns, *ending);
+  }
+
+  static void sum_up(const float* left, const float* right, Index rows, Index columns, Index chunks,
+                     float* sums, Index sums_step, bool adds, Lookaheads& ahead) {
     const auto tile = rows > 16      ? columns > 16 ? quarters<true, true> : quarters<true, false>
                       : columns > 16 ? quarters<false, true>
                                      : quarters<false, false>;

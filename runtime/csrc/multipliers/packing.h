@@ -95,8 +95,9 @@ class Packing : public Multiplier {
     pack<false>(b.transposed(), columns, depth, to);
   }
 
-  void store_tile(const float* sums, Floats first, Floats second, Index rows, Index columns,
-                  Matrix result) const final {
+  void store_tile(const float* sums, Index rows, Index columns, const Ending& ending) const final {
+    const Floats first = load(ending.bias), second = load(ending.bias + kLanes);
+    const Matrix result = ending.to;
     result.typed([=](auto* to) {
       const auto all_rows = [=](Index width) __attribute__((always_inline)) {
         for (Index i = 0; i < rows; ++i) {
@@ -105,7 +106,7 @@ class Packing : public Multiplier {
                       load(row + kLanes) * kUnit + second, width);
         }
       };
-      columns == kStrip ? all_rows(kStrip) : all_rows(columns);
+      columns >= kStrip ? all_rows(kStrip) : all_rows(columns);
     });
   }
 

@@ -8,8 +8,9 @@ import onnx_ir as ir
 
 from tilegrad.backends.cpu import host_calls
 from tilegrad.backends.cpu.accumulation import ADD_IN_PLACE, accumulate_in_place
-from tilegrad.backends.cpu.bundling import supply_sizes
+from tilegrad.backends.cpu.bundling import read_through_reshapes, supply_sizes
 from tilegrad.backends.cpu.casts import move_casts, widen_at_readers
+from tilegrad.backends.cpu.channels_last import keep_channels_last
 from tilegrad.backends.cpu.executable import CpuExecutable
 from tilegrad.backends.cpu.forgetting import forget_cheap_values
 from tilegrad.backends.cpu.fusion import fuse_elementwise, is_fusable
@@ -20,6 +21,7 @@ from tilegrad.backends.cpu.moves import use_native_moves
 from tilegrad.backends.cpu.native import has_native_form, use_native_kernels
 from tilegrad.backends.cpu.output_layer import fuse_output_layers
 from tilegrad.backends.cpu.pooling import pool_before_rectifying
+from tilegrad.backends.cpu.thin_products import add_thin_products
 from tilegrad.backends.cpu.thinning import STORE_ROW, Thinned, thin_out
 from tilegrad.backends.cuda import Cuda
 from tilegrad.backends.guards import guarding
@@ -75,17 +77,18 @@ def lower_for_cpu(graph: ir.Graph, native: bool, observe: Observer) -> None:
         move_casts(graph)  # again, to cancel those after the kernels that narrow
         widen_at_readers(graph, is_fusable)
 
-    ours = [forget_cheap_values, move_casts, use_native_kernels]
+    ours = [forget_cheap_values, move_casts, use_native_kernels, keep_channels_last]
     ours += [place_casts, fuse_output_layers, interleave_heads, use_native_moves]
-    ours += [accumulate_in_place, fuse_elementwise]
+    ours += [add_thin_products, accumulate_in_place, fuse_elementwise]
     guard_kernels = guarding(lambda step: native and has_native_form(step))
     passes = [
         *[pool_before_rectifying] * native,
         *passes_for(Cpu(native=native).has_kernel, guard_kernels),
         *ours * native,
     ]
-    for_bodies = [*passes, lower_loops, supply_sizes]
-    run_passes(graph, [*passes, write_state_in_place, lower_loops, supply_sizes], observe)
+    last = [lower_loops, read_through_reshapes, supply_sizes]
+    for_bodies = [*passes, *last]
+    run_passes(graph, [*passes, write_state_in_place, *last], observe)
 
 
 def _has_native_kernel(step: Step) -> bool:

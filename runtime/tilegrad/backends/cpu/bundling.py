@@ -17,11 +17,35 @@ from onnx import AttributeProto, GraphProto, NodeProto, TypeProto
 
 from tilegrad.backends.cpu.native import kernel
 from tilegrad_compiler.core.symbols import Dim, Symbol, Unknown
+from tilegrad_compiler.core.values import Step
 from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.graph.nodes import DOMAIN, step_of
+from tilegrad_compiler.graph.nodes import DOMAIN, GraphValue, attribute_of, step_of, unshaped
+from tilegrad_compiler.passes.cleanup import remove_dead_code
 
+_LONGEST = 64
+"""Nodes of a run. Its operands and its block are freed only at its end."""
 _UNKNOWNS = "unknowns"
 """The attribute that names the sizes in a node's last operands."""
+
+
+def read_through_reshapes(graph: ir.Graph) -> None:
+    """A native node is told the shape to read an operand in, so that no Reshape ends its run."""
+    for node in filter(_is_native, graph):
+        step, views = step_of(node), list[Dim]()
+        for position, x in enumerate(step.inputs):
+            if x and (stored := unshaped(x)) is not x and isinstance(stored, GraphValue):
+                node.replace_input_with(position, stored.source)
+                views += position, x.ndim, *x.shape
+        if views:
+            node.meta["attributes"] = {**step.attributes, "views": tuple(views)}
+            node.attributes.add(attribute_of("views", views))
+            _settle_types(node, step)
+    remove_dead_code(graph)
+
+
+def _settle_types(node: ir.Node, step: Step) -> None:
+    """Its kernel's shape rule would not know what to make of the new operands."""
+    node.meta["operator"] = kernel(node.op_type, lambda *_, **__: step.outputs)
 
 
 def supply_sizes(graph: ir.Graph) -> None:
@@ -37,7 +61,7 @@ def supply_sizes(graph: ir.Graph) -> None:
             for position, x in enumerate(unknowns.values(), len(step.inputs)):
                 node.replace_input_with(position, builder.lift(builder.sizes.measured(x)))
             node.attributes.add(ir.AttrStrings(_UNKNOWNS, list(unknowns)))
-            node.meta["operator"] = kernel(node.op_type, lambda *_, y=step.outputs, **__: y)
+            _settle_types(node, step)
 
 
 def bundled(model: bytes, threads: int, one_by_one: bool = False) -> bytes:
@@ -95,6 +119,9 @@ def _runs(graph: GraphProto, one_by_one: bool) -> Iterator[list[NodeProto]]:
     others: list[list[NodeProto]] = []  # since its last member
     for node in graph.node:
         if _is_native(node) and not one_by_one:
+            if len(run) == _LONGEST:
+                yield run
+                run, made = [], set()
             yield from others
             run.append(node)
             made.update(node.output)

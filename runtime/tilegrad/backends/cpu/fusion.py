@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from tilegrad.backends.cpu.native import NATIVE, SMALL, kernel
+from tilegrad.backends.cpu.native import NATIVE, kernel
 from tilegrad.backends.cpu.update_operands import is_left_to_update
 from tilegrad_compiler.core.dtypes import BFLOAT16, BOOL, FLOAT32
 from tilegrad_compiler.core.shapes import Dim, Shape, numel
@@ -25,7 +25,7 @@ INSTRUCTIONS = (
 )
 _RESULTS = {**dict.fromkeys(_LOGIC, BOOL), "Cast bfloat16": BFLOAT16}
 _CASTS = ((BOOL, FLOAT32), (BFLOAT16, FLOAT32), (FLOAT32, BFLOAT16))
-_COPIES = ("Reshape", "Expand")  # as a Cast that changes nothing
+_FUSABLE = (*INSTRUCTIONS, "Expand")  # which is a Cast that changes nothing
 _BOOLEAN_OPERANDS = {"Not": 1, "And": 2, "Or": 2, "Where": 1}  # these come first
 _LONGEST = 24  # instructions, so that a chain's blocks fit in the cache
 _SHORTEST_RUN = 8  # of a broadcast operand; shorter ones are filled in too slowly
@@ -67,10 +67,8 @@ def _inner(operand: Shape, result: Shape) -> Dim | None:
 def is_fusable(step: Step) -> bool:
     y = step.outputs[0]
     name = step.operator.name
-    if 0 in y.shape:
+    if 0 in y.shape or name not in _FUSABLE:
         return False
-    if name not in INSTRUCTIONS + _COPIES or (name == "Reshape" and typical(y.size) > SMALL):
-        return False  # onnxruntime reshapes without a copy
     if name == "Cast":
         return (step.inputs[0] and step.inputs[0].dtype, y.dtype) in _CASTS
     types = [BOOL] * _BOOLEAN_OPERANDS.get(name, 0) + [FLOAT32] * 3
@@ -93,7 +91,7 @@ def fuse_elementwise(graph: ir.Graph) -> None:
             del chains[member]
 
     for node in graph:
-        is_candidate = node.op_type in INSTRUCTIONS or node.op_type in _COPIES
+        is_candidate = node.op_type in _FUSABLE
         joined = (
             [node]
             if is_candidate and is_fusable(step_of(node)) and not is_left_to_update(node)
@@ -169,7 +167,7 @@ def _fuse(builder: GraphBuilder, chain: list[ir.Node]) -> None:
 
 
 def _code(step: Step) -> int:
-    name = "Cast" if step.operator.name in _COPIES else step.operator.name
+    name = "Cast" if step.operator.name == "Expand" else step.operator.name
     if step.outputs[0].dtype == BFLOAT16:
         return INSTRUCTIONS.index("Cast bfloat16")
     is_approximate = step.attributes.get("approximate") == "tanh"

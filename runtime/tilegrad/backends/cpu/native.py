@@ -176,7 +176,7 @@ def _product(
     operands, types = _rounded(step, a, b, bias)
     rows, columns = map(typical, y.shape[-2:])
     is_small = typical(y.size) * typical(a.shape[-1 - flips["transA"]]) <= _SMALL_PRODUCT
-    if not (is_small or types["rounds"]) and (rows < 4 or columns < 24):
+    if not (is_small or types["rounds"]) and (rows < 4 or columns < 4):
         return None
     return operands, flips | types
 

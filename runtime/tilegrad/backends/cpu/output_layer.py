@@ -15,7 +15,14 @@ from tilegrad_compiler.core.dtypes import FLOAT32
 from tilegrad_compiler.core.symbols import typical
 from tilegrad_compiler.core.values import Step, Value, interpreting
 from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.graph.nodes import GraphValue, ancestors, hand_over, producer, step_of
+from tilegrad_compiler.graph.nodes import (
+    GraphValue,
+    ancestors,
+    hand_over,
+    producer,
+    step_of,
+    unshaped,
+)
 from tilegrad_compiler.passes.cleanup import remove_dead_code
 
 _LEAST_CLASSES = 4096
@@ -41,7 +48,7 @@ def fuse_output_layers(graph: ir.Graph) -> None:
 def _fuse(graph: ir.Graph, backward: ir.Node) -> bool:
     slope = step_of(backward)
     g, logits, labels = filter(None, slope.inputs)
-    layer = producer(_unshaped(logits), "Product")
+    layer = producer(unshaped(logits), "Product")
     if not (layer and _is_linear(layer, logits)) or slope.outputs[0].dtype != logits.dtype:
         return False
     forward, *others = [x for x in _readers(layer.outputs[0]) if x is not backward] or [None]
@@ -86,7 +93,7 @@ def _is_linear(layer: Step, logits: Value) -> bool:
 def _gradient_from(step: Step | None, slopes: Value, layer: Step) -> int | None:
     """Which of the layer's gradients a reader of the logits' gradient gives."""
     first, *others = step.inputs if step else [None]
-    if not (step and first and first.shape == slopes.shape and _unshaped(first) is slopes):
+    if not (step and first and first.shape == slopes.shape and unshaped(first) is slopes):
         return None
     if step.operator is NATIVE["ReduceSum"].kernel:
         layout = step.attributes["outer"], step.attributes["inner"]
@@ -97,12 +104,6 @@ def _gradient_from(step: Step | None, slopes: Value, layer: Step) -> int | None:
     is_alike = step.attributes["rounds"] == layer.attributes["rounds"] and len(others) == 1
     is_factor = others[0] is layer.inputs[0 if is_weights else 1] and step.outputs[0].ndim == 2
     return (_WEIGHT if is_weights else _INPUT) if is_alike and is_factor else None
-
-
-def _unshaped(x: Value) -> Value:
-    while step := producer(x, "Reshape"):
-        x = step.inputs[0] or x
-    return x
 
 
 def _readers(x: Value) -> Iterator[ir.Node | None]:
