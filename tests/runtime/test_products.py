@@ -261,7 +261,7 @@ def test_threads_that_help_each_other_give_the_exact_product(rows, depth, column
 def test_kernels_read_a_value_in_other_shapes_with_any_batch():
     def function(x, w):
         y = x.reshape(x.shape[0] * 30, 40) @ w
-        return [y.reshape(x.shape[0] * 50, 30) @ y.reshape(x.shape[0], 30, 50).sum((0,))]
+        return [y.reshape(x.shape[0] * 50, 30) @ y.reshape(x.shape[0], 30, 50).sum((0,), False)]
 
     image = lowered(function, [Value((Symbol.named("a"), 1200), FLOAT32), *normal((40, 50))])
     assert not kernels_in(image)["Reshape"]

@@ -15,7 +15,7 @@ from tilegrad.backends.cpu.native import NATIVE, kernel, once
 from tilegrad_compiler.core.shapes import Shape, numel
 from tilegrad_compiler.core.symbols import typical
 from tilegrad_compiler.core.values import OPERATORS, Operator, Step, Value, current_interpreter
-from tilegrad_compiler.graph.nodes import GraphValue, producer, step_of
+from tilegrad_compiler.graph.nodes import GraphValue, producer, step_of, value_of
 from tilegrad_compiler.passes.cleanup import remove_dead_code
 from tilegrad_compiler.passes.rewriting import Replacement, rewrite
 
@@ -43,7 +43,9 @@ def _is_last(x: Value) -> bool:
 
 def _is_wanted_last(y: Value) -> bool:
     readers = y.source.consumers() if isinstance(y, GraphValue) else ()
-    return any(x.op_type == "Transpose" and _turns_last(step_of(x)) for x in readers)
+    casts = (value_of(x.outputs[0]) for x in readers if x.op_type == "Cast")
+    is_turned = any(x.op_type == "Transpose" and _turns_last(step_of(x)) for x in readers)
+    return is_turned or any(map(_is_wanted_last, casts))
 
 
 def _turns_last(transpose: Step) -> bool:
