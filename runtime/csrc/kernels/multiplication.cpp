@@ -1,5 +1,5 @@
-// The right operand is packed a block at a time, which stays in the cache while the tiles of the
-// left one pass by. Those are read in place, or packed when they are first needed. Each task packs
+// A block of the right operand stays in the cache while the tiles of the left one pass by. Both are
+// read in place, or packed when they are first needed. Each task packs
 // its own operands, which is quicker than fetching them from another core's cache. Cores differ in
 // speed, so a task claims its piece a stretch at a time, and one that is done claims others'.
 
@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <deque>
+#include <optional>
 
 #include "functions.h"
 #include "multiplier.h"
@@ -34,9 +35,9 @@ class Blocks : Multiplication {
       : Multiplication(whole), m_(multiplier) {
     const Index items = batch * siblings;
     threads = std::clamp<Index>(items * rows * columns * depth / kLeastWork, 1, threads);
-    // Tiles come in thirds. Rows that are whole pages apart would collide in the cache.
-    is_in_place_ = &m_ == &Multiplier::plain() && a.is_plain() && a.matrix.column_step == 1 &&
-                   !a.matrix.picks && a.matrix.row_step % 1024 && rows % (m_.tile_rows / 3) == 0;
+    // Tiles come in thirds, and strips in halves.
+    left_in_place_ = lies_well(a, a.matrix.column_step == 1) && rows % (m_.tile_rows / 3) == 0;
+    right_in_place_ = lies_well(b, false) && b.matrix.column_step == 1 && columns % kLanes == 0;
     const Index most_depth = kMostWords / kLanes * m_.chunk_depth;
     block_depth_ = evenly(std::max<Index>(depth, 1), most_depth, m_.chunk_depth);
     share_out(items < 4 * threads ? threads / std::gcd(items, threads) : 1);
@@ -51,13 +52,17 @@ class Blocks : Multiplication {
 
   Index tasks() const { return ceil_div(pieces_, per_task_); }
 
-  void run(Index task) {
-    for (Index i = task * per_task_; i < std::min(pieces_, (task + 1) * per_task_); ++i) work_on(i);
+  // Then joins in with the slower threads, if it `may_help`.
+  template <typename Test>
+  void run(Index task, const Test& may_help) {
+    std::optional<Room> room;
+    for (Index i = task * per_task_; i < std::min(pieces_, (task + 1) * per_task_); ++i)
+      work_on(i, room);
+    for (Index i = 0; tapers_ && i < pieces_ && may_help(); ++i) work_on(i, room);
   }
 
-  // Joins in with the slower threads.
   void help() {
-    for (Index i = 0; tapers_ && i < pieces_; ++i) work_on(i);
+    if (tapers_) run(tasks(), [] { return true; });
   }
 
   std::atomic<bool> is_finite = true;  // known only of the sums of a multiplier that splits
@@ -74,10 +79,35 @@ class Blocks : Multiplication {
     bool is_packed, is_kept;
   };
 
+  // A task's packed operands. The one that all the stretches of a piece share may serve the next.
+  struct Room {
+    explicit Room(const Blocks& x)
+        : keeps_left(!x.by_rows_),
+          keeps_right(x.by_rows_ && x.tapers_),
+          left(x.left_in_place_ ? 0
+               : keeps_left     ? x.m_.left_size(x.block_rows_, x.depth)
+                                : x.m_.left_size(x.tiles_at_once(), x.block_depth_)),
+          right(x.right_in_place_
+                    ? 0
+                    : x.m_.right_size(keeps_right ? x.depth : x.block_depth_, x.block_columns_)) {}
+
+    const bool keeps_left, keeps_right;
+    const Scratch left, right;
+    std::pair<Index, Index> kept = {-1, 0};  // its item, and its first row or column
+  };
+
+  // Rows that are whole pages apart would collide in the cache. To be read across them, a line of
+  // it must not be more than a vector.
+  bool lies_well(const Operand& x, bool is_read_along) const {
+    return &m_ == &Multiplier::plain() && x.is_plain() && !x.matrix.picks &&
+           std::max(x.matrix.row_step, x.matrix.column_step) % 1024 &&
+           (is_read_along || sizeof(Floats) == kLine);
+  }
+
   // The next of a piece's `length` rows or columns. Stretches taper, so that helpers end together.
   std::pair<Index, Index> claim(Index piece, Index length) {
-    const Index unit = by_rows_ ? tiles_at_once() : kStrip,
-                least = round_up(4 * m_.tile_rows, unit);
+    const Index unit = !by_rows_ ? kStrip : left_in_place_ ? m_.tile_rows : tiles_at_once();
+    const Index least = left_in_place_ ? unit : round_up(4 * m_.tile_rows, unit);
     for (Index first = claimed_[piece], size; first < length;) {
       const Index rest = length - first;
       size = tapers_ && rest >= 2 * least ? round_up(rest / 2, unit) : rest;
@@ -87,22 +117,19 @@ class Blocks : Multiplication {
     return {length, 0};
   }
 
-  void work_on(Index piece) {
+  void work_on(Index piece, std::optional<Room>& own) {
     const Index across = ceil_div(columns, width_);
     const Band whole = band(piece / across);
     const Index begin = piece % across * width_, end = std::min(columns, begin + width_);
     const Index length = by_rows_ ? whole.rows : end - begin;
     if (claimed_[piece] == length) return;
-    const bool keeps_left = !by_rows_, keeps_right = by_rows_ && tapers_;
-    const Scratch of_left(is_in_place_ ? 0
-                          : keeps_left ? m_.left_size(block_rows_, depth)
-                                       : m_.left_size(tiles_at_once(), block_depth_));
-    const Scratch of_right(m_.right_size(keeps_right ? depth : block_depth_, block_columns_));
-    for (bool is_later = false;; is_later = true) {
+    Room& room = own ? *own : own.emplace(*this);
+    const std::pair shared{whole.item, by_rows_ ? begin : whole.first};
+    for (;; room.kept = shared) {
       const auto [first, size] = claim(piece, length);
       if (!size) return;
-      const Side left{of_left.data(), is_later && keeps_left, keeps_left},
-          right{of_right.data(), is_later && keeps_right, keeps_right};
+      const Side left{room.left.data(), room.kept == shared && room.keeps_left, room.keeps_left},
+          right{room.right.data(), room.kept == shared && room.keeps_right, room.keeps_right};
       by_rows_ ? multiply({whole.item, whole.first + first, size}, left, right, begin, end)
                : multiply(whole, left, right, begin + first, begin + first + size);
     }
@@ -164,8 +191,9 @@ class Blocks : Multiplication {
   Lookahead next_tiles(Band band, Side left, Index row, Index k, Index steps) const {
     if ((row += tiles_at_once()) >= band.rows) row = 0, k += block_depth_;
     if (k >= depth) return {};
+    if (left_in_place_ && a.matrix.column_step == 1) return {};  // the processor foresees those
     const Index count = std::min(tiles_at_once(), band.rows - row);
-    if (left.is_packed && !is_in_place_) {
+    if (left.is_packed && !left_in_place_) {
       const Matrix words{left.words + offset(row, k), Type::kFloat, 0, 1};
       return {words, 1, m_.left_size(count, depth_from(k)), steps};
     }
@@ -180,7 +208,7 @@ class Blocks : Multiplication {
     const Index height = m_.tile_rows, tiles = ceil_div(band.rows, height), group = tiles_at_once();
     const Index strips = ceil_div(end - begin, kStrip);
     const bool is_deep = depth > block_depth_;  // then each tile keeps its sums between blocks
-    const Scratch sums(height * kStrip * (is_deep ? tiles * strips : 1));
+    const Scratch sums(height * kStrip * strips * (is_deep ? tiles : 1));
     const Operand own = b.item(band.item), to = result.item(band.item);
     const Matrix added = bias.item(band.item).matrix;
     const bool has_column = added.data && !added.column_step;
@@ -196,22 +224,24 @@ class Blocks : Multiplication {
       const Index length = depth_from(k), chunks = m_.chunks(length), words = m_.words(length);
       const Index steps = std::max<Index>(strips * chunks * m_.parts, 1);  // for a tile of rows
       const bool is_last = k + length == depth;
-      float* block = right.words + (right.is_kept ? m_.right_size(k, end - begin) : 0);
-      if (!right.is_packed) pack_right(own, k, begin, end, block);
+      const Index kept_at = right.is_kept && !right_in_place_ ? m_.right_size(k, end - begin) : 0;
+      float* block = right.words + kept_at;
+      if (!right.is_packed && !right_in_place_) pack_right(own, k, begin, end, block);
       const Index next_k = is_last ? 0 : k + length, next = is_last ? end : begin;
       Lookaheads ahead;
       if (next < columns && length && own.is_plain() && !right.is_packed) {
         ahead.right = {own.matrix.from(next_k, next).unpicked(), depth_from(next_k),
                        std::min(end - begin, columns - next), tiles * steps};
       }
-      const Index step = is_in_place_ ? a.matrix.row_step : 0;
+      TileRow::Strips<const float> of_columns{block, kStrip, kStrip * words};
+      if (right_in_place_)
+        of_columns = {own.matrix.floats().from(k, begin).data, own.matrix.row_step, kStrip};
       const Index term_words = k ? 0 : m_.words(term.depth);
-      float *tile = sums.data(), *at = nullptr;
-      for (Index row = 0; row < band.rows; row += height, at += height * (step ? step : words)) {
-        if (row % group == 0) {
-          at = step ? static_cast<float*>(a.item(band.item).matrix.from(band.first + row, k).data)
-                    : left.words + (left.is_kept ? offset(row, k) : 0);
-          if (!left.is_packed && !step) pack_left(band, row, k, at);
+      float *tile = sums.data(), *tiles_of_group = nullptr;
+      for (Index row = 0, within = 0; row < band.rows; row += height) {
+        if (within == 0) {
+          if (!left_in_place_) tiles_of_group = left.words + (left.is_kept ? offset(row, k) : 0);
+          if (!left.is_packed && !left_in_place_) pack_left(band, row, k, tiles_of_group);
           if (term_words) {
             m_.pack_left(term.a.from(band.first + row, 0), std::min(group, band.rows - row),
                          term.depth, term_left.data());
@@ -223,20 +253,30 @@ class Blocks : Multiplication {
           ahead.result = {to.matrix.from(band.first + row + height, begin).unpicked(),
                           std::min(height, band.rows - row - height), end - begin, steps};
         }
-        for (Index column = begin; column < end; column += kStrip) {
-          if (term_words) {
-            m_.multiply_tile(term_left.data() + row % group * term_words, 0,
-                             term_right.data() + (column - begin) * term_words, count, end - column,
-                             term.depth, tile, kStrip, false, ahead);
-          }
-          const Ending ending{to.matrix.from(band.first + row, column), shifts + column - begin};
-          m_.multiply_tile(at, step, block + (column - begin) * words, count, end - column, length,
-                           tile, kStrip, k > 0 || term_words, ahead,
-                           is_last && ends_at_once ? &ending : nullptr);
-          if (is_last && !ends_at_once)
-            finish(tile, band.item, band.first + row, count, column, ending);
-          if (is_deep) tile += height * kStrip;
+        const TileRow::Strips<float> own_sums{tile, kStrip, height * kStrip};
+        if (term_words) {
+          m_.multiply({TileRow::packed(term_left.data() + within * term_words),
+                       {term_right.data(), kStrip, kStrip * term_words},
+                       own_sums,
+                       count,
+                       end - begin,
+                       term.depth,
+                       false},
+                      ahead);
         }
+        const Strided of_rows = left_in_place_
+                                    ? a.item(band.item).matrix.floats().from(band.first + row, k)
+                                    : TileRow::packed(tiles_of_group + within * words);
+        const Ending ending{to.matrix.from(band.first + row, begin), shifts};
+        m_.multiply({of_rows, of_columns, own_sums, count, end - begin, length, k > 0 || term_words,
+                     is_last && ends_at_once ? &ending : nullptr},
+                    ahead);
+        for (Index j = 0; is_last && !ends_at_once && begin + j < end; j += kStrip) {
+          finish(tile + j * height, band.item, band.first + row, count, begin + j,
+                 {ending.to.from(0, j), shifts + j});
+        }
+        if (is_deep) tile += strips * height * kStrip;
+        if ((within += height) == group) within = 0;
       }
     }
   }
@@ -265,7 +305,7 @@ class Blocks : Multiplication {
   }
 
   const Multiplier& m_;
-  bool is_in_place_;  // whether the left operand is read as it lies
+  bool left_in_place_, right_in_place_;
   Index block_rows_, block_columns_, block_depth_;
   Index width_;  // of a piece
   Index pieces_, per_task_;
@@ -281,8 +321,8 @@ bool run_together(Call& call, std::deque<Blocks>& parts) {
   std::atomic<Index> started = 0;
   call.parallel(tasks, [&](Index i) {
     ++started;
-    parts[i / each].run(i % each);
-    if (started < tasks) return;
+    parts[i / each].run(i % each, [&] { return started == tasks; });
+    if (started < tasks || parts.size() == 1) return;
     for (Blocks& part : parts) part.help();
   });
   return std::all_of(parts.begin(), parts.end(),

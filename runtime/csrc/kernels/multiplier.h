@@ -17,10 +17,28 @@ struct PairTile {
   const float* ahead = nullptr;  // from where to fetch half a line for each k
 };
 
-// Where a tile's sums go, with a strip of `bias` added to each row.
+// Where sums go, with `bias`, in whole strips, added to each row.
 struct Ending {
   Matrix to;
   const float* bias;
+};
+
+// One tile of rows, times some strips side by side.
+struct TileRow {
+  static constexpr Strided packed(const float* words) { return {words, 0, 0}; }
+
+  template <typename T>
+  struct Strips {
+    T* data;
+    Index row_step, apart;
+  };
+
+  Strided left;               // only the plain multiplier takes one that is not `packed`
+  Strips<const float> right;  // or one whose rows are not a strip apart
+  Strips<float> sums;         // with room for whole tiles
+  Index rows, columns, depth;
+  bool adds;
+  const Ending* ending = nullptr;  // with one, what `sums` hold at the end is unknown
 };
 
 // Operands are packed as words, each a float or two bfloat16, and are filled up with zeros. A
@@ -68,13 +86,8 @@ class Multiplier {
   virtual void pack_left(Matrix a, Index rows, Index depth, float* to) const = 0;
   virtual void pack_right(Matrix b, Index depth, Index columns, float* to) const = 0;
 
-  // One tile of rows times one strip, with a step of `ahead` for each part of each chunk. `sums`
-  // has room for a whole tile, however few the rows and columns.
-  // With a `left_step`, the plain multiplier reads rows that far apart, and not packed ones.
-  // With an `ending`, the sums go there, and what `sums` then holds is unknown.
-  virtual void multiply_tile(const float* left, Index left_step, const float* right, Index rows,
-                             Index columns, Index depth, float* sums, Index sums_step, bool adds,
-                             Lookaheads& ahead, const Ending* ending = nullptr) const = 0;
+  // Takes a step of `ahead` for each part of each chunk of each strip.
+  virtual void multiply(const TileRow&, Lookaheads& ahead) const = 0;
 
   // Only a multiplier that `takes_pairs` has this. The sums are [row][kColumns].
   virtual bool takes_pairs() const { return false; }

@@ -50,12 +50,17 @@ struct Sums {
       return tilegrad::multiply(a.matrix.from(first, 0).floats(), Packed(b.words, right), rows,
                                 columns, a.depth, data, step, {adds ? data : nullptr, step, 1});
     }
+    constexpr Index kStrip = Multiplier::kStrip;
     Lookaheads none;
     for (Index i = 0; i < rows; i += m.tile_rows) {
-      for (Index j = 0; j < columns; j += Multiplier::kStrip) {
-        m.multiply_tile(a.words.data() + (first + i) * left, 0, b.words + j * right, rows - i,
-                        columns - j, a.depth, row(i) + j, step, adds, none);
-      }
+      m.multiply({TileRow::packed(a.words.data() + (first + i) * left),
+                  {b.words, kStrip, kStrip * right},
+                  {row(i), step, kStrip},
+                  std::min(m.tile_rows, rows - i),
+                  columns,
+                  a.depth,
+                  adds},
+                 none);
     }
   }
 

@@ -27,9 +27,13 @@ struct ZeroRows {
   ZeroRows(Call& call, Matrix x, Index rows, Index columns, Matrix factors = {}, Index width = 0) {
     const auto is_zero = [](float value) { return value == 0; };
     const auto is_finite = [](float value) { return value - value == 0; };
+    const auto may_be = [&](Index row) { return all_in_row(x, row, 1, is_zero); };
+    Index probe = 0;  // each misses the cache, while the other threads wait
+    while (probe < rows && !may_be(probe)) probe += rows / kProbes | 1;
+    if (probe >= rows) return;
     Shape likely;
     for (Index row = 0; row < rows; ++row) {
-      if (all_in_row(x, row, 1, is_zero)) likely.push_back(row);
+      if (may_be(row)) likely.push_back(row);
     }
     if (static_cast<Index>(likely.size()) * kRarest < rows) return;
     std::vector<char> is_spared(rows);
@@ -47,7 +51,7 @@ struct ZeroRows {
     }
   }
 
-  static constexpr Index kRarest = 12;
+  static constexpr Index kRarest = 12, kProbes = 48;
   Shape zeros, others;
 };
 

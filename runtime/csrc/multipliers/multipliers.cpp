@@ -5,7 +5,11 @@
 namespace tilegrad {
 namespace {
 
+constexpr Index kStrip = Multiplier::kStrip;
 constexpr Index kVectorRows = kRegisters * 3 / 8;  // each has two vectors of sums
+constexpr Index kEarly = 8;                        // words of depth, by which a prefetch leads
+
+enum class Lying { kPacked, kByRows, kByColumns };
 
 template <bool Rounds>
 Floats accumulated(Singles<Rounds>, Floats sums, const float* a, Floats b) {
@@ -20,14 +24,16 @@ Floats accumulated(Singles<Rounds>, Floats sums, const float* a, Floats b) {
 
 template <typename Format>
 class InVectors final : public Packing<Format, kVectorRows> {
-  void multiply_tile(const float* left, Index left_step, const float* right, Index rows,
-                     Index columns, Index depth, float* sums, Index sums_step, bool adds,
-                     Lookaheads& ahead, const Ending* ending) const override {
-    const auto chosen = left_step ? fitting<false>(rows, columns) : fitting<true>(rows, columns);
-    const bool is_whole = rows >= kVectorRows && columns >= Multiplier::kStrip;
-    chosen(left, left_step, right, ceil_div(depth, Format::kPerWord), sums, sums_step, adds, ahead,
-           is_whole ? ending : nullptr);
-    if (ending && !is_whole) this->store_tile(sums, std::min(rows, kVectorRows), columns, *ending);
+  void multiply(const TileRow& x, Lookaheads& ahead) const override {
+    const bool has_ending = x.ending && x.rows == kVectorRows;
+    for (Index strip = 0, rest = x.columns; rest > 0; ++strip, rest -= kStrip) {
+      const auto chosen = !x.left.row_step          ? fitting<Lying::kPacked>(x.rows, rest)
+                          : x.left.column_step == 1 ? fitting<Lying::kByRows>(x.rows, rest)
+                                                    : fitting<Lying::kByColumns>(x.rows, rest);
+      const bool ends = has_ending && rest >= kStrip;
+      chosen(x, strip, ends, ahead);
+      if (x.ending && !ends) this->end(x, strip);
+    }
   }
 
   bool takes_pairs() const override { return Format::kPerWord == 2; }
@@ -64,37 +70,43 @@ class InVectors final : public Packing<Format, kVectorRows> {
     }
   }
 
-  template <bool IsPacked>
+  template <Lying Left>
   static auto fitting(Index rows, Index columns) {
-    return columns > kLanes ? fitting<IsPacked, true>(rows) : fitting<IsPacked, false>(rows);
+    return columns > kLanes ? fitting<Left, true>(rows) : fitting<Left, false>(rows);
   }
 
-  template <bool IsPacked, bool IsWide>
+  template <Lying Left, bool IsWide>
   static auto fitting(Index rows) {
     constexpr Index kThird = kVectorRows / 3;
-    return rows > 2 * kThird ? tile<kVectorRows, IsPacked, IsWide>
-           : rows > kThird   ? tile<2 * kThird, IsPacked, IsWide>
-                             : tile<kThird, IsPacked, IsWide>;
+    return rows > 2 * kThird ? tile<kVectorRows, Left, IsWide>
+           : rows > kThird   ? tile<2 * kThird, Left, IsWide>
+                             : tile<kThird, Left, IsWide>;
   }
 
-  template <int Rows, bool IsPacked, bool IsWide>
-  static void tile(const float* left, Index left_step, const float* right, Index words, float* to,
-                   Index step, bool adds, Lookaheads& ahead, const Ending* ending) {
-    const Index apart = IsPacked ? kLanes : left_step;
+  template <int Rows, Lying Left, bool IsWide>
+  static void tile(const TileRow& x, Index strip, bool ends, Lookaheads& ahead) {
+    const float *left = x.left.data, *right = x.right.data + strip * x.right.apart;
+    const Index left_step = std::max(x.left.row_step, x.left.column_step),
+                right_step = x.right.row_step;
+    Index words = ceil_div(x.depth, Format::kPerWord);
+    const Index apart = Left == Lying::kPacked ? kLanes : Left == Lying::kByRows ? left_step : 1;
+    const Index deeper = Left == Lying::kByColumns ? left_step : 1;
     Floats sums[Rows][2] = {};
     const auto add = [&](Index k) __attribute__((always_inline)) {
-      const Floats first = load(right), second = load(right + kLanes);
-      if (kLanes == 16)
-        __builtin_prefetch(right + 16 * kLanes), __builtin_prefetch(right + 17 * kLanes);
+      const Floats first = load(right), second = IsWide ? load(right + kLanes) : first;
+      const float *later = right + kEarly * right_step, *column = left + k * deeper;
+      if (kLanes == 16) __builtin_prefetch(later), __builtin_prefetch(later + kLanes);
+      if (Left == Lying::kByColumns) __builtin_prefetch(column + kEarly * deeper + Rows - 1);
 #pragma GCC unroll 12
       for (int row = 0; row < Rows; ++row) {
-        sums[row][0] = accumulated(Format(), sums[row][0], left + row * apart + k, first);
+        sums[row][0] = accumulated(Format(), sums[row][0], column + row * apart, first);
         if (IsWide)
-          sums[row][1] = accumulated(Format(), sums[row][1], left + row * apart + k, second);
+          sums[row][1] = accumulated(Format(), sums[row][1], column + row * apart, second);
       }
-      right += 2 * kLanes;
+      right += right_step;
     };
-    for (; words >= kLanes; words -= kLanes, left += IsPacked ? kVectorRows * kLanes : kLanes) {
+    for (; words >= kLanes;
+         words -= kLanes, left += kLanes * (Left == Lying::kPacked ? kVectorRows : deeper)) {
       ahead.step();
 #pragma GCC unroll 4
       for (int k = 0; k < kLanes; ++k) add(k);
@@ -102,21 +114,26 @@ class InVectors final : public Packing<Format, kVectorRows> {
     if (words) ahead.step();
 #pragma GCC unroll 1
     for (Index k = 0; k < words; ++k) add(k);
-    const auto place = [=](int i) { return to + i / 2 * step + i % 2 * kLanes; };
-    if (adds) {
+    const auto place = [to = x.sums.data + strip * x.sums.apart, step = x.sums.row_step](int i) {
+      return to + i / 2 * step + i % 2 * kLanes;
+    };
+    if (x.adds) {
 #pragma GCC unroll 24
       for (int i = 0; i < 2 * Rows; ++i) sums[i / 2][i % 2] += load(place(i));
     }
-    if (Rows == kVectorRows && IsWide && ending) {
-      const Floats first = load(ending->bias), second = load(ending->bias + kLanes);
+    if (Rows == kVectorRows && IsWide && ends) {
+      const Ending* ending = x.ending;
+      const float* bias = ending->bias + strip * kStrip;
+      const Floats first = load(bias), second = load(bias + kLanes);
       const auto end = [&, row_step =
                                ending->to.row_step](auto* result) __attribute__((always_inline)) {
 #pragma GCC unroll 12
         for (int row = 0; row < Rows; ++row, result += row_step)
           Format::put(result, sums[row][0] + first, sums[row][1] + second, 2 * kLanes);
       };
-      return ending->to.type == Type::kFloat ? end(static_cast<float*>(ending->to.data))
-                                             : end(static_cast<BFloat16*>(ending->to.data));
+      return ending->to.type == Type::kFloat
+                 ? end(static_cast<float*>(ending->to.data) + strip * kStrip)
+                 : end(static_cast<BFloat16*>(ending->to.data) + strip * kStrip);
     }
 #pragma GCC unroll 24
     for (int i = 0; i < 2 * Rows; ++i) store(place(i), sums[i / 2][i % 2]);
@@ -157,11 +174,12 @@ class InTiles final : public Packing<Format, 32> {
 
   void stop() const override { _tile_release(); }
 
-  void multiply_tile(const float* left, Index, const float* right, Index rows, Index columns,
-                     Index depth, float* sums, Index sums_step, bool adds, Lookaheads& ahead,
-                     const Ending* ending) const override {
-    sum_up(left, right, rows, columns, this->chunks(depth), sums, sums_step, adds, ahead);
-    if (ending) this->store_tile(sums, std::min<Index>(rows, 32), columns, *ending);
+  void multiply(const TileRow& x, Lookaheads& ahead) const override {
+    for (Index strip = 0, rest = x.columns; rest > 0; ++strip, rest -= kStrip) {
+      sum_up(x.left.data, x.right.data + strip * x.right.apart, x.rows, rest, this->chunks(x.depth),
+             x.sums.data + strip * x.sums.apart, x.sums.row_step, x.adds, ahead);
+      if (x.ending) this->end(x, strip);
+    }
   }
 
   static void sum_up(const float* left, const float* right, Index rows, Index columns, Index chunks,

@@ -110,6 +110,13 @@ class Packing : public Multiplier {
     });
   }
 
+ protected:
+  void end(const TileRow& x, Index strip) const {
+    const Index column = strip * kStrip;
+    store_tile(x.sums.data + strip * x.sums.apart, x.rows, x.columns - column,
+               {x.ending->to.from(0, column), x.ending->bias + column});
+  }
+
  private:
   static constexpr Index kChunk = kLanes * Format::kPerWord, kParts = Format::kParts;
   static constexpr float kUnit = 1 / (Format::kScale * Format::kScale);
