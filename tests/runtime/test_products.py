@@ -204,6 +204,19 @@ def test_an_adapters_gradient_joins_that_of_its_layer():
     check_exactly(image, adapted(torch.nn.functional.linear), 3, arrays)
 
 
+def check_attention(causal, arrays):
+    def judge(q, k, v, bias):
+        hidden = torch.full((q.shape[1], k.shape[1]), -torch.inf if causal else 0.0).triu(1)
+        return (q @ k.mT * 0.25 + bias + hidden).softmax(-1) @ v
+
+    attributes = {"scale": 0.25, "causal": causal, "rate": 0.0, "stream": 0}
+    image = lowered(with_gradients(lambda *xs: op.ScaledAttention(*xs, **attributes), 3), arrays)
+    wanted, error = judged(judge, 3, *arrays), 3e-6 if arrays[0].dtype == FLOAT32 else 2**-7
+    for results in everywhere(image, arrays):
+        for got, want in zip(results, wanted, strict=True):
+            assert_allclose(got.astype(np.float64), want, rtol=0, atol=error * np.abs(want).max())
+
+
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
 @pytest.mark.parametrize(
     ("queries", "keys", "causal"), [(801, 530, True), (290, 600, True), (270, 777, False)]
@@ -213,17 +226,19 @@ def test_attention_over_several_blocks_of_keys(queries, keys, causal, dtype):
     arrays = [x.astype(dtype) for x in normal(*((2, *shape) for shape in shapes))]
     arrays[-1][0, :, 300:] += 3  # which raises the largest score
     arrays[-1][1, :, causal:260] = -np.inf  # and these hide a whole block
-    hidden = torch.full((queries, keys), -torch.inf if causal else 0.0).triu(1)
+    check_attention(causal, arrays)
 
-    def judge(q, k, v, bias):
-        return (q @ k.mT * 0.25 + bias + hidden).softmax(-1) @ v
 
-    attributes = {"scale": 0.25, "causal": causal, "rate": 0.0, "stream": 0}
-    image = lowered(with_gradients(lambda *xs: op.ScaledAttention(*xs, **attributes), 3), arrays)
-    wanted, error = judged(judge, 3, *arrays), 3e-6 if dtype == FLOAT32 else 2**-7
-    for results in everywhere(image, arrays):
-        for got, want in zip(results, wanted, strict=True):
-            assert_allclose(got.astype(np.float64), want, rtol=0, atol=error * np.abs(want).max())
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
+@pytest.mark.parametrize("lowest", [-np.inf, -3e38])
+@pytest.mark.parametrize(("count", "causal"), [(130, False), (600, False), (300, True)])
+def test_attention_skips_the_last_keys_that_a_bias_hides(count, causal, lowest, dtype):
+    arrays = normal(*[(3, count, 40)] * 4, (3, count, count))
+    reaches = np.stack(np.broadcast_arrays(np.arange(1, count + 1), 70, count - np.arange(count)))
+    arrays[-1][np.arange(count) >= reaches[..., None]] = lowest
+    arrays[-1][1, 5] = -3e38  # a query that sees nothing weighs all keys alike
+    arrays = [x.astype(dtype) for x in arrays]
+    check_attention(causal, arrays)
 
 
 def test_an_infinity_in_an_image_keeps_its_sign_where_winograd_would_lose_it():

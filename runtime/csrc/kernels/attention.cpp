@@ -18,7 +18,7 @@ struct Query {
 // Turns a row of sums into weights, with zeros up to `seen`.
 void weigh(const Attention& a, Index head, Index row, Index key, Index seen, float unit,
            float* weights, Query& query, float* mixed) {
-  const Index own = a.visible(row + 1, key);
+  const Index own = a.visible(head, row, row + 1, key);
   const auto scores = a.scores(head, row, key, weights, unit);
   Floats peaks = splat(query.peak), sum{};
   each_vector(own, [&](Index j, Index left) {
@@ -52,11 +52,12 @@ bool attend(const Attention& a, const Multiplier& m, Index head, Index first, In
   Query* queries = reinterpret_cast<Query*>(of_queries.data());
   std::fill_n(queries, count, Query{{}, -kInfinity});
   if (!a.keys) clear(mixed.data, count * a.widest);
-  for (Index key = 0, keys; (keys = a.visible(first + count, key)); key += kKeys) {
+  for (Index key = 0, keys; (keys = a.visible(head, first, first + count, key)); key += kKeys) {
     const PackedRight k(m, a.of_head(a.k, head, a.keys).from(key, 0).transposed(), a.width, keys);
     const PackedRight v(m, a.of_head(a.v, head, a.keys).from(key, 0), keys, a.value_width);
     for (Index row = 0; row < count; row += block) {
-      const Index rows = std::min(block, count - row), seen = a.visible(first + row + rows, key);
+      const Index rows = std::min(block, count - row),
+                  seen = a.visible(head, first + row, first + row + rows, key);
       if (!seen) continue;
       weights.multiply(q, row, k, rows, seen);
       for (Index i = row; i < row + rows; ++i)

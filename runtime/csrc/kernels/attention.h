@@ -46,7 +46,9 @@ struct Attention : AttentionSettings {
     k = Matrix::of(key, heads * keys * width, width);
     v = Matrix::of(value, heads * keys * value_width, value_width);
     widest = round_up(std::max(width, value_width), Multiplier::kStrip);
-    if (has_bias) find_bias_rows(call.input(first + 3), shape);
+    if (has_bias)
+      find_bias_rows(call.input(first + 3), shape),
+          find_reaches(call, call.input(first + 3).size());
     if (rate > 0) generator = Generator(call.input(first + 3 + has_bias), stream);
   }
 
@@ -66,6 +68,26 @@ struct Attention : AttentionSettings {
       }
       bias_rows = std::move(longer);
     }
+  }
+
+  // Libraries give a causal mask, and padding, as a bias of minus infinity or the lowest float. The
+  // keys after a row's last other number have no weight, unless that is hardly higher.
+  void find_reaches(Call& call, Index size) {
+    constexpr float kHidden = -1e38f, kSeen = -1e30f;
+    reaches.resize(keys ? size / keys : 0);
+    call.in_ranges(reaches.size(), keys, [&](Index begin, Index end) {
+      for (Index i = begin; i < end; ++i) {
+        const float* row = bias + i * keys;
+        Index reach = keys;
+        while (reach > kLanes &&
+               total(load(row + reach - kLanes) < kHidden ? Floats{} : splat(1)) == 0)
+          reach -= kLanes;
+        while (reach > 1 && row[reach - 1] < kHidden) --reach;
+        reaches[i] = row[reach - 1] > kSeen ? reach : keys;
+      }
+    });
+    if (std::count(reaches.begin(), reaches.end(), keys) == static_cast<Index>(reaches.size()))
+      reaches.clear();
   }
 
   Matrix output(Call& call, size_t position, const Shape& shape) const {
@@ -92,10 +114,15 @@ struct Attention : AttentionSettings {
     Multiplier::choose(q.type == Type::kBFloat16, is_large, attempt);
   }
 
-  // How many keys from `key` on, of one block, the queries before `end` see.
-  Index visible(Index end, Index key) const {
-    return std::clamp<Index>((causal ? std::min(keys, end) : keys) - key, 0, kKeys);
+  // How many keys from `key` on, of one block, the queries from `first` to `end` see.
+  Index visible(Index head, Index first, Index end, Index key) const {
+    Index reach = reaches.empty() ? keys : 0;
+    for (Index row = first; row < end && !reaches.empty(); ++row)
+      reach = std::max(reach, reaches[bias_rows[head * queries + row]]);
+    return std::clamp<Index>((causal ? std::min(reach, end) : reach) - key, 0, kKeys);
   }
+
+  bool hides_keys() const { return causal || !reaches.empty(); }
 
   // Gives the function from a vector's place in a block to its scores. `sums` are a query's.
   auto scores(Index head, Index row, Index key, const float* sums, float unit) const {
@@ -116,6 +143,7 @@ struct Attention : AttentionSettings {
   Matrix q, k, v;
   const float* bias = nullptr;
   Shape bias_rows;
+  Shape reaches;  // of the bias's rows, unless it hides no last key
   Generator generator;
 };
 

@@ -61,14 +61,17 @@ class Head {
       means_[i] = total(sum);
     }
     if (!a.keys) clear(of_queries_.data, a.queries * a.widest);
-    if (a.causal || !a.queries) clear(of_keys_.data, means_ - of_keys_.data);
+    if (a.hides_keys() || !a.queries) clear(of_keys_.data, means_ - of_keys_.data);
   }
 
   void add(Range queries, Range keys) const {
-    const Index block = a.causal && a.keys <= kKeys ? round_up(24, m.tile_rows) : kQueries;
+    const auto seen_by = [&](Index row) { return a.visible(head_, row, row + 1, 0); };
+    const bool is_slanted = a.queries && a.keys <= kKeys && seen_by(0) < seen_by(a.queries - 1);
+    const Index block = is_slanted ? round_up(24, m.tile_rows) : kQueries;
     const Scratch scores(2 * block * kStep);
     const Sums weights{m, scores.data(), kStep}, slopes = weights.from(block);
-    for (Index key = keys.begin, count; key < keys.end && (count = a.visible(queries.end, key));
+    for (Index key = keys.begin, count;
+         key < keys.end && (count = a.visible(head_, queries.begin, queries.end, key));
          key += kKeys) {
       const Matrix k = a.of_head(a.k, head_, a.keys).from(key, 0),
                    v = a.of_head(a.v, head_, a.keys).from(key, 0);
@@ -76,7 +79,8 @@ class Head {
           key_columns(m, k.transposed(), a.width, count);
       const PackedRight value_columns(m, v.transposed(), a.value_width, count);
       for (Index row = queries.begin; row < queries.end; row += block) {
-        const Index rows = std::min(block, queries.end - row), seen = a.visible(row + rows, key);
+        const Index rows = std::min(block, queries.end - row),
+                    seen = a.visible(head_, row, row + rows, key);
         if (!seen) continue;
         const Matrix g = a.of_head(a.g, head_, a.queries).from(row, 0),
                      q = a.of_head(a.q, head_, a.queries).from(row, 0);
@@ -84,7 +88,7 @@ class Head {
         slopes.multiply({m, g, rows, a.value_width}, 0, value_columns, rows, seen);
         for (Index i = 0; i < rows; ++i)
           through_softmax(row + i, key, seen, weights.row(i), slopes.row(i));
-        const bool adds = a.causal || row > 0;
+        const bool adds = a.hides_keys() || row > 0;
         of_values_.from(key).multiply({m, weights.matrix().transposed(), seen, rows}, 0,
                                       {m, g, rows, a.value_width}, seen, a.value_width, adds);
         of_keys_.from(key).multiply({m, slopes.matrix().transposed(), seen, rows}, 0,
@@ -115,7 +119,7 @@ class Head {
  private:
   // Turns the sums into the dropped shares, and their gradient into that of the scores.
   void through_softmax(Index row, Index key, Index seen, float* weights, float* slopes) const {
-    const Index own = a.visible(row + 1, key);
+    const Index own = a.visible(head_, row, row + 1, key);
     const float* moments = a.moments + 2 * (head_ * a.queries + row);
     const float peak = moments[0], share = moments[1], mean = means_[row], unit = m.unit;
     const auto scores = a.scores(head_, row, key, weights, unit);

@@ -85,7 +85,8 @@ void convolve_as_product(Call& call, const Convolution& c) {
                      {{c.bias.data, c.bias.type, 1, 0}, c.filters}};
     const Shape lines = repeated({0}, c.filters, c.taps),
                 places = repeated(part.taps, c.depth, c.filters * c.taps);
-    if (c.transposed) m.a = {c.w, lines, places, c.depth * c.filters * c.taps};
+    const Index period = part.taps.size();
+    if (c.transposed) m.a = {c.w, lines, places, c.depth * c.filters * c.taps, period};
     m.run(call);
   }
 }

@@ -197,9 +197,7 @@ class Blocks : Multiplication {
       const Matrix words{left.words + offset(row, k), Type::kFloat, 0, 1};
       return {words, 1, m_.left_size(count, depth_from(k)), steps};
     }
-    if (!a.is_plain()) return {};
-    return {a.item(band.item).matrix.from(band.first + row, k).unpicked(), count, depth_from(k),
-            steps};
+    return a.item(band.item).ahead(band.first + row, k, count, depth_from(k), steps);
   }
 
   // `end` is a multiple of a strip, or the last column.
@@ -229,9 +227,9 @@ class Blocks : Multiplication {
       if (!right.is_packed && !right_in_place_) pack_right(own, k, begin, end, block);
       const Index next_k = is_last ? 0 : k + length, next = is_last ? end : begin;
       Lookaheads ahead;
-      if (next < columns && length && own.is_plain() && !right.is_packed) {
-        ahead.right = {own.matrix.from(next_k, next).unpicked(), depth_from(next_k),
-                       std::min(end - begin, columns - next), tiles * steps};
+      if (next < columns && length && !right.is_packed) {
+        const Index width = std::min(end - begin, columns - next);
+        ahead.right = own.ahead(next_k, next, depth_from(next_k), width, tiles * steps);
       }
       TileRow::Strips<const float> of_columns{block, kStrip, kStrip * words};
       if (right_in_place_)
@@ -249,10 +247,8 @@ class Blocks : Multiplication {
           ahead.left = next_tiles(band, left, row, k, group / height * steps);
         }
         const Index count = std::min(height, band.rows - row);
-        if (is_last && to.is_plain() && row + height < band.rows) {
-          ahead.result = {to.matrix.from(band.first + row + height, begin).unpicked(),
-                          std::min(height, band.rows - row - height), end - begin, steps};
-        }
+        if (const Index rest = std::min(height, band.rows - row - height); is_last && rest > 0)
+          ahead.result = to.ahead(band.first + row + height, begin, rest, end - begin, steps);
         const TileRow::Strips<float> own_sums{tile, kStrip, height * kStrip};
         if (term_words) {
           m_.multiply({TileRow::packed(term_left.data() + within * term_words),

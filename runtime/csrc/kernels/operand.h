@@ -13,10 +13,12 @@ class Operand {
   Operand() = default;
   Operand(Matrix plain, Index item_step = 0) : matrix(plain), step_(item_step) {}
 
-  // Element [row][column] lies at `lines[row] + places[column]`.
-  Operand(Numbers array, const Shape& lines, const Shape& places, Index item_step)
+  // Element [row][column] lies at `lines[row] + places[column]`. With a `period`, the lines are
+  // close together, and the places move on by the same distance after so many.
+  Operand(Numbers array, const Shape& lines, const Shape& places, Index item_step, Index period = 0)
       : matrix{array.data, array.type, 0, 1},
         step_(item_step),
+        period_(period),
         lines_(lines.data()),
         places_(places.data()) {}
 
@@ -40,6 +42,15 @@ class Operand {
     Operand own = *this;
     own.matrix = matrix.after(number * step_);
     return own;
+  }
+
+  Lookahead ahead(Index row, Index column, Index rows, Index columns, Index steps) const {
+    if (is_plain()) return {matrix.from(row, column).unpicked(), rows, columns, steps};
+    if (!period_ || columns <= period_ || matrix.column_step != 1) return {};
+    const Index *lines = lines_ + row, *places = places_ + column;
+    Matrix runs = matrix.after(lines[0] + places[0]);
+    runs.row_step = places[period_] - places[0];
+    return {runs, columns / period_ + 1, lines[rows - 1] - lines[0] + kLanes, steps};
   }
 
   // In floats, for `block`.
@@ -123,7 +134,7 @@ class Operand {
     }
   }
 
-  Index step_ = 0;
+  Index step_ = 0, period_ = 0;
   const Index *lines_ = nullptr, *places_ = nullptr;
 };
 

@@ -49,8 +49,10 @@ class OutputLayer : Settings {
     if (!total && gradients_[1]) clear(gradients_[1], classes_ * width_);
     if (!total) return;
     const Index length = ceil_div(total, ceil_div(total, most));
-    const Scratch memory(ceil_div(length * classes_, narrow ? 2 : 1));
-    const Matrix logits{memory.data(), narrow ? Type::kBFloat16 : Type::kFloat, classes_, 1};
+    const Index step =
+        round_up(classes_, 4 * kLanes) + 2 * kLanes;  // or rows may collide in the cache
+    const Scratch memory(ceil_div(length * step, narrow ? 2 : 1));
+    const Matrix logits{memory.data(), narrow ? Type::kBFloat16 : Type::kFloat, step, 1};
     for (Index first = 0; first < total; first += length)
       take(&rows[first], std::min(length, total - first), logits, first > 0);
   }
@@ -63,25 +65,26 @@ class OutputLayer : Settings {
     };
     Multiplication{1, count, classes_, width_, rounds, picked(x_), w_.transposed(), logits, bias_}
         .run(call_);
-    to_gradients(rows, count, {logits.data, logits.type});
+    to_gradients(rows, count, logits);
     if (gradients_[0]) {
       const Matrix result = picked({gradients_[0], Type::kFloat, width_, 1});
       Multiplication{1, count, width_, classes_, rounds, logits, w_, result}.run(call_);
     }
     if (gradients_[1]) add_to_weights(count, logits.transposed(), picked(x_), adds);
-    if (gradients_[2]) add_rows({logits.data, logits.type}, count, classes_, gradients_[2]);
+    if (gradients_[2]) add_rows(logits, count, classes_, gradients_[2]);
   }
 
-  void to_gradients(const Index* rows, Index count, Numbers logits) {
+  void to_gradients(const Index* rows, Index count, Matrix logits) {
     call_.in_ranges(count, classes_, [&](Index begin, Index end) {
       [[maybe_unused]] const FlushDenormals flush;
       const Scratch powers(classes_ + kLanes);
       for (Index i = begin; i < end; ++i) {
         const Index row = rows[i], label = labels_[row];
-        const Softmax softmax(logits + i * classes_, classes_, powers.data());
+        const Numbers own{logits.from(i, 0).data, logits.type};
+        const Softmax softmax(own, classes_, powers.data());
         const bool counts = label != ignored;
         if (counts) losses_[row] = softmax.loss(label);
-        softmax.gradient(counts ? label : 0, counts ? g_[row] : 0, logits + i * classes_);
+        softmax.gradient(counts ? label : 0, counts ? g_[row] : 0, own);
       }
     });
   }
@@ -94,17 +97,18 @@ class OutputLayer : Settings {
       float* total = gradients_[1] + first * width_;
       const Matrix result{adds ? term.data() : total, Type::kFloat, width_, 1};
       Multiplication{1, count, width_, depth, rounds, slopes.from(first, 0), x, result}.run(call_);
-      if (adds) add_rows({term.data(), Type::kFloat}, 1, count * width_, total);
+      if (adds) add_rows(result, 1, count * width_, total);
     }
   }
 
-  void add_rows(Numbers terms, Index rows, Index columns, float* total) {
+  void add_rows(Matrix matrix, Index rows, Index columns, float* total) {
+    const Numbers terms{matrix.data, matrix.type};
     constexpr Index kRun = 512;
     call_.in_ranges(ceil_div(columns, kRun), rows * kRun, [&](Index begin, Index end) {
       const Index first = begin * kRun, count = std::min(columns, end * kRun) - first;
       for (Index row = 0; row < rows; ++row) {
         fill_row(total + first, count, [=](Index i, Index left) {
-          return load(total + first + i, left) + terms.get(row * columns + first + i, left);
+          return load(total + first + i, left) + terms.get(row * matrix.row_step + first + i, left);
         });
       }
     });
