@@ -1,237 +1,103 @@
-// Winograd's 3x3 convolution, which makes a tile of 2x2 outputs from 16 products instead of 36.
-// It only adds and halves, so it is as accurate as the plain sum. Larger tiles are not.
+// Winograd's 3x3 convolution, and its weight's gradient, as 16 matrix products.
 
 #include <atomic>
 
-#include "convolution.h"
-#include "interleaving.h"
 #include "packed.h"
+#include "winograd.h"
 
 namespace tilegrad {
 namespace {
 
-constexpr Index kStrip = Multiplier::kStrip, kPoints = 16;
-
-template <size_t N>
-using Line = std::array<Floats, N>;
-
-// The transforms along one axis, and for the weight's gradient the transposes of the last two.
-const auto of_input = [](Line<4> d) {
-  return Line<4>{d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]};
-};
-const auto of_weight = [](Line<3> w) {
-  return Line<4>{w[0], (w[0] + w[2] + w[1]) * 0.5f, (w[0] + w[2] - w[1]) * 0.5f, w[2]};
-};
-const auto to_output = [](Line<4> m) { return Line<2>{m[0] + m[1] + m[2], m[1] - m[2] - m[3]}; };
-const auto of_output = [](Line<2> g) { return Line<4>{g[0], g[0] + g[1], g[0] - g[1], -g[1]}; };
-const auto to_weight = [](Line<4> m) {
-  return Line<3>{m[0] + (m[1] + m[2]) * 0.5f, (m[1] - m[2]) * 0.5f, (m[1] + m[2]) * 0.5f + m[3]};
-};
-
-// Along both axes of the square `read(i, j)`, into `write(i, j, vector)`.
-template <size_t Size, typename Along, typename Read, typename Write>
-[[gnu::always_inline]] inline void transform(const Along& along, const Read& read,
-                                             const Write& write) {
-  decltype(along({})) rows[Size];
-  Line<Size> line;
-#pragma GCC unroll 4
-  for (size_t i = 0; i < Size; ++i) {
-#pragma GCC unroll 4
-    for (size_t j = 0; j < Size; ++j) line[j] = read(i, j);
-    rows[i] = along(line);
-  }
-#pragma GCC unroll 4
-  for (size_t j = 0; j < rows[0].size(); ++j) {
-#pragma GCC unroll 4
-    for (size_t i = 0; i < Size; ++i) line[i] = rows[i][j];
-    const auto column = along(line);
-#pragma GCC unroll 4
-    for (size_t i = 0; i < column.size(); ++i) write(i, j, column[i]);
-  }
-}
-
-// For each of the 16 points, a matrix of [tile][channel].
-struct Points {
-  Points(Index tiles, Index channels)
-      : step(round_up(channels, kStrip) + kLanes), apart(round_up(tiles, kStrip) * step + kLanes) {}
-
-  Index size() const { return kPoints * apart; }
-  Matrix matrix(float* all, Index point) const {
-    return {all + point * apart, Type::kFloat, step, 1};
-  }
-
-  Index step, apart;  // with a vector to spare, or they would collide in the cache
-};
-
-// A tensor of images, and where its first tile starts.
-struct Images {
-  Numbers numbers;
-  Index channels, height, width, top, left;
-};
-
-// Some rows of tiles, which are numbered through all the images.
-struct Band {
-  Index tiles() const { return (end - begin) * across; }
-
-  // Calls `action(planes, first row of pixels, channel, first and last row of tiles, first tile)`
-  // with the rows that the band's part of each image covers, a vector of channels at a time.
-  template <typename Action>
-  void each_slab(const Images& x, Index size, Index first_channel, Index channels,
-                 const Action& action) const {
-    for (Index row = begin, count; row < end; row += count) {
-      const Index image = row / down, first = row % down, area = x.height * x.width;
-      count = std::min(end - row, down - first);
-      const Index top = std::clamp<Index>(2 * first + x.top, 0, x.height);
-      const Index bottom = std::clamp<Index>(2 * (first + count - 1) + size + x.top, top, x.height);
-      for (Index c = 0; c < channels; c += kLanes) {
-        const Planes planes{
-            x.numbers + ((image * x.channels + first_channel + c) * area + top * x.width),
-            std::min<Index>(kLanes, channels - c), area, (bottom - top) * x.width};
-        action(planes, top, c, first, first + count, (row - begin) * across);
-      }
-    }
-  }
-
-  template <size_t Size, typename Along>
-  void read(const Along& along, Images x, Index first_channel, Index channels, Points points,
-            float* to) const {
-    const Scratch memory((2 * (end - begin) + 2) * x.width * kLanes);
-    const float* slab = memory.data();
-    each_slab(
-        x, Size, first_channel, channels,
-        [&](Planes planes, Index top, Index c, Index first, Index last, Index tile) {
-          planes.interleave(memory.data());
-          for (Index y = 2 * first + x.top; y < 2 * last + x.top; y += 2) {
-            for (Index left = x.left; left < 2 * across + x.left; left += 2, ++tile) {
-              const auto pixel = [=](Index i, Index j) {
-                return load(slab + ((y + i - top) * x.width + left + j) * kLanes);
-              };
-              const auto is_inside = [=](Index i, Index j) {
-                return y + i >= 0 && y + i < x.height && left + j >= 0 && left + j < x.width;
-              };
-              const auto write = [=, at = to + tile * points.step + c](Index i, Index j,
-                                                                       Floats value) {
-                store(at + (4 * i + j) * points.apart, value);
-              };
-              is_inside(0, 0) && is_inside(Size - 1, Size - 1)
-                  ? transform<Size>(along, pixel, write)
-                  : transform<Size>(
-                        along,
-                        [=](Index i, Index j) { return is_inside(i, j) ? pixel(i, j) : Floats{}; },
-                        write);
-            }
-          }
-        });
-  }
-
-  // Says whether the outputs are finite.
-  bool write(const float* from, Points points, float unit, Numbers bias, Images y) const {
-    const Scratch memory(2 * (end - begin) * y.width * kLanes);
-    float* slab = memory.data();
-    Floats faults{};
-    each_slab(y, 2, 0, y.channels,
-              [&](Planes planes, Index top, Index c, Index first, Index last, Index tile) {
-                const Floats shift = bias.data ? bias.get(c, planes.count) : Floats{};
-                for (Index row = 2 * first; row < 2 * last; row += 2) {
-                  for (Index left = 0; left < y.width; left += 2, ++tile) {
-                    Floats own{};
-                    transform<4>(
-                        to_output,
-                        [=, at = from + tile * points.step + c](Index i, Index j) {
-                          return load(at + (4 * i + j) * points.apart, planes.count);
-                        },
-                        [&](Index i, Index j, Floats sum) {
-                          own += sum;
-                          if (left + j < y.width)
-                            store(slab + ((row + i - top) * y.width + left + j) * kLanes,
-                                  sum * unit + shift);
-                        });
-                    faults += own * 0;
-                  }
-                }
-                planes.separate(slab);
-              });
-    return total(faults) == 0;
-  }
-
-  Index down, across;  // the tiles of an image
-  Index begin, end;
-};
-
-struct Tiling {
-  explicit Tiling(const Convolution& c) {
-    const Axis &rows = c.plan.axes[0], &columns = c.plan.axes[1];
-    const auto origin = [](const Axis& axis) {
-      return std::min(axis.parts[0].firsts[0], axis.parts[0].firsts[2]);
-    };
-    x = {c.x, c.depth, rows.size, columns.size, origin(rows), origin(columns)};
-    y = {c.y, c.filters, rows.output_size, columns.output_size, 0, 0};
-    down = ceil_div(y.height, 2), across = ceil_div(y.width, 2), all = c.batch * down;
-    length = std::max<Index>(kTiles / across, 1), bands = ceil_div(all, length);
-  }
-
-  Band band(Index i) const { return {down, across, i * length, std::min(all, (i + 1) * length)}; }
-
-  static constexpr Index kTiles = 96;  // of a band
-  Images x, y;
-  Index down, across, all, length, bands;
-};
+using namespace winograd;
 
 // As [point][strip of filters], packed.
 void pack_weights(Call& call, const Convolution& c, const Multiplier& m, float* to) {
-  const Index by_filter = c.transposed ? 9 : 9 * c.depth,
-              by_channel = c.transposed ? 9 * c.filters : 9;
   const Index strips = ceil_div(c.filters, kStrip), layers = m.chunks(c.depth);
   call.in_ranges(strips * layers, kPoints * kStrip * m.chunk_depth, [&](Index begin, Index end) {
     const Index apart = m.chunk_depth * kStrip + kLanes;
     const Scratch points(kPoints * apart);
     for (Index task = begin; task < end; ++task) {
-      const Index first = task / layers * kStrip, k = task % layers * m.chunk_depth;
-      const Index width = std::min(kStrip, c.filters - first),
-                  depth = std::min(m.chunk_depth, c.depth - k);
-      for (Index f = 0; f < width; f += kLanes) {
-        for (Index channel = 0; channel < depth; ++channel) {
-          float taps[9 * kLanes], *own = points.data() + channel * kStrip + f;
-          Planes{c.w + ((first + f) * by_filter + (k + channel) * by_channel), width - f, by_filter,
-                 9}
-              .interleave(taps);
-          transform<3>(
-              of_weight,
-              [&](Index i, Index j) {
-                return load(taps + (c.transposed ? 8 - 3 * i - j : 3 * i + j) * kLanes);
-              },
-              [=](Index i, Index j, Floats value) { store(own + (4 * i + j) * apart, value); });
-        }
-      }
+      const Weights w{c, task / layers * kStrip, task % layers * m.chunk_depth, m.chunk_depth};
+      w.transform(points.data(), apart);
       for (Index point = 0; point < kPoints; ++point) {
-        m.pack_right(
-            {points.data() + point * apart, Type::kFloat, kStrip, 1}, depth, width,
-            to + m.right_size(c.depth, point * strips * kStrip + first) + m.right_size(k, kStrip));
+        m.pack_right({points.data() + point * apart, Type::kFloat, kStrip, 1}, w.depth(), w.width(),
+                     to + m.right_size(c.depth, point * strips * kStrip + w.filter) +
+                         m.right_size(w.k, kStrip));
       }
     }
   });
 }
 
-}  // namespace
+// With more filters than tiles, it is the inputs that are stored transformed. A task takes a strip
+// of filters, and transforms their weights within the cache.
+bool by_filters(Call& call, const Convolution& c, const Tiling& t) {
+  constexpr Index kDepth = 128, kApart = kDepth * kStrip + kLanes;
+  const Multiplier& m = Multiplier::plain();
+  const Index strips = ceil_div(c.filters, kStrip), room = t.tiles() + m.tile_rows;
+  const Points of_inputs(room, kDepth), of_sums(room, kStrip);
+  const Scratch inputs(ceil_div(c.depth, kDepth) * of_inputs.size());
+  const auto from_channel = [&](Index k) {
+    return inputs.data() + k / kDepth * of_inputs.size() + k % kDepth;
+  };
+  call.parallel(ceil_div(c.depth, kStrip), [&](Index i) {
+    const Index k = i * kStrip, count = std::min(kStrip, c.depth - k);
+    t.part(0, 1).read<4>(of_input, t.x, k, count, of_inputs, from_channel(k));
+  });
+  const Index parts = std::clamp<Index>(call.threads() / strips, 1, t.all);
+  std::atomic<bool> is_finite = true;
+  call.parallel(parts * strips, [&](Index task) {
+    const Band band = t.part(task / strips, parts);
+    const Scratch weights(kPoints * kApart), sums(of_sums.size());
+    Weights w{c, task % strips * kStrip, 0, kDepth};
+    for (; w.k < c.depth; w.k += kDepth) {
+      w.transform(weights.data(), kApart);
+      Lookaheads ahead;
+      ahead.right =
+          w.next().ahead(kPoints * ceil_div(band.tiles(), m.tile_rows) * m.chunks(w.depth()));
+      for (Index point = 0; point < kPoints; ++point) {
+        Sums{m, sums.data() + point * of_sums.apart, of_sums.step}.multiply_in_place(
+            of_inputs.matrix(from_channel(w.k), point).from(band.begin * t.across, 0),
+            {weights.data() + point * kApart, Type::kFloat, kStrip, 1}, band.tiles(), w.width(),
+            w.depth(), w.k > 0, ahead);
+      }
+    }
+    if (!band.write(sums.data(), of_sums, m.unit, c.bias, t.y, w.filter, w.width()))
+      is_finite = false;
+  });
+  return is_finite;
+}
 
-bool suits_winograd(const Convolution& c) {
+bool is_plain_3x3(const Convolution& c) {
   const auto is_plain = [](const Axis& axis) {
     const Shape& firsts = axis.parts[0].firsts;
     return axis.stride == 1 && axis.parts[0].step == 1 && axis.kernel == 3 &&
            std::abs(firsts[2] - firsts[0]) == 2;
   };
   const auto& axes = c.plan.axes;
-  if (c.rounds || c.groups > 1 || axes.size() != 2 || !is_plain(axes[0]) || !is_plain(axes[1]))
-    return false;
-  const Tiling t(c);
-  const Index tiles = t.all * t.across;
-  const Index least = std::min(c.depth, c.filters);
-  // Where products are fast, large weights cost more to transform than that saves.
-  if (Multiplier::splitting().splits() && least > 128) return false;
-  return least >= 32 && tiles >= std::max<Index>(128, least / 2) && 3 * tiles <= c.batch * c.plane;
+  return !c.rounds && c.groups == 1 && axes.size() == 2 && is_plain(axes[0]) && is_plain(axes[1]) &&
+         std::min(c.depth, c.filters) >= 32;
 }
 
+bool suits_bands(const Convolution& c) {
+  const Index tiles = Tiling(c).tiles(), least = std::min(c.depth, c.filters);
+  // Where products are fast, large weights cost more to transform than that saves.
+  if (Multiplier::splitting().splits() && least > 128) return false;
+  return tiles >= std::max<Index>(128, least / 2) && 3 * tiles <= c.batch * c.plane;
+}
+
+bool suits_filters(const Convolution& c) {
+  constexpr Index kOfWeights = 24;  // their transform takes as long as so many tiles
+  const Index tiles = Tiling(c).tiles();
+  return !Multiplier::splitting().splits() && tiles < c.filters &&
+         kPoints * (tiles + kOfWeights) <= c.taps * c.batch * c.plane;
+}
+
+}  // namespace
+
 bool convolve_by_winograd(Call& call, const Convolution& c) {
+  if (!is_plain_3x3(c)) return false;
+  if (suits_filters(c)) return by_filters(call, c, Tiling(c));
+  if (!suits_bands(c)) return false;
   const bool is_wide = std::min(c.depth, c.filters) >= 64;
   const Multiplier& m = is_wide ? Multiplier::splitting() : Multiplier::plain();
   const Tiling t(c);
@@ -252,7 +118,7 @@ bool convolve_by_winograd(Call& call, const Convolution& c) {
           {m, points.matrix(inputs, point), band.tiles(), c.depth}, 0,
           {weights.data() + point * each, c.depth}, band.tiles(), c.filters);
     }
-    if (!band.write(sums, points, m.unit, c.bias, t.y)) is_finite = false;
+    if (!band.write(sums, points, m.unit, c.bias, t.y, 0, c.filters)) is_finite = false;
   });
   return is_finite;
 }
@@ -260,6 +126,7 @@ bool convolve_by_winograd(Call& call, const Convolution& c) {
 // A task owns the sums of some channels and filters over some bands, so the result doesn't depend
 // on the number of threads.
 bool weight_gradient_by_winograd(Call& call, const Convolution& c) {
+  if (!is_plain_3x3(c) || !suits_bands(c)) return false;
   constexpr Index kSide = 64;
   const Multiplier& m = Multiplier::plain();
   const Tiling t(c);
@@ -279,11 +146,11 @@ bool weight_gradient_by_winograd(Call& call, const Convolution& c) {
       const Band band = t.band(i);
       band.read<4>(of_input, t.x, k, depth, points, inputs.data());
       band.read<2>(of_output, t.y, first, filters, points, slopes.data());
+      Lookaheads none;
       for (Index point = 0; point < kPoints; ++point) {
-        Sums{m, sums.data() + point * square.apart, square.step}.multiply(
-            {m, points.matrix(inputs.data(), point).transposed(), depth, band.tiles()}, 0,
-            {m, points.matrix(slopes.data(), point), band.tiles(), filters}, depth, filters,
-            i > begin);
+        Sums{m, sums.data() + point * square.apart, square.step}.multiply_in_place(
+            points.matrix(inputs.data(), point).transposed(), points.matrix(slopes.data(), point),
+            depth, filters, band.tiles(), i > begin, none);
       }
     }
     const Numbers result = part ? Numbers{of_parts.data() + (part - 1) * size} : c.w;

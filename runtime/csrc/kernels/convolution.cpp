@@ -47,7 +47,7 @@ class Settings {
     Convolution c = described(input, shape, transposed);
     c.w = Numbers::of(weight, channels * c.depth * c.taps), c.bias = bias, c.y = y;
     if (channels_last_) return convolve_depthwise(call, c);
-    if (suits_winograd(c) && convolve_by_winograd(call, c)) return;
+    if (convolve_by_winograd(call, c)) return;
     if (convolve_in_pairs(call, c)) return;
     (is_depthwise(c) ? convolve_depthwise
      : is_product(c) ? convolve_as_product
@@ -64,7 +64,7 @@ class Settings {
     Convolution c = described(input, gradient.shape, false);
     c.w = w, c.y = Numbers::of(gradient, c.batch * groups_ * c.filters * c.plane);
     if (channels_last_) return weight_gradient_depthwise(call, c);
-    if (suits_winograd(c) && weight_gradient_by_winograd(call, c)) return;
+    if (weight_gradient_by_winograd(call, c)) return;
     if (weight_gradient_in_pairs(call, c)) return;
     (is_depthwise(c) ? weight_gradient_depthwise
      : is_product(c) ? weight_gradient_as_product

@@ -28,9 +28,8 @@ struct ByFilter {
   Operand operand;
 };
 
-// With many channels and filters of 3x3. A result that is not finite is to be computed again in
-// another way, which keeps the signs of infinities, and these say whether it is.
-bool suits_winograd(const Convolution&);
+// With many channels and filters of 3x3. These say whether the convolution suits them, and the
+// result is finite. If it is not, another way keeps the signs of infinities.
 bool convolve_by_winograd(Call&, const Convolution&);
 bool weight_gradient_by_winograd(Call&, const Convolution&);
 

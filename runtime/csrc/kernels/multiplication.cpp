@@ -191,7 +191,8 @@ class Blocks : Multiplication {
   Lookahead next_tiles(Band band, Side left, Index row, Index k, Index steps) const {
     if ((row += tiles_at_once()) >= band.rows) row = 0, k += block_depth_;
     if (k >= depth) return {};
-    if (left_in_place_ && a.matrix.column_step == 1) return {};  // the processor foresees those
+    // The processor foresees rows, if it has the time.
+    if (left_in_place_ && a.matrix.column_step == 1 && block_columns_ > 2 * kStrip) return {};
     const Index count = std::min(tiles_at_once(), band.rows - row);
     if (left.is_packed && !left_in_place_) {
       const Matrix words{left.words + offset(row, k), Type::kFloat, 0, 1};

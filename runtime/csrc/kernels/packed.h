@@ -38,6 +38,8 @@ struct PackedRight {
 
 // Rows of results in a multiplier's unit, with room for whole tiles.
 struct Sums {
+  static constexpr Index kStrip = Multiplier::kStrip;
+
   float* row(Index i) const { return data + i * step; }
   Sums from(Index i) const { return {m, row(i), step}; }
   Matrix matrix() const { return {data, Type::kFloat, step, 1}; }
@@ -50,7 +52,6 @@ struct Sums {
       return tilegrad::multiply(a.matrix.from(first, 0).floats(), Packed(b.words, right), rows,
                                 columns, a.depth, data, step, {adds ? data : nullptr, step, 1});
     }
-    constexpr Index kStrip = Multiplier::kStrip;
     Lookaheads none;
     for (Index i = 0; i < rows; i += m.tile_rows) {
       m.multiply({TileRow::packed(a.words.data() + (first + i) * left),
@@ -61,6 +62,21 @@ struct Sums {
                   a.depth,
                   adds},
                  none);
+    }
+  }
+
+  // For the plain multiplier, of operands that have room for whole tiles and vectors.
+  void multiply_in_place(Matrix a, Matrix b, Index rows, Index columns, Index depth, bool adds,
+                         Lookaheads& ahead) const {
+    for (Index i = 0; i < rows; i += m.tile_rows) {
+      m.multiply({a.floats().from(i, 0),
+                  {b.floats().data, b.row_step, kStrip},
+                  {row(i), step, kStrip},
+                  std::min(m.tile_rows, rows - i),
+                  columns,
+                  depth,
+                  adds},
+                 ahead);
     }
   }
 
