@@ -103,8 +103,23 @@ class PackedHeads(nn.Module):
         return nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
-def test_attention_takes_packed_heads_without_a_transpose():
-    model, x = regression(PackedHeads()), torch.randn(3, 5, 8)
+class SplitHeads(PackedHeads):
+    def __init__(self, order=(0, 1, 2)):
+        super().__init__()
+        self.order = order
+
+    def forward(self, x):
+        parts = [y.unflatten(-1, (2, 4)).transpose(1, 2) for y in self.qkv(x).split(8, dim=2)]
+        mixed = nn.functional.scaled_dot_product_attention(*(parts[i] for i in self.order))
+        return mixed.transpose(1, 2).flatten(2)
+
+
+@pytest.mark.parametrize(
+    ("layer", "cuts"), [(PackedHeads, 0), (SplitHeads, 0), (lambda: SplitHeads((1, 0, 2)), 3)]
+)
+def test_attention_takes_packed_heads_where_they_lie(layer, cuts):
+    model, x = regression(layer()), torch.randn(3, 5, 8)
     check_training(copy.deepcopy(model), x, x)
     text = tilegrad.trainingModel(model).compilationStages(x, x)[-1][1]
-    assert "Permutation" not in text and text.count("Section") == 3
+    assert "Permutation" not in text and text.count("Section") == cuts
+    assert ("Concatenation" in text) == bool(cuts)

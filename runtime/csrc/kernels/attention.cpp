@@ -42,10 +42,10 @@ void weigh(const Attention& a, Index head, Index row, Index key, Index seen, flo
   query = {query.sum + sum, peak};
 }
 
-bool attend(const Attention& a, const Multiplier& m, Index head, Index first, Index count, Matrix y,
+bool attend(const Attention& a, const Multiplier& m, Index head, Index first, Index count, Heads y,
             float* moments) {
   const Index block = round_up(24, m.tile_rows);  // its weights stay in the first cache
-  const PackedLeft q(m, a.of_head(a.q, head, a.queries).from(first, 0), count, a.width);
+  const PackedLeft q(m, a.q[head].from(first, 0), count, a.width);
   const Scratch of_weights(block * kStep), of_mixed(round_up(count, block) * a.widest);
   const Scratch of_queries(count * sizeof(Query) / sizeof(float));
   const Sums weights{m, of_weights.data(), kStep}, mixed{m, of_mixed.data(), a.widest};
@@ -53,8 +53,8 @@ bool attend(const Attention& a, const Multiplier& m, Index head, Index first, In
   std::fill_n(queries, count, Query{{}, -kInfinity});
   if (!a.keys) clear(mixed.data, count * a.widest);
   for (Index key = 0, keys; (keys = a.visible(head, first, first + count, key)); key += kKeys) {
-    const PackedRight k(m, a.of_head(a.k, head, a.keys).from(key, 0).transposed(), a.width, keys);
-    const PackedRight v(m, a.of_head(a.v, head, a.keys).from(key, 0), keys, a.value_width);
+    const PackedRight k(m, a.k[head].from(key, 0).transposed(), a.width, keys);
+    const PackedRight v(m, a.v[head].from(key, 0), keys, a.value_width);
     for (Index row = 0; row < count; row += block) {
       const Index rows = std::min(block, count - row),
                   seen = a.visible(head, first + row, first + row + rows, key);
@@ -70,7 +70,7 @@ bool attend(const Attention& a, const Multiplier& m, Index head, Index first, In
   moments += 2 * (head * a.queries + first);
   for (Index i = 0; i < count; ++i)
     moments[2 * i] = queries[i].peak, moments[2 * i + 1] = a.keys ? 1 / total(queries[i].sum) : 0;
-  return mixed.write(count, a.value_width, a.of_head(y, head, a.queries).from(first, 0),
+  return mixed.write(count, a.value_width, y[head].from(first, 0),
                      [=](Index i) { return moments[2 * i + 1]; });
 }
 
@@ -79,7 +79,8 @@ void attention(Call& call, const AttentionSettings& settings) {
   const Attention a(settings, call, 0);
   Shape shape = call.input(0).shape;
   shape.back() = a.value_width;
-  const Matrix y = a.output(call, 0, shape);
+  if (a.packed) shape[2] = a.side_by_side;
+  const Heads y = a.like_result(a.output(call, 0, shape));
   float* moments = call.output<float>(1, {a.heads * a.queries, 2});
   const Index wanted =
       std::max(ceil_div(4 * call.threads() - 3, a.heads), ceil_div(a.queries, kMostQueries));

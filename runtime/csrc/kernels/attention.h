@@ -18,12 +18,31 @@ struct AttentionSettings {
         causal(attributes.integer("causal")),
         has_bias(attributes.integer("has_bias")),
         interleaved(attributes.integer("interleaved")),
+        packed(attributes.integer("packed")),
         stream(attributes.integer("stream")) {}
 
   float scale, rate;
   bool causal, has_bias;
   bool interleaved;  // the operands and results are [batch, position, head, feature]
+  bool packed;       // then query, key and value are one tensor of all their heads, and so is its
+                     // gradient
   Index stream;
+};
+
+// A matrix for each head. Some heads' rows may lie side by side.
+struct Heads {
+  Matrix operator[](Index head) const {
+    return first.from(head / side_by_side * rows, head % side_by_side * width);
+  }
+
+  // The processor does not foresee rows that lie so far apart.
+  void prefetch(Index head) const {
+    Lookahead ahead((*this)[head], rows, width, rows);
+    for (Index i = 0; i < rows; ++i) ahead.step();
+  }
+
+  Matrix first;
+  Index rows, width, side_by_side;
 };
 
 // The operands from `first` on: query, key, value, then the bias and the random state if any.
@@ -39,12 +58,12 @@ struct Attention : AttentionSettings {
     require(!interleaved || rank == 4, "interleaved heads need four axes");
     Shape shape = query.shape;
     std::swap(shape[along], shape[rank - 2]);
+    require(!packed || (interleaved && shape[1] % 3 == 0), "the heads are not packed");
+    if (packed) shape[1] /= 3;
     heads = product(shape, 0, rank - 2), queries = shape[rank - 2], width = shape.back();
     keys = key.shape[along], value_width = value.shape.back();
     side_by_side = interleaved ? shape[1] : 1;
-    q = Matrix::of(query, heads * queries * width, width);
-    k = Matrix::of(key, heads * keys * width, width);
-    v = Matrix::of(value, heads * keys * value_width, value_width);
+    q = part(query, 0), k = part(key, 1), v = part(value, 2);
     widest = round_up(std::max(width, value_width), Multiplier::kStrip);
     if (has_bias)
       find_bias_rows(call.input(first + 3), shape),
@@ -90,28 +109,28 @@ struct Attention : AttentionSettings {
       reaches.clear();
   }
 
-  Matrix output(Call& call, size_t position, const Shape& shape) const {
-    return {call.output<void>(position, shape), q.type, shape.back(), 1};
+  // Of a tensor like the query, the key or the value.
+  Heads part(const Tensor& x, Index which) const {
+    return heads_in(x, which ? keys : queries, which == 2 ? value_width : width, packed ? 3 : 1,
+                    packed ? which : 0);
   }
 
-  // One head's `count` rows, of a tensor that is described as a plain matrix.
-  Matrix of_head(Matrix all, Index head, Index count) const {
-    const Index place = head % side_by_side;
-    Matrix own = all.from((head - place) * count + place, 0);
-    own.row_step *= side_by_side;
-    return own;
+  Heads like_result(const Tensor& x) const { return heads_in(x, queries, value_width, 1, 0); }
+
+  Heads heads_in(const Tensor& x, Index rows, Index columns, Index parts, Index which) const {
+    const Index run = side_by_side * columns;
+    const Matrix all = Matrix::of(x, parts * heads * rows * columns, parts * run);
+    return {all.from(0, which * run), rows, columns, side_by_side};
   }
 
-  // The processor does not foresee rows that lie so far apart.
-  void prefetch(Matrix all, Index head, Index count) const {
-    Lookahead ahead(of_head(all, head, count), count, all.row_step, count);
-    for (Index i = 0; i < count; ++i) ahead.step();
+  Tensor output(Call& call, size_t position, const Shape& shape) const {
+    return {call.output<void>(position, shape), q.first.type, shape};
   }
 
   template <typename Attempt>
   void choose_multiplier(const Attempt& attempt) const {
     const bool is_large = std::min(queries, keys) >= 48 && width >= (keys > 128 ? 24 : 48);
-    Multiplier::choose(q.type == Type::kBFloat16, is_large, attempt);
+    Multiplier::choose(q.first.type == Type::kBFloat16, is_large, attempt);
   }
 
   // How many keys from `key` on, of one block, the queries from `first` to `end` see.
@@ -140,7 +159,7 @@ struct Attention : AttentionSettings {
   }
 
   Index heads, side_by_side, queries, keys, width, value_width, widest;
-  Matrix q, k, v;
+  Heads q, k, v;
   const float* bias = nullptr;
   Shape bias_rows;
   Shape reaches;  // of the bias's rows, unless it hides no last key

@@ -23,13 +23,17 @@ struct Range {
 struct Gradient : Attention {
   Gradient(const AttentionSettings& settings, Call& call)
       : Attention(settings, call, 2),
-        g(Matrix::of(call.input(0), heads * queries * value_width, value_width)),
-        y(Matrix::of(call.input(1), heads * queries * value_width, value_width)),
+        g(like_result(call.input(0))),
+        y(like_result(call.input(1))),
         moments(call.input(call.input_count() - 1).as<float>(2 * heads * queries)) {
-    for (size_t i = 0; i < 3; ++i) results[i] = output(call, i, call.input(i + 2).shape);
+    Tensor result;
+    for (Index i = 0; i < 3; ++i) {
+      if (!i || !packed) result = output(call, i, call.input(i + 2).shape);
+      results[i] = part(result, i);
+    }
   }
 
-  Matrix g, y, results[3];
+  Heads g, y, results[3];
   const float* moments;
 };
 
@@ -52,7 +56,7 @@ class Head {
 
   // Each query's mean of its weights' gradients.
   void start() const {
-    const Matrix g = a.of_head(a.g, head_, a.queries), y = a.of_head(a.y, head_, a.queries);
+    const Matrix g = a.g[head_], y = a.y[head_];
     for (Index i = 0; i < a.queries; ++i) {
       const Numbers left{g.from(i, 0).data, g.type}, right{y.from(i, 0).data, y.type};
       Floats sum{};
@@ -73,8 +77,7 @@ class Head {
     for (Index key = keys.begin, count;
          key < keys.end && (count = a.visible(head_, queries.begin, queries.end, key));
          key += kKeys) {
-      const Matrix k = a.of_head(a.k, head_, a.keys).from(key, 0),
-                   v = a.of_head(a.v, head_, a.keys).from(key, 0);
+      const Matrix k = a.k[head_].from(key, 0), v = a.v[head_].from(key, 0);
       const PackedRight key_rows(m, k, count, a.width),
           key_columns(m, k.transposed(), a.width, count);
       const PackedRight value_columns(m, v.transposed(), a.value_width, count);
@@ -82,8 +85,7 @@ class Head {
         const Index rows = std::min(block, queries.end - row),
                     seen = a.visible(head_, row, row + rows, key);
         if (!seen) continue;
-        const Matrix g = a.of_head(a.g, head_, a.queries).from(row, 0),
-                     q = a.of_head(a.q, head_, a.queries).from(row, 0);
+        const Matrix g = a.g[head_].from(row, 0), q = a.q[head_].from(row, 0);
         weights.multiply({m, q, rows, a.width}, 0, key_columns, rows, seen);
         slopes.multiply({m, g, rows, a.value_width}, 0, value_columns, rows, seen);
         for (Index i = 0; i < rows; ++i)
@@ -102,13 +104,10 @@ class Head {
   // Says whether the results are finite.
   bool finish() const {
     const auto scaled = [=](Index) { return a.scale; };
-    bool is_finite =
-        of_queries_.write(a.queries, a.width, a.of_head(a.results[0], head_, a.queries), scaled);
+    bool is_finite = of_queries_.write(a.queries, a.width, a.results[0][head_], scaled);
     for (Index key = 0; key < a.keys; key += kKeys) {
       const Index count = std::min(kKeys, a.keys - key);
-      const auto result = [&](int i) {
-        return a.of_head(a.results[i], head_, a.keys).from(key, 0);
-      };
+      const auto result = [&](int i) { return a.results[i][head_].from(key, 0); };
       is_finite &= of_keys_.from(key).write(count, a.width, result(1), scaled);
       is_finite &=
           of_values_.from(key).write(count, a.value_width, result(2), [](Index) { return 1.f; });
@@ -155,10 +154,8 @@ bool head_by_head(Call& call, const Gradient& a, const Multiplier& m) {
                    end = std::min(a.heads, end * together);
                    for (Index i = begin * together; i < end; ++i) {
                      if (a.interleaved && i + 1 < end && a.keys <= kKeys) {
-                       for (const Matrix& x : {a.q, a.g, a.y, a.results[0]})
-                         a.prefetch(x, i + 1, a.queries);
-                       for (const Matrix& x : {a.k, a.v, a.results[1], a.results[2]})
-                         a.prefetch(x, i + 1, a.keys);
+                       for (const Heads& x : {a.q, a.g, a.y, a.k, a.v}) x.prefetch(i + 1);
+                       for (const Heads& x : a.results) x.prefetch(i + 1);
                      }
                      const Head head(a, m, i, memory.data());
                      head.start(), head.add({0, a.queries}, {0, a.keys});

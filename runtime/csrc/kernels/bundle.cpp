@@ -201,20 +201,38 @@ class Bundle {
       };
       FreeSpans spans{{{bytes_, kMostBytes}}};
       for (const Member& member : members_) {
+        const Value* spent = overwritten_by(member);
         for (const Index number : member.writes) {
-          if (Value& y = values_.at(number); is_meant(y)) {
+          if (Value& y = values_.at(number);
+              is_meant(y) && spent && number == member.writes.back()) {
+            y.offset = spent->offset;
+          } else if (is_meant(y)) {
             const auto start = spans.take(y.bytes);
             if (!start) throw std::bad_alloc();
             y.offset = *start, bytes_ = std::max(bytes_, *start + y.bytes);
           }
         }
         for (const Index number : member.frees) {
-          if (const Value& x = values_.at(number); is_meant(x)) {
+          if (const Value& x = values_.at(number); is_meant(x) && &x != spent) {
             spans.add({x.offset, x.offset + x.bytes});
           }
         }
       }
     }
+  }
+
+  // If the member `overwrites`, its last result takes the place of a like operand that ends there.
+  const Value* overwritten_by(const Member& member) const {
+    if (!Evaluated(member.settings, unknowns_).has("overwrites") || member.writes.empty())
+      return nullptr;
+    const Value& y = values_.at(member.writes.back());
+    for (const Index number : member.frees) {
+      const Value& x = values_.at(number);
+      const bool is_alike =
+          x.tensor.type == y.tensor.type && x.size == y.size && x.bytes == y.bytes;
+      if (is_alike && number < member.writes.front()) return &x;
+    }
+    return nullptr;
   }
 
   // A kernel is not asked for results that are all empty.

@@ -20,6 +20,7 @@ from tilegrad.backends.cpu.iteration import TURNS, iterated
 from tilegrad.backends.cpu.moves import use_native_moves
 from tilegrad.backends.cpu.native import has_native_form, use_native_kernels
 from tilegrad.backends.cpu.output_layer import fuse_output_layers
+from tilegrad.backends.cpu.packed_heads import pack_heads
 from tilegrad.backends.cpu.pooling import pool_before_rectifying
 from tilegrad.backends.cpu.thin_products import add_thin_products
 from tilegrad.backends.cpu.thinning import STORE_ROW, Thinned, thin_out
@@ -78,7 +79,7 @@ def lower_for_cpu(graph: ir.Graph, native: bool, observe: Observer) -> None:
         widen_at_readers(graph, is_fusable)
 
     ours = [forget_cheap_values, move_casts, use_native_kernels, keep_channels_last]
-    ours += [place_casts, fuse_output_layers, interleave_heads, use_native_moves]
+    ours += [place_casts, fuse_output_layers, interleave_heads, use_native_moves, pack_heads]
     ours += [add_thin_products, accumulate_in_place, fuse_elementwise]
     guard_kernels = guarding(lambda step: native and has_native_form(step))
     passes = [

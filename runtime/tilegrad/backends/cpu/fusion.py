@@ -161,7 +161,9 @@ def _fuse(builder: GraphBuilder, chain: list[ir.Node]) -> None:
         program += _Instruction(_code(step), first, second, third, output)
     shape = inner[0].shape
     inners = tuple(_inner(x.shape, shape) for x in operands)
-    attributes = {"shape": (0, *shape), "inners": inners, "program": tuple(program)}
+    attributes: dict[str, Any] = {"shape": (0, *shape), "inners": inners, "program": tuple(program)}
+    if made[-1] in results:  # which is written when the operands have been read
+        attributes["overwrites"] = 1
     builder.cursor, builder.origin = chain[-1], steps[0].origin
     hand_over(results, list(map(builder.lift, builder.apply(_FUSED, operands, attributes))))
 

@@ -295,7 +295,12 @@ def _attention(step: Step, *inputs: Any, **attributes: Any) -> Form | None:
     narrow = list(map(before_widening, inputs[:3]))
     is_narrow = all(narrow) and all(map(is_only_narrowed, step.outputs))
     operands = [*narrow, *inputs[3:]] if is_narrow else inputs
-    return operands, {**attributes, "has_bias": bias is not None, "interleaved": False}
+    return operands, {
+        **attributes,
+        "has_bias": bias is not None,
+        "interleaved": False,
+        "packed": False,
+    }
 
 
 @_row("ScaledAttentionGrad", lambda g, y, *inputs, **_: list(map(same_type, inputs[:3])))

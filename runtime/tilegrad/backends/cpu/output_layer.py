@@ -25,7 +25,7 @@ from tilegrad_compiler.graph.nodes import (
 )
 from tilegrad_compiler.passes.cleanup import remove_dead_code
 
-_LEAST_CLASSES = 4096
+_LEAST_CLASSES = 1024
 _INPUT, _WEIGHT, _BIAS = range(3)  # as output_layer.cpp numbers the gradients
 
 
