@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo bench lint format wheel
 .PHONY: test test-lowest-versions test-models test-portable test-browser test-sanitized test-neon
-.PHONY: test-cuda test-cuda-placement
+.PHONY: test-amx test-cuda test-cuda-placement
 
 demo: .venv/installed
 	$(BIN)/python -m models.digits
@@ -42,6 +42,9 @@ test-browser: .venv/installed
 # Runs the kernels' tests on a build with the address and undefined-behaviour sanitizers.
 test-sanitized: .venv/installed
 	tools/check_sanitized.sh
+
+test-amx: .venv/installed
+	tools/check_amx.sh
 
 test-neon: .venv/installed
 	tools/check_neon.sh

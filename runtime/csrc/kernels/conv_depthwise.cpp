@@ -51,7 +51,7 @@ void each_slab(Call& call, const Convolution& c, const Action& action) {
       places[run.from + i * c.plan.axes.back().stride] = run.to + i;
   }
   const Index vectors = ceil_div(c.groups, kLanes), size = (c.plan.staged + 1) * kLanes;
-  call.in_ranges(vectors * c.batch, c.plane * kLanes / 4, [&](Index begin, Index end) {
+  call.in_ranges(vectors * c.batch, c.plane * c.taps, [&](Index begin, Index end) {
     const Scratch image(size), room(c.plane * kLanes);
     clear(image.data(), size);
     for (Index i = begin; i < end; ++i) {

@@ -22,15 +22,23 @@ struct PackedLeft {
   Index depth;
 };
 
+// So are whole vectors of them here, unless their rows would collide in the first cache.
 struct PackedRight {
   PackedRight(const Multiplier& m, Matrix b, Index its_depth, Index columns)
-      : memory(m.right_size(its_depth, columns)), words(memory.data()), depth(its_depth) {
-    m.pack_right(b, depth, columns, memory.data());
+      : is_in_place(&m == &Multiplier::plain() && b.column_step == 1 && columns % kLanes == 0 &&
+                    b.row_step % 256),
+        matrix(b),
+        memory(is_in_place ? 0 : m.right_size(its_depth, columns)),
+        words(memory.data()),
+        depth(its_depth) {
+    if (!is_in_place) m.pack_right(b, depth, columns, memory.data());
   }
 
   // Of words that are packed already.
   PackedRight(const float* packed, Index its_depth) : memory(0), words(packed), depth(its_depth) {}
 
+  bool is_in_place = false;
+  Matrix matrix{};
   Scratch memory;
   const float* words;
   Index depth;
@@ -49,8 +57,10 @@ struct Sums {
                 bool adds = false) const {
     const Index left = m.words(a.depth), right = m.words(b.depth);
     if (a.is_in_place) {
-      return tilegrad::multiply(a.matrix.from(first, 0).floats(), Packed(b.words, right), rows,
-                                columns, a.depth, data, step, {adds ? data : nullptr, step, 1});
+      return tilegrad::multiply(a.matrix.from(first, 0).floats(),
+                                b.is_in_place ? Packed(b.matrix.floats()) : Packed(b.words, right),
+                                rows, columns, a.depth, data, step,
+                                {adds ? data : nullptr, step, 1});
     }
     Lookaheads none;
     for (Index i = 0; i < rows; i += m.tile_rows) {

@@ -28,6 +28,9 @@ class Packed {
   // Of panels that are packed already.
   Packed(const float* panels, Index rows) : data_(panels), rows_(rows) {}
 
+  // Of whole vectors, which stay where they are.
+  explicit Packed(Strided matrix) : step(matrix.row_step), data_(matrix.data), rows_(1) {}
+
   Packed(float* memory, Strided matrix, Index rows, Index columns) : data_(memory), rows_(rows) {
     for (Index first = 0; first < columns; first += kPanel, memory += rows * kPanel) {
       const Index width = std::min(kPanel, columns - first);
@@ -46,6 +49,8 @@ class Packed {
 
   const float* panel(Index column) const { return data_ + column * rows_; }
 
+  Index step = kPanel;  // between a panel's rows
+
  private:
   const float* data_;
   Index rows_;
@@ -55,14 +60,14 @@ struct ProductTile {
   Strided a, added;
   const float* panel;
   float* c;
-  Index c_step, depth, columns;
+  Index b_step, c_step, depth, columns;
 };
 
 template <int Rows, int Vectors>
 void multiply_tile(const ProductTile& tile) {
-  auto [a, added, b, c, c_step, depth, columns] = tile;
+  auto [a, added, b, c, b_step, c_step, depth, columns] = tile;
   Floats sums[Rows][Vectors] = {};
-  for (Index k = 0; k < depth; ++k, b += kPanel, a.data += a.column_step) {
+  for (Index k = 0; k < depth; ++k, b += b_step, a.data += a.column_step) {
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row) {
 #pragma GCC unroll 2
@@ -95,7 +100,7 @@ inline void multiply(Strided a, const Packed& b, Index rows, Index columns, Inde
       height = rows - row == 8 ? 4 : std::min(kTileRows, rows - row);  // two rows alone are slow
       kTiles[2 * (height - 1) + (columns - column > kLanes)](
           {a.from(row, 0), added.from(row, column), b.panel(column), c + row * c_step + column,
-           c_step, depth, columns - column});
+           b.step, c_step, depth, columns - column});
     }
   }
 }
