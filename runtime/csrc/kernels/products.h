@@ -8,6 +8,7 @@
 namespace tilegrad {
 
 constexpr Index kPanel = 2 * kLanes, kTileRows = 6;
+constexpr Index kTileVectors = kRegisters / 8;  // in width, of one panel or two
 
 // One of the two steps is 1.
 struct Strided {
@@ -60,24 +61,24 @@ struct ProductTile {
   Strided a, added;
   const float* panel;
   float* c;
-  Index b_step, c_step, depth, columns;
+  Index b_step, b_apart, c_step, depth, columns;
 };
 
 template <int Rows, int Vectors>
 void multiply_tile(const ProductTile& tile) {
-  auto [a, added, b, c, b_step, c_step, depth, columns] = tile;
+  auto [a, added, b, c, b_step, b_apart, c_step, depth, columns] = tile;
   Floats sums[Rows][Vectors] = {};
   for (Index k = 0; k < depth; ++k, b += b_step, a.data += a.column_step) {
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row) {
-#pragma GCC unroll 2
+#pragma GCC unroll 4
       for (int v = 0; v < Vectors; ++v)
-        sums[row][v] += a.data[row * a.row_step] * load(b + v * kLanes);
+        sums[row][v] += a.data[row * a.row_step] * load(b + v / 2 * b_apart + v % 2 * kLanes);
     }
   }
 #pragma GCC unroll 8
   for (int row = 0; row < Rows; ++row) {
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) {
       const Index at = v * kLanes, left = v + 1 < Vectors ? kLanes : columns - at;
       if (added.data) sums[row][v] += load(added.data + row * added.row_step + at, left);
@@ -88,19 +89,22 @@ void multiply_tile(const ProductTile& tile) {
 
 template <size_t... N>
 constexpr auto product_tiles(std::index_sequence<N...>) {
-  return std::array{multiply_tile<N / 2 + 1, N % 2 + 1>...};
+  return std::array{multiply_tile<N / kTileVectors + 1, N % kTileVectors + 1>...};
 }
 
 // c = a b + added. That may be absent, or c itself, and its columns are neighbours.
 inline void multiply(Strided a, const Packed& b, Index rows, Index columns, Index depth, float* c,
                      Index c_step, Strided added = {}) {
-  static constexpr auto kTiles = product_tiles(std::make_index_sequence<2 * kTileRows>());
-  for (Index column = 0; column < columns; column += kPanel) {
+  static constexpr auto kTiles =
+      product_tiles(std::make_index_sequence<kTileVectors * kTileRows>());
+  const Index apart = b.panel(kPanel) - b.panel(0);
+  for (Index column = 0; column < columns; column += kTileVectors * kLanes) {
+    const Index width = std::min(kTileVectors * kLanes, columns - column);
     for (Index row = 0, height; row < rows; row += height) {
       height = rows - row == 8 ? 4 : std::min(kTileRows, rows - row);  // two rows alone are slow
-      kTiles[2 * (height - 1) + (columns - column > kLanes)](
+      kTiles[kTileVectors * (height - 1) + (width - 1) / kLanes](
           {a.from(row, 0), added.from(row, column), b.panel(column), c + row * c_step + column,
-           b.step, c_step, depth, columns - column});
+           b.step, apart, c_step, depth, width});
     }
   }
 }
