@@ -25,14 +25,27 @@ Floats accumulated(Singles<Rounds>, Floats sums, const float* a, Floats b) {
 template <typename Format>
 class InVectors final : public Packing<Format, kVectorRows> {
   void multiply(const TileRow& x, Lookaheads& ahead) const override {
-    const bool has_ending = x.ending && x.rows == kVectorRows;
-    for (Index strip = 0, rest = x.columns; rest > 0; ++strip, rest -= kStrip) {
-      const auto chosen = !x.left.row_step          ? fitting<Lying::kPacked>(x.rows, rest)
-                          : x.left.column_step == 1 ? fitting<Lying::kByRows>(x.rows, rest)
-                                                    : fitting<Lying::kByColumns>(x.rows, rest);
-      const bool ends = has_ending && rest >= kStrip;
-      chosen(x, strip, ends, ahead);
-      if (x.ending && !ends) this->end(x, strip);
+    !x.left.row_step          ? all_strips<Lying::kPacked>(x, ahead)
+    : x.left.column_step == 1 ? all_strips<Lying::kByRows>(x, ahead)
+                              : all_strips<Lying::kByColumns>(x, ahead);
+  }
+
+  // Half a tile's rows by two strips takes fewer loads, which counts on a shared core.
+  template <Lying Left>
+  void all_strips(const TileRow& x, Lookaheads& ahead) const {
+    const bool is_tall = x.rows == kVectorRows;
+    Index strip = 0, rest = x.columns;
+    if constexpr (kLanes == 16 && Left == Lying::kByRows) {
+      for (; is_tall && rest >= 2 * kStrip; strip += 2, rest -= 2 * kStrip) {
+        for (const Index row : {Index{0}, kVectorRows / 2})
+          tile<Left, kVectorRows / 2, 4>(x, row, strip, x.ending, ahead);
+      }
+    }
+    for (; rest > 0; ++strip, rest -= kStrip) {
+      const Ending* ending = is_tall && rest >= kStrip ? x.ending : nullptr;
+      (rest > kLanes ? fitting<Left, 2>(x.rows) : fitting<Left, 1>(x.rows))(x, 0, strip, ending,
+                                                                            ahead);
+      if (x.ending && !ending) this->end(x, strip);
     }
   }
 
@@ -70,73 +83,77 @@ class InVectors final : public Packing<Format, kVectorRows> {
     }
   }
 
-  template <Lying Left>
-  static auto fitting(Index rows, Index columns) {
-    return columns > kLanes ? fitting<Left, true>(rows) : fitting<Left, false>(rows);
-  }
-
-  template <Lying Left, bool IsWide>
+  template <Lying Left, int Vectors>
   static auto fitting(Index rows) {
     constexpr Index kThird = kVectorRows / 3;
-    return rows > 2 * kThird ? tile<kVectorRows, Left, IsWide>
-           : rows > kThird   ? tile<2 * kThird, Left, IsWide>
-                             : tile<kThird, Left, IsWide>;
+    return rows > 2 * kThird ? tile<Left, kVectorRows, Vectors>
+           : rows > kThird   ? tile<Left, 2 * kThird, Vectors>
+                             : tile<Left, kThird, Vectors>;
   }
 
-  template <int Rows, Lying Left, bool IsWide>
-  static void tile(const TileRow& x, Index strip, bool ends, Lookaheads& ahead) {
-    const float *left = x.left.data, *right = x.right.data + strip * x.right.apart;
-    const Index left_step = std::max(x.left.row_step, x.left.column_step),
-                right_step = x.right.row_step;
-    Index words = ceil_div(x.depth, Format::kPerWord);
-    const Index apart = Left == Lying::kPacked ? kLanes : Left == Lying::kByRows ? left_step : 1;
-    const Index deeper = Left == Lying::kByColumns ? left_step : 1;
-    Floats sums[Rows][2] = {};
+  // Only whole strips may have an `ending`.
+  template <Lying Left, int Rows, int Vectors>
+  [[gnu::noinline]] static void tile(const TileRow& x, Index first, Index strip,
+                                     const Ending* ending, Lookaheads& ahead) {
+    const Index apart = Left == Lying::kPacked   ? kLanes
+                        : Left == Lying::kByRows ? x.left.row_step
+                                                 : 1;
+    const Index deeper = Left == Lying::kByColumns ? x.left.column_step : 1;
+    const Index right_step = x.right.row_step, right_apart = x.right.apart;
+    const float *left = x.left.data + first * apart, *right = x.right.data + strip * right_apart;
+    Floats sums[Rows][Vectors] = {};
     const auto add = [&](Index k) __attribute__((always_inline)) {
-      const Floats first = load(right), second = IsWide ? load(right + kLanes) : first;
       const float *later = right + kEarly * right_step, *column = left + k * deeper;
-      if (kLanes == 16) __builtin_prefetch(later), __builtin_prefetch(later + kLanes);
+      if (kLanes == 16 && Vectors < 4)
+        __builtin_prefetch(later), __builtin_prefetch(later + kLanes);
       if (Left == Lying::kByColumns) __builtin_prefetch(column + kEarly * deeper + Rows - 1);
-#pragma GCC unroll 12
-      for (int row = 0; row < Rows; ++row) {
-        sums[row][0] = accumulated(Format(), sums[row][0], column + row * apart, first);
-        if (IsWide)
-          sums[row][1] = accumulated(Format(), sums[row][1], column + row * apart, second);
+#pragma GCC unroll 24
+      for (int i = 0; i < Rows * Vectors; ++i) {
+        const int row = i / Vectors, v = i % Vectors;
+        sums[row][v] = accumulated(Format(), sums[row][v], column + row * apart,
+                                   load(right + v / 2 * right_apart + v % 2 * kLanes));
       }
       right += right_step;
     };
-    for (; words >= kLanes;
-         words -= kLanes, left += kLanes * (Left == Lying::kPacked ? kVectorRows : deeper)) {
+    Index words = ceil_div(x.depth, Format::kPerWord);
+    for (; words >= kLanes; words -= kLanes) {
       ahead.step();
 #pragma GCC unroll 4
       for (int k = 0; k < kLanes; ++k) add(k);
+      left += kLanes * (Left == Lying::kPacked ? kVectorRows : deeper);
     }
     if (words) ahead.step();
 #pragma GCC unroll 1
     for (Index k = 0; k < words; ++k) add(k);
-    const auto place = [to = x.sums.data + strip * x.sums.apart, step = x.sums.row_step](int i) {
-      return to + i / 2 * step + i % 2 * kLanes;
+    const auto place = [=, to = x.sums.data, step = x.sums.row_step, next = x.sums.apart](int i) {
+      return to + (first + i / Vectors) * step + (strip + i % Vectors / 2) * next +
+             i % Vectors % 2 * kLanes;
     };
     if (x.adds) {
 #pragma GCC unroll 24
-      for (int i = 0; i < 2 * Rows; ++i) sums[i / 2][i % 2] += load(place(i));
+      for (int i = 0; i < Rows * Vectors; ++i) sums[i / Vectors][i % Vectors] += load(place(i));
     }
-    if (Rows == kVectorRows && IsWide && ends) {
-      const Ending* ending = x.ending;
-      const float* bias = ending->bias + strip * kStrip;
-      const Floats first = load(bias), second = load(bias + kLanes);
-      const auto end = [&, row_step =
-                               ending->to.row_step](auto* result) __attribute__((always_inline)) {
+    if constexpr (Rows * Vectors == 2 * kVectorRows) {
+      const auto end = [&](auto* result) __attribute__((always_inline)) {
+        const Index step = ending->to.row_step;
+        Floats bias[Vectors];
+#pragma GCC unroll 4
+        for (int v = 0; v < Vectors; ++v)
+          bias[v] = load(ending->bias + strip * kStrip + v * kLanes);
+        result += first * step + strip * kStrip;
 #pragma GCC unroll 12
-        for (int row = 0; row < Rows; ++row, result += row_step)
-          Format::put(result, sums[row][0] + first, sums[row][1] + second, 2 * kLanes);
+        for (int i = 0; i < Rows * Vectors; i += 2) {
+          const int row = i / Vectors, v = i % Vectors;
+          Format::put(result + row * step + v * kLanes, sums[row][v] + bias[v],
+                      sums[row][v + 1] + bias[v + 1], kStrip);
+        }
       };
-      return ending->to.type == Type::kFloat
-                 ? end(static_cast<float*>(ending->to.data) + strip * kStrip)
-                 : end(static_cast<BFloat16*>(ending->to.data) + strip * kStrip);
+      if (ending && ending->to.type == Type::kFloat)
+        return end(static_cast<float*>(ending->to.data));
+      if (ending) return end(static_cast<BFloat16*>(ending->to.data));
     }
 #pragma GCC unroll 24
-    for (int i = 0; i < 2 * Rows; ++i) store(place(i), sums[i / 2][i % 2]);
+    for (int i = 0; i < Rows * Vectors; ++i) store(place(i), sums[i / Vectors][i % Vectors]);
   }
 };
 
