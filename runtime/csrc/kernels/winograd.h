@@ -1,5 +1,6 @@
 // The transforms of Winograd's 3x3 convolution, which makes a tile of 2x2 outputs from 16 products
-// instead of 36. It only adds and halves, so it is as accurate as the plain sum. Larger tiles are not.
+// instead of 36. It only adds and halves, so it is as accurate as the plain sum. Larger tiles are
+// not.
 #pragma once
 
 #include "convolution.h"
@@ -20,8 +21,12 @@ inline const auto of_input = [](Line<4> d) {
 inline const auto of_weight = [](Line<3> w) {
   return Line<4>{w[0], (w[0] + w[2] + w[1]) * 0.5f, (w[0] + w[2] - w[1]) * 0.5f, w[2]};
 };
-inline const auto to_output = [](Line<4> m) { return Line<2>{m[0] + m[1] + m[2], m[1] - m[2] - m[3]}; };
-inline const auto of_output = [](Line<2> g) { return Line<4>{g[0], g[0] + g[1], g[0] - g[1], -g[1]}; };
+inline const auto to_output = [](Line<4> m) {
+  return Line<2>{m[0] + m[1] + m[2], m[1] - m[2] - m[3]};
+};
+inline const auto of_output = [](Line<2> g) {
+  return Line<4>{g[0], g[0] + g[1], g[0] - g[1], -g[1]};
+};
 inline const auto to_weight = [](Line<4> m) {
   return Line<3>{m[0] + (m[1] + m[2]) * 0.5f, (m[1] - m[2]) * 0.5f, (m[1] + m[2]) * 0.5f + m[3]};
 };
@@ -123,13 +128,15 @@ struct Band {
   }
 
   // Says whether the outputs are finite.
-  bool write(const float* from, Points points, float unit, Numbers bias, Images y, Index first_channel, Index channels) const {
+  bool write(const float* from, Points points, float unit, Numbers bias, Images y,
+             Index first_channel, Index channels) const {
     const Scratch memory(2 * (end - begin) * y.width * kLanes);
     float* slab = memory.data();
     Floats faults{};
     each_slab(y, 2, first_channel, channels,
               [&](Planes planes, Index top, Index c, Index first, Index last, Index tile) {
-                const Floats shift = bias.data ? bias.get(first_channel + c, planes.count) : Floats{};
+                const Floats shift =
+                    bias.data ? bias.get(first_channel + c, planes.count) : Floats{};
                 for (Index row = 2 * first; row < 2 * last; row += 2) {
                   for (Index left = 0; left < y.width; left += 2, ++tile) {
                     Floats own{};
@@ -169,7 +176,9 @@ struct Tiling {
   }
 
   Index tiles() const { return all * across; }
-  Band part(Index i, Index parts) const { return {down, across, i * all / parts, (i + 1) * all / parts}; }
+  Band part(Index i, Index parts) const {
+    return {down, across, i * all / parts, (i + 1) * all / parts};
+  }
   Band band(Index i) const { return {down, across, i * length, std::min(all, (i + 1) * length)}; }
 
   static constexpr Index kTiles = 96;  // of a band
