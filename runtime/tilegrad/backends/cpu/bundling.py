@@ -29,8 +29,11 @@ _UNKNOWNS = "unknowns"
 
 
 def read_through_reshapes(graph: ir.Graph) -> None:
-    """A native node is told the shape to read an operand in, so that no Reshape ends its run."""
-    for node in filter(_is_native, graph):
+    """A native node is told the shape to read an operand in, so that no Reshape ends its run.
+
+    A barrier reads nothing, and must wait for the Reshape itself.
+    """
+    for node in (node for node in graph if _is_native(node) and node.op_type != "Barrier"):
         step, views = step_of(node), list[Dim]()
         for position, x in enumerate(step.inputs):
             if x and (stored := unshaped(x)) is not x and isinstance(stored, GraphValue):
