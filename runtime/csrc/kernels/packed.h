@@ -22,11 +22,9 @@ struct PackedLeft {
   Index depth;
 };
 
-// So are whole vectors of them here, unless their rows would collide in the first cache.
 struct PackedRight {
   PackedRight(const Multiplier& m, Matrix b, Index its_depth, Index columns)
-      : is_in_place(&m == &Multiplier::plain() && b.column_step == 1 && columns % kLanes == 0 &&
-                    b.row_step % 256),
+      : is_in_place(&m == &Multiplier::plain() && Packed::can_stay(b.floats(), columns)),
         matrix(b),
         memory(is_in_place ? 0 : m.right_size(its_depth, columns)),
         words(memory.data()),

@@ -57,9 +57,11 @@ Multiplication described(Call& call, const Settings& s) {
 
 // Packing the left operand would be most of a small product's time.
 void directly(const Multiplication& m) {
-  const Scratch memory(Packed::size(m.depth, m.columns));
+  const bool is_in_place = Packed::can_stay(m.b.matrix.floats(), m.columns);
+  const Scratch memory(is_in_place ? 0 : Packed::size(m.depth, m.columns));
   for (Index i = 0; i < m.batch; ++i) {
-    const Packed b(memory.data(), m.b.item(i).matrix.floats(), m.depth, m.columns);
+    const Strided right = m.b.item(i).matrix.floats();
+    const Packed b = is_in_place ? Packed(right) : Packed(memory.data(), right, m.depth, m.columns);
     multiply(m.a.item(i).matrix.floats(), b, m.rows, m.columns, m.depth,
              static_cast<float*>(m.result.item(i).matrix.data), m.columns, m.bias.matrix.floats());
   }

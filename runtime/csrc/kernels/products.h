@@ -29,7 +29,11 @@ class Packed {
   // Of panels that are packed already.
   Packed(const float* panels, Index rows) : data_(panels), rows_(rows) {}
 
-  // Of whole vectors, which stay where they are.
+  // Whole vectors can be read where they lie, unless their rows would collide in the first cache.
+  static bool can_stay(Strided matrix, Index columns) {
+    return matrix.column_step == 1 && columns % kLanes == 0 && matrix.row_step % 256;
+  }
+
   explicit Packed(Strided matrix) : step(matrix.row_step), data_(matrix.data), rows_(1) {}
 
   Packed(float* memory, Strided matrix, Index rows, Index columns) : data_(memory), rows_(rows) {
