@@ -37,7 +37,8 @@ function(add_kernel_library instruction_set vectors)
 endfunction()
 
 function(add_kernels vectors)
-  add_library(${vectors} OBJECT runtime/csrc/arena.cpp runtime/csrc/custom_ops.cpp ${KERNELS})
+  add_library(${vectors} OBJECT runtime/csrc/arena.cpp runtime/csrc/custom_ops.cpp
+              runtime/csrc/repeating.cpp ${KERNELS})
   set_target_properties(${vectors} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   build_for(${vectors} ${ARGN})
   target_precompile_headers(${vectors} PRIVATE runtime/csrc/kernel.h runtime/csrc/kernels/simd.h)

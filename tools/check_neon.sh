@@ -10,7 +10,7 @@ flags="-std=c++17 -O3 -fno-math-errno -fno-trapping-math -ffp-contract=fast -Iru
     -Wall -Wextra -Wshadow -Werror runtime/csrc/arena.cpp tests/portable/remote_kernels.cpp"
 aarch64-linux-gnu-g++ $flags -DSERVER -static runtime/csrc/kernels/*.cpp \
     runtime/csrc/multipliers/multipliers.cpp -o "$TILEGRAD_KERNELS/server"
-g++ $flags -shared -fPIC -fvisibility=hidden runtime/csrc/custom_ops.cpp \
+g++ $flags -shared -fPIC -fvisibility=hidden runtime/csrc/custom_ops.cpp runtime/csrc/repeating.cpp \
     runtime/csrc/kernels/host_call.cpp -o "$TILEGRAD_KERNELS/kernels_baseline.so"
 .venv/bin/python -c '
 import sys, pytest

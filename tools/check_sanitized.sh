@@ -22,7 +22,7 @@ for name in baseline avx2 avx512 avx512_bf16 amx; do
     case $flags in
         *bf16*) ;;
         *) $compile $flags -r runtime/csrc/arena.cpp runtime/csrc/custom_ops.cpp \
-            runtime/csrc/kernels/*.cpp -o "$TILEGRAD_KERNELS/kernels.o" ;;
+            runtime/csrc/repeating.cpp runtime/csrc/kernels/*.cpp -o "$TILEGRAD_KERNELS/kernels.o" ;;
     esac
     $compile $flags -shared runtime/csrc/multipliers/multipliers.cpp "$TILEGRAD_KERNELS/kernels.o" \
         -o "$TILEGRAD_KERNELS/kernels_$name.so"
@@ -32,6 +32,6 @@ LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.
     ASAN_OPTIONS=detect_leaks=0 .venv/bin/pytest -q -s tests/runtime/test_kernels.py \
     tests/runtime/test_bfloat16.py tests/runtime/test_products.py tests/runtime/test_output_layer.py \
     tests/runtime/test_any_size.py tests/runtime/test_host_calls.py tests/scripts/test_sizes.py \
-    tests/fuzz/test_programs.py \
+    tests/runtime/test_repeating.py tests/fuzz/test_programs.py \
     tests/runtime/test_memory_plan.py::test_forgetting_and_bundling_give_the_same_bits \
     --deselect tests/runtime/test_output_layer.py::test_the_logits_are_not_stored

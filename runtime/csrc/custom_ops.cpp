@@ -5,8 +5,8 @@
 #include <deque>
 #include <exception>
 
-#include "kernel.h"
 #include "ort_api.h"
+#include "repeating.h"
 
 namespace tilegrad {
 namespace {
@@ -41,18 +41,17 @@ std::string text_of(const ort::KernelInfo* info) {
 
 // Asking for an operand's type and shape is most of what a small kernel would cost. So a node may
 // say how many of its first operands onnxruntime holds to one shape, and asks about those once.
-struct Node {
-  Node(const NodeOperator& op, const ort::KernelInfo* info) : kernel(op.make(text_of(info))) {
+struct Node : LatestCall {
+  Node(const NodeOperator& op, const ort::KernelInfo* info) : LatestCall(op.make(text_of(info))) {
     for (auto [name, value] :
-         {std::pair{"fixed_operands", &fixed_operands}, {"threads", &threads}}) {
+         {std::pair{"fixed_operands", &fixed_operands}, {"threads", &threads}, {"key", &key}}) {
       ort::Status* absent = ort::integer_attribute(api, info, name, value);
       if (absent) ort::release_status(api, absent);
     }
+    if (key) offer_as(key);
   }
 
-  Kernel kernel;
-  Index fixed_operands = 0, threads = 1;
-  std::vector<Tensor> operands;
+  Index fixed_operands = 0, threads = 1, key = 0;
 };
 
 // No exception may leave one of the pool's threads, so the first waits here.
@@ -74,7 +73,10 @@ struct Tasks {
 class NodeCall final : public Call {
  public:
   NodeCall(ort::Context* context, Node& node)
-      : context_(context), operands_(node.operands), threads_(node.threads) {
+      : context_(context),
+        operands_(node.operands),
+        results_(node.results),
+        threads_(node.threads) {
     size_t count;
     check(ort::input_count(api, context_, &count));
     for (size_t position = 0; position < count; ++position) {
@@ -129,11 +131,13 @@ class NodeCall final : public Call {
     void* data;
     check(ort::output(api, context_, position, shape.data(), shape.size(), &value));
     check(ort::data(api, value, &data));
-    return data;
+    if (position >= results_.size()) results_.resize(position + 1);
+    return results_[position] = data;
   }
 
   ort::Context* context_;
   const std::vector<Tensor>& operands_;
+  std::vector<void*>& results_;
   Index threads_;
 };
 

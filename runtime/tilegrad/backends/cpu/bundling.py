@@ -67,14 +67,24 @@ def supply_sizes(graph: ir.Graph) -> None:
             _settle_types(node, step)
 
 
-def bundled(model: bytes, threads: int, one_by_one: bool = False) -> bytes:
-    """Done at loading, so that a profile can still see each node."""
+def bundled(model: bytes, threads: int, key: int = 0, one_by_one: bool = False) -> bytes:
+    """Done at loading, so that a profile can still see each node.
+
+    If one bundle is the whole graph, its latest call can be repeated by the `key`.
+    """
     loaded = onnx.ModelProto.FromString(model)
     fixed = {x.name for x in loaded.graph.input if not any(d.dim_param for d in _dims(x.type))}
     _bundle_all(loaded.graph, fixed, one_by_one)
     for node in filter(_is_native, all_nodes(loaded.graph)):
         node.attribute.append(onnx.helper.make_attribute("threads", threads))
+    if key and _is_one_bundle(loaded.graph):
+        loaded.graph.node[0].attribute.append(onnx.helper.make_attribute("key", key))
     return bytes(loaded.SerializeToString())
+
+
+def _is_one_bundle(graph: GraphProto) -> bool:
+    results = sorted(y.name for y in graph.output)
+    return [(x.op_type, sorted(x.output)) for x in graph.node] == [("Bundle", results)]
 
 
 def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:

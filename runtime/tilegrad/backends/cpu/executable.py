@@ -6,6 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,7 +18,12 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort
 from tilegrad.backends.cpu.bundling import all_nodes, bundled
 from tilegrad.backends.cpu.in_place import DONE
 from tilegrad.backends.cpu.layout import Layout
-from tilegrad.backends.cpu.library import open_with_library, release_memory, seconds_in_parallel
+from tilegrad.backends.cpu.library import (
+    open_with_library,
+    release_memory,
+    repeater,
+    seconds_in_parallel,
+)
 from tilegrad.backends.image import NO_MEMORY, Image
 from tilegrad.backends.interface import FAILED, UpdateError
 from tilegrad.backends.ports import HOST, Port, copy_of
@@ -31,6 +37,8 @@ from tilegrad_compiler.training.collectives import REHEARSING
 
 _TINY_ELEMENTS, _PLANNED_ELEMENTS = 2**16, 2**22
 _KEPT_LAYOUTS = 128
+_KEYS = count(1)
+_RUN_OPTIONS = ort.RunOptions()  # quicker to pass than None
 _REFUSALS = (
     RuntimeError,
     MemoryError,
@@ -58,6 +66,8 @@ class CpuExecutable:
         self._follows_shapes = any(has_symbols(x.shape) for x in arguments)
         self._layout = Layout((), (), (), ())
         self._shapes: Sequence[Sequence[int]] | None = None
+        self._is_as_last_run = False
+        """Whether every operand and result lies where it did."""
         if self._outputs:  # onnxruntime cannot load a graph that does nothing
             self._open()
             if not self._follows_shapes:
@@ -71,14 +81,15 @@ class CpuExecutable:
         options.enable_mem_pattern = elements < _PLANNED_ELEMENTS
         options.enable_cpu_mem_arena = not is_tiny
         options.enable_profiling, options.profile_file_prefix = bool(record_in), f"{record_in}/step"
+        key = next(_KEYS) if is_tiny and not record_in else 0
         try:
-            model = bundled(
-                self.image.model, options.intra_op_num_threads, one_by_one=bool(record_in)
-            )
+            threads = options.intra_op_num_threads
+            model = bundled(self.image.model, threads, key, one_by_one=bool(record_in))
             session = open_with_library(model, options, instruction_set=self._instruction_set)
         except _REFUSALS as error:
             raise self._explained("onnxruntime cannot load this step", error) from None
         self._session, self._binding = session, session.io_binding()
+        self._repeat = repeater(key, self._instruction_set) if key else None
         self.bind(dict(self._bound))
         for y in self._outputs:  # which settles their order
             self._binding._iobinding.bind_output(y.name, HOST)
@@ -119,6 +130,7 @@ class CpuExecutable:
             return read_profile(record, self.image.layers, kernels, runs, parallel)
 
     def bind(self, arrays: Mapping[str, NDArray]) -> None:
+        self._is_as_last_run = False
         for name, array in arrays.items():
             if (number := self.image.inputs.get(name)) is not None:
                 bind_input = self._binding._iobinding.bind_input
@@ -140,15 +152,24 @@ class CpuExecutable:
         return self._run()
 
     def _run(self) -> dict[str, NDArray]:
-        session, layout = self._session if self._session.is_usable else self._open(), self._layout
-        results = {}
+        if not self._session.is_usable:
+            self._open()
+        is_repeated = self._is_as_last_run and self._repeat and self._repeat()
+        results = {} if is_repeated else self._run_session()
+        for name, array in self._small_results:
+            results[name] = array.copy()
+        return results
+
+    def _run_session(self) -> dict[str, NDArray]:
+        """Gives the results that have new memory each time."""
+        session, layout, results = self._session, self._layout, {}
         try:
             for y in layout.large:
                 results[y.name] = self._bind_result(y, np.empty(y.shape, y.dtype))
             if layout.unsized:
                 self._forget_unsized_results()
             # The Python wrapper's checks would show in the time of a tiny step.
-            session._sess.run_with_iobinding(self._binding._iobinding, None)
+            session._sess.run_with_iobinding(self._binding._iobinding, _RUN_OPTIONS)
             if layout.unsized:
                 allocated = self._binding._iobinding.get_outputs()
                 results |= {
@@ -164,8 +185,7 @@ class CpuExecutable:
                 raise failure from None
             cause = f"{type(failure).__name__}: {failure}"
             raise self._explained(FAILED, error, cause) from failure
-        for name, array in self._small_results:
-            results[name] = array.copy()
+        self._is_as_last_run = not results
         return results
 
     def _forget_unsized_results(self) -> None:
