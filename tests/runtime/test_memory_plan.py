@@ -75,6 +75,17 @@ def test_a_network_keeps_about_one_value_for_each_convolution(monkeypatch):
     assert arena_after(model, x) > 31 * x.nbytes
 
 
+def test_a_transformers_norms_and_gelus_are_repeated(monkeypatch):
+    layers = [nn.LayerNorm(32), nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32)]
+    model = regression(nn.Sequential(*(copy.deepcopy(x) for x in layers * 16)))
+    x = torch.randn(16, 512, 32)
+    ours = trained(model, x)
+    assert 32 * x.nbytes < arena_after(model, x) < 44 * x.nbytes
+    monkeypatch.setattr(forgetting, "_WORTHWHILE", 2**60)
+    assert arena_after(model, x) > 63 * x.nbytes
+    torch.testing.assert_close(ours, trained(model, x), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(("accumulation", "replicas"), [(3, 1), (1, 2), (2, 2)])
 def test_micro_batches_add_their_gradients_in_place(accumulation, replicas):
     model = regression(nn.Sequential(*(nn.Linear(300, 300) for _ in range(12))))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_return_free_pages = getattr(ctypes.CDLL(None), "malloc_trim", bool)  # only glibc keeps them
 
 
 @contextmanager
@@ -18,3 +21,4 @@ def collecting_at_the_end() -> Iterator[None]:
         if was_enabled:
             gc.enable()
         gc.collect(0)
+        _return_free_pages(0)

@@ -1,6 +1,7 @@
 """Lets the backward pass compute cheap values again from those that it needs anyway.
 
-That halves what a convolutional network keeps: each norm's input stays, and its result goes.
+That halves what a convolutional network keeps: each norm's input stays, and its result goes. A
+transformer keeps a third less.
 """
 
 from __future__ import annotations
@@ -18,14 +19,21 @@ from tilegrad_compiler.graph.nodes import origin_of, step_of, value_of
 
 _CHEAP = frozenset({"Normalization", "Relu", "Add"})
 _WORTHWHILE = 2**21  # elements in all; below that, time matters more
+_CHOICES = ((_CHEAP | {"Gelu"}, 4), (_CHEAP, 1))
+"""What to repeat, and how many times that much it must save."""
 
 
 def forget_cheap_values(graph: ir.Graph) -> None:
     backward = [node for node in graph if origin_of(node).phase == "backward"]
     needed = {x for node in backward for x in node.inputs if x}
-    makers = _makers(graph, needed)
-    if sum(map(_size, makers.keys() & needed)) < _WORTHWHILE:
-        return
+    for operators, factor in _CHOICES:
+        makers = _makers(graph, needed, operators)
+        if sum(map(_size, makers.keys() & needed)) >= factor * _WORTHWHILE:
+            _repeat(graph, backward, makers)
+            break
+
+
+def _repeat(graph: ir.Graph, backward: list[ir.Node], makers: dict[ir.Value, ir.Node]) -> None:
     builder, again = GraphBuilder(graph), dict[ir.Value | None, ir.Value]()
     before = {node: previous for previous, node in pairwise(graph)}
     for reader in backward:
@@ -33,7 +41,7 @@ def forget_cheap_values(graph: ir.Graph) -> None:
         for node in makers_in_order(reader.inputs, lambda x: None if x in again else makers.get(x)):
             step = step_of(node)
             builder.origin = step.origin._replace(phase="recomputation", is_deliberate=True)
-            inputs = [value_of(again.get(x, x)) for x in filter(None, node.inputs)]
+            inputs = [value_of(again.get(x, x)) for x in node.inputs[: len(step.inputs)] if x]
             repeated = builder.apply(step.operator, inputs, step.attributes)
             again[node.outputs[0]] = builder.lift(repeated[0])
         for position, x in enumerate(reader.inputs):
@@ -45,7 +53,9 @@ def _size(x: ir.Value) -> int:
     return math.prod(map(typical, value_of(x).shape))
 
 
-def _makers(graph: ir.Graph, needed: set[ir.Value]) -> dict[ir.Value, ir.Node]:
+def _makers(
+    graph: ir.Graph, needed: set[ir.Value], cheap: frozenset[str]
+) -> dict[ir.Value, ir.Node]:
     """The large values whose making again would keep nothing more alive."""
     makers: dict[ir.Value, ir.Node] = {}
 
@@ -53,7 +63,8 @@ def _makers(graph: ir.Graph, needed: set[ir.Value]) -> dict[ir.Value, ir.Node]:
         return not (x and x.producer()) or x in needed or x in makers or _size(x) <= SMALL
 
     for node in graph:
-        y, is_cheap = node.outputs[0], node.op_type in _CHEAP and origin_of(node).phase == "forward"
+        y, is_view = node.outputs[0], node.op_type == "Reshape" and node.inputs[0] in makers
+        is_cheap = (is_view or node.op_type in cheap) and origin_of(node).phase == "forward"
         is_dropped = is_cheap and _size(y) > SMALL and not y.is_graph_output()
         if is_dropped and all(map(is_at_hand, node.inputs)):
             makers[y] = node
