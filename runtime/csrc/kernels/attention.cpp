@@ -15,17 +15,24 @@ struct Query {
   float peak;
 };
 
-// Turns a row of sums into weights, with zeros up to `seen`.
-void weigh(const Attention& a, Index head, Index row, Index key, Index seen, float unit,
+// Turns a row of sums into scores, and gives the query's largest so far.
+float score(const Attention& a, Index head, Index row, Index key, float unit, float* sums,
+            const Query& query) {
+  const auto scores = a.scores(head, row, key, sums, unit);
+  Floats peaks = splat(query.peak);
+  each_vector(a.visible(head, row, row + 1, key), [&](Index j, Index left) {
+    const Floats own = scores(j, left);
+    store(sums + j, own), peaks = larger(peaks, own);
+  });
+  return joined(peaks, larger);
+}
+
+// Turns those scores into weights, with zeros up to `seen`.
+void weigh(const Attention& a, Index head, Index row, Index key, Index seen, float peak,
            float* weights, Query& query, float* mixed) {
   const Index own = a.visible(head, row, row + 1, key);
-  const auto scores = a.scores(head, row, key, weights, unit);
-  Floats peaks = splat(query.peak), sum{};
-  each_vector(own, [&](Index j, Index left) {
-    const Floats score = scores(j, left);
-    store(weights + j, score), peaks = larger(peaks, score);
-  });
-  const float peak = joined(peaks, larger), base = peak == -kInfinity ? 0 : peak;
+  const float base = peak == -kInfinity ? 0 : peak;
+  Floats sum{};
   Index j = 0;
   for (; j < own; j += kLanes) {
     const Floats weight = exponential(load(weights + j) - base, 0);
@@ -51,6 +58,7 @@ bool attend(const Attention& a, const Multiplier& m, Index head, Index first, In
   const Sums weights{m, of_weights.data(), kStep}, mixed{m, of_mixed.data(), a.widest};
   Query* queries = reinterpret_cast<Query*>(of_queries.data());
   std::fill_n(queries, count, Query{{}, -kInfinity});
+  const NextHead<4> next(a, head, {a.q, a.k, a.v, y});
   if (!a.keys) clear(mixed.data, count * a.widest);
   for (Index key = 0, keys; (keys = a.visible(head, first, first + count, key)); key += kKeys) {
     const PackedRight k(m, a.k[head].from(key, 0).transposed(), a.width, keys);
@@ -60,9 +68,15 @@ bool attend(const Attention& a, const Multiplier& m, Index head, Index first, In
                   seen = a.visible(head, first + row, first + row + rows, key);
       if (!seen) continue;
       weights.multiply(q, row, k, rows, seen);
+      float
+          peaks[Multiplier::kRowUnit];  // in a loop of their own, so that no row waits for its peak
       for (Index i = row; i < row + rows; ++i)
-        weigh(a, head, first + i, key, seen, m.unit, weights.row(i - row), queries[i],
+        peaks[i - row] = score(a, head, first + i, key, m.unit, weights.row(i - row), queries[i]);
+      for (Index i = row; i < row + rows; ++i) {
+        weigh(a, head, first + i, key, seen, peaks[i - row], weights.row(i - row), queries[i],
               mixed.row(i));
+        next.fetch(first + i);
+      }
       mixed.from(row).multiply({m, weights.matrix(), rows, seen}, 0, v, rows, a.value_width,
                                key > 0);
     }

@@ -35,12 +35,6 @@ struct Heads {
     return first.from(head / side_by_side * rows, head % side_by_side * width);
   }
 
-  // The processor does not foresee rows that lie so far apart.
-  void prefetch(Index head) const {
-    Lookahead ahead((*this)[head], rows, width, rows);
-    for (Index i = 0; i < rows; ++i) ahead.step();
-  }
-
   Matrix first;
   Index rows, width, side_by_side;
 };
@@ -164,6 +158,34 @@ struct Attention : AttentionSettings {
   Shape bias_rows;
   Shape reaches;  // of the bias's rows, unless it hides no last key
   Generator generator;
+};
+
+// The processor does not foresee the rows of interleaved heads, which lie far apart. So a short
+// head fetches the next one's, one for each of its own.
+template <size_t Count>
+class NextHead {
+ public:
+  NextHead(const Attention& a, Index head, const std::array<Heads, Count>& all) {
+    if (!a.interleaved || a.keys > kKeys || head + 1 == a.heads) return;
+    for (size_t i = 0; i < Count; ++i) {
+      const Matrix x = all[i][head + 1];
+      parts_[i] = {static_cast<const char*>(x.data), all[i].rows, x.row_step * x.width(),
+                   all[i].width * x.width()};
+    }
+  }
+
+  [[gnu::always_inline]] void fetch(Index row) const {
+    for (const Part& x : parts_) {
+      for (Index at = 0; row < x.rows && at < x.bytes; at += kLine)
+        prefetch(x.data, row * x.step + at);
+    }
+  }
+
+ private:
+  struct Part {
+    const char* data;
+    Index rows, step, bytes;
+  } parts_[Count] = {};
 };
 
 }  // namespace tilegrad

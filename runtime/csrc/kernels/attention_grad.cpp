@@ -71,7 +71,10 @@ class Head {
   void add(Range queries, Range keys) const {
     const auto seen_by = [&](Index row) { return a.visible(head_, row, row + 1, 0); };
     const bool is_slanted = a.queries && a.keys <= kKeys && seen_by(0) < seen_by(a.queries - 1);
-    const Index block = is_slanted ? round_up(24, m.tile_rows) : kQueries;
+    const Index few = &m == &Multiplier::plain() ? 24 : 48;  // the others pack each block
+    const Index block = is_slanted ? round_up(few, m.tile_rows) : kQueries;
+    const auto& [of_q, of_k, of_v] = a.results;
+    const NextHead<8> next(a, head_, {a.q, a.k, a.v, a.g, a.y, of_q, of_k, of_v});
     const Scratch scores(2 * block * kStep);
     const Sums weights{m, scores.data(), kStep}, slopes = weights.from(block);
     for (Index key = keys.begin, count;
@@ -89,7 +92,7 @@ class Head {
         weights.multiply({m, q, rows, a.width}, 0, key_columns, rows, seen);
         slopes.multiply({m, g, rows, a.value_width}, 0, value_columns, rows, seen);
         for (Index i = 0; i < rows; ++i)
-          through_softmax(row + i, key, seen, weights.row(i), slopes.row(i));
+          through_softmax(row + i, key, seen, weights.row(i), slopes.row(i)), next.fetch(row + i);
         const bool adds = a.hides_keys() || row > 0;
         of_values_.from(key).multiply({m, weights.matrix().transposed(), seen, rows}, 0,
                                       {m, g, rows, a.value_width}, seen, a.value_width, adds);
@@ -153,10 +156,6 @@ bool head_by_head(Call& call, const Gradient& a, const Multiplier& m) {
                    const Scratch memory(Head::size(a));
                    end = std::min(a.heads, end * together);
                    for (Index i = begin * together; i < end; ++i) {
-                     if (a.interleaved && i + 1 < end && a.keys <= kKeys) {
-                       for (const Heads& x : {a.q, a.g, a.y, a.k, a.v}) x.prefetch(i + 1);
-                       for (const Heads& x : a.results) x.prefetch(i + 1);
-                     }
                      const Head head(a, m, i, memory.data());
                      head.start(), head.add({0, a.queries}, {0, a.keys});
                      if (!head.finish()) is_finite = false;

@@ -84,7 +84,9 @@ struct Numbers {
                 : store(static_cast<float*>(data) + at, vector, count);
   }
 
-  void prefetch(Index at) const { tilegrad::prefetch(static_cast<char*>(data), at * width()); }
+  [[gnu::always_inline]] void prefetch(Index at) const {
+    tilegrad::prefetch(static_cast<char*>(data), at * width());
+  }
 
   float* floats() const {
     require(!is_narrow(), "an operand has the wrong type");

@@ -72,9 +72,10 @@ inline void store(float* to, Floats vector, int64_t count) {
 #endif
 }
 
-// Into the second cache. The element need not exist.
+// Into the second cache. The element need not exist. GCC drops any call to a function that does
+// nothing else, so all such functions must be inlined.
 template <typename T>
-void prefetch(const T* array, int64_t at) {
+[[gnu::always_inline]] inline void prefetch(const T* array, int64_t at) {
   __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(array) + at * sizeof(T)),
                      0, 2);
 }
