@@ -89,6 +89,13 @@ def steps_of(graph: ir.Graph) -> list[Step]:
     return [step_of(node) for node in graph]
 
 
+def is_read_once(x: Value | None) -> bool:
+    """By one node, and not as a result of the graph."""
+    return (
+        isinstance(x, GraphValue) and len(x.source.uses()) == 1 and not x.source.is_graph_output()
+    )
+
+
 def producer(value: Value | None, name: str | None = None) -> Step | None:
     """The step that makes `value`. With a name, only if it applies that operator."""
     node = value.source.producer() if isinstance(value, GraphValue) else None

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from tilegrad_compiler.core.shapes import Shape, broadcast
 from tilegrad_compiler.core.values import Array, Step, Value, op
-from tilegrad_compiler.graph.nodes import GraphValue, producer
+from tilegrad_compiler.graph.nodes import is_read_once, producer
 from tilegrad_compiler.operators.gradient_flow import PASSING, passed_on
 from tilegrad_compiler.passes.rewriting import Replacement, rewrite
 
@@ -30,7 +30,7 @@ def _operand(step: Step) -> Value:
 
 def _only_for_this(x: Value, name: str) -> Step | None:
     """The named step that makes `x`, if nothing else reads that."""
-    return producer(x, name) if isinstance(x, GraphValue) and len(x.source.uses()) == 1 else None
+    return producer(x, name) if is_read_once(x) else None
 
 
 def _is_all(x: Value, number: int) -> bool:

@@ -158,6 +158,38 @@ void convolve_part(const Part& part, const float* image, const float* weights, F
   }
 }
 
+constexpr Index kPlaces = 128;  // of a weight's gradient at a time, which stay in the first cache
+
+// These two add a slab's share to the taps' gradients.
+void add_by_sliding(const Convolution& c, Index row, const float* image, const float* gradient,
+                    float* of_taps) {
+  const Part& part = c.plan.parts[0];
+  const Index band = round_up(kPlaces, part.width);
+  for (Index start = 0; start < c.plane; start += band) {
+    const Index rows = std::min(band, c.plane - start) / part.width;
+    each_run<true>(row, part.width, [&](Slider run, Index first) {
+      for (Index tap = 0; tap < c.taps; tap += row) {
+        run({image + part.offsets[tap] * kLanes, gradient + (start + first) * kLanes,
+             &part.sources[start + first], rows, part.width, nullptr, of_taps + tap * kLanes});
+      }
+    });
+  }
+}
+
+void add_by_tiles(const Convolution& c, const float* image, const float* gradient, float* of_taps) {
+  const Part& part = c.plan.parts[0];
+  for (Index first = 0; first < c.plane; first += kPlaces) {
+    for (Index tap = 0; tap < c.taps; tap += kTile) {
+      Floats sums[kTile];
+      correlate(image, &part.offsets[tap], c.taps - tap, &part.sources[first],
+                gradient + first * kLanes, std::min(kPlaces, c.plane - first), sums);
+#pragma GCC unroll 8
+      for (int i = 0; i < kTile; ++i)
+        store(of_taps + (tap + i) * kLanes, load(of_taps + (tap + i) * kLanes) + sums[i]);
+    }
+  }
+}
+
 }  // namespace
 
 void convolve_depthwise(Call& call, const Convolution& c) {
@@ -182,15 +214,17 @@ void convolve_depthwise(Call& call, const Convolution& c) {
   each_slab(call, c, [&](Slab slab, const float* image, float* result) {
     const Floats bias = c.bias.data ? c.bias.get(slab.channel, slab.channels) : Floats{};
     const float* own = weights.data() + slab.channel / kLanes * size;
-    for (const Part& part : c.plan.parts) {
-      if (!row) convolve_part(part, image, own, bias, result), own += part.taps.size() * kLanes;
-      if (!row) continue;
+    if (row) {
+      const Part& part = c.plan.parts[0];
       each_run<false>(row, part.width, [&](Slider run, Index first) {
         for (Index at = first; at < c.plane; at += part.width) {
           run({image + part.sources[at] * kLanes, own, offsets.data(), next / row, row, &bias,
                result + at * kLanes});
         }
       });
+    } else {
+      for (const Part& part : c.plan.parts)
+        convolve_part(part, image, own, bias, result), own += part.taps.size() * kLanes;
     }
     slab.write(result, c.y, c.plane);
   });
@@ -198,34 +232,14 @@ void convolve_depthwise(Call& call, const Convolution& c) {
 
 // Each slab has its own sums, so the result doesn't depend on the number of threads.
 void weight_gradient_depthwise(Call& call, const Convolution& c) {
-  constexpr Index kPlaces = 128;  // at a time, which stay in the first cache
-  const Part& part = c.plan.parts[0];
   const Index size = round_up(c.taps, kTile) * kLanes, vectors = ceil_div(c.groups, kLanes);
-  const Index row = taps_in_a_row(c), band = ceil_div(kPlaces, part.width) * part.width;
+  const Index row = taps_in_a_row(c);
   const Scratch of_slabs(vectors * c.batch * size);
   each_slab(call, c, [&](Slab slab, const float* image, float* gradient) {
     slab.read(c.y, c.plane, gradient);
     float* own = of_slabs.data() + (slab.channel / kLanes * c.batch + slab.item) * size;
     clear(own, size);
-    for (Index start = 0; row && start < c.plane; start += band) {
-      const Index rows = std::min(band, c.plane - start) / part.width;
-      each_run<true>(row, part.width, [&](Slider run, Index first) {
-        for (Index tap = 0; tap < c.taps; tap += row) {
-          run({image + part.offsets[tap] * kLanes, gradient + (start + first) * kLanes,
-               &part.sources[start + first], rows, part.width, nullptr, own + tap * kLanes});
-        }
-      });
-    }
-    for (Index first = 0; !row && first < c.plane; first += kPlaces) {
-      for (Index tap = 0; tap < c.taps; tap += kTile) {
-        Floats sums[kTile];
-        correlate(image, &part.offsets[tap], c.taps - tap, &part.sources[first],
-                  gradient + first * kLanes, std::min(kPlaces, c.plane - first), sums);
-#pragma GCC unroll 8
-        for (int i = 0; i < kTile; ++i)
-          store(own + (tap + i) * kLanes, load(own + (tap + i) * kLanes) + sums[i]);
-      }
-    }
+    row ? add_by_sliding(c, row, image, gradient, own) : add_by_tiles(c, image, gradient, own);
   });
   call.in_ranges(vectors, c.batch * size, [&](Index begin, Index end) {
     for (Index v = begin; v < end; ++v) {

@@ -116,7 +116,7 @@ bool convolve_by_winograd(Call& call, const Convolution& c) {
     for (Index point = 0; point < kPoints; ++point) {
       Sums{m, sums + point * points.apart, points.step}.multiply(
           {m, points.matrix(inputs, point), band.tiles(), c.depth}, 0,
-          {weights.data() + point * each, c.depth}, band.tiles(), c.filters);
+          {m, weights.data() + point * each, c.depth}, band.tiles(), c.filters);
     }
     if (!band.write(sums, points, m.unit, c.bias, t.y, 0, c.filters)) is_finite = false;
   });

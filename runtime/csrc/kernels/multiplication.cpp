@@ -1,7 +1,7 @@
 // A block of the right operand stays in the cache while the tiles of the left one pass by. Both are
-// read in place, or packed when they are first needed. Each task packs
-// its own operands, which is quicker than fetching them from another core's cache. Cores differ in
-// speed, so a task claims its piece a stretch at a time, and one that is done claims others'.
+// read in place, or packed when they are first needed. Each task packs its own operands, which is
+// quicker than fetching them from another core's cache. Cores differ in speed, so a task claims its
+// piece a stretch at a time, and one that is done claims others'.
 
 #include "multiplication.h"
 
@@ -187,6 +187,24 @@ class Blocks : Multiplication {
     }
   }
 
+  // Packs it, if need be.
+  TileRow::Strips<const float> right_block(const Operand& own, Side right, Index k, Index begin,
+                                           Index end) const {
+    if (right_in_place_)
+      return {own.matrix.floats().from(k, begin).data, own.matrix.row_step, kStrip};
+    float* block = right.words + (right.is_kept ? m_.right_size(k, end - begin) : 0);
+    if (!right.is_packed) pack_right(own, k, begin, end, block);
+    return {block, kStrip, kStrip * m_.words(depth_from(k))};
+  }
+
+  // The right operand's block that follows the one at `k`.
+  Lookahead next_block(const Operand& own, Index k, Index begin, Index end, Index steps) const {
+    const Index width = end - begin;
+    if ((k += block_depth_) >= depth) k = 0, begin = end;
+    if (begin >= columns || !depth) return {};
+    return own.ahead(k, begin, depth_from(k), std::min(width, columns - begin), steps);
+  }
+
   // The tiles that follow those at `row` and `k`.
   Lookahead next_tiles(Band band, Side left, Index row, Index k, Index steps) const {
     if ((row += tiles_at_once()) >= band.rows) row = 0, k += block_depth_;
@@ -223,18 +241,9 @@ class Blocks : Multiplication {
       const Index length = depth_from(k), chunks = m_.chunks(length), words = m_.words(length);
       const Index steps = std::max<Index>(strips * chunks * m_.parts, 1);  // for a tile of rows
       const bool is_last = k + length == depth;
-      const Index kept_at = right.is_kept && !right_in_place_ ? m_.right_size(k, end - begin) : 0;
-      float* block = right.words + kept_at;
-      if (!right.is_packed && !right_in_place_) pack_right(own, k, begin, end, block);
-      const Index next_k = is_last ? 0 : k + length, next = is_last ? end : begin;
+      const auto of_columns = right_block(own, right, k, begin, end);
       Lookaheads ahead;
-      if (next < columns && length && !right.is_packed) {
-        const Index width = std::min(end - begin, columns - next);
-        ahead.right = own.ahead(next_k, next, depth_from(next_k), width, tiles * steps);
-      }
-      TileRow::Strips<const float> of_columns{block, kStrip, kStrip * words};
-      if (right_in_place_)
-        of_columns = {own.matrix.floats().from(k, begin).data, own.matrix.row_step, kStrip};
+      if (!right.is_packed) ahead.right = next_block(own, k, begin, end, tiles * steps);
       const Index term_words = k ? 0 : m_.words(term.depth);
       float *tile = sums.data(), *tiles_of_group = nullptr;
       for (Index row = 0, within = 0; row < band.rows; row += height) {

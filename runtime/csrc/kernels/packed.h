@@ -23,23 +23,20 @@ struct PackedLeft {
 };
 
 struct PackedRight {
-  PackedRight(const Multiplier& m, Matrix b, Index its_depth, Index columns)
+  PackedRight(const Multiplier& m, Matrix b, Index depth, Index columns)
       : is_in_place(&m == &Multiplier::plain() && Packed::can_stay(b.floats(), columns)),
-        matrix(b),
-        memory(is_in_place ? 0 : m.right_size(its_depth, columns)),
-        words(memory.data()),
-        depth(its_depth) {
+        memory(is_in_place ? 0 : m.right_size(depth, columns)),
+        panels(is_in_place ? Packed(b.floats()) : Packed(memory.data(), m.words(depth))) {
     if (!is_in_place) m.pack_right(b, depth, columns, memory.data());
   }
 
   // Of words that are packed already.
-  PackedRight(const float* packed, Index its_depth) : memory(0), words(packed), depth(its_depth) {}
+  PackedRight(const Multiplier& m, const float* words, Index depth)
+      : memory(0), panels(words, m.words(depth)) {}
 
   bool is_in_place = false;
-  Matrix matrix{};
   Scratch memory;
-  const float* words;
-  Index depth;
+  Packed panels;
 };
 
 // Rows of results in a multiplier's unit, with room for whole tiles.
@@ -53,38 +50,32 @@ struct Sums {
   // Of `a`'s rows from `first` on. `b` may be deeper than `a`.
   void multiply(const PackedLeft& a, Index first, const PackedRight& b, Index rows, Index columns,
                 bool adds = false) const {
-    const Index left = m.words(a.depth), right = m.words(b.depth);
     if (a.is_in_place) {
-      return tilegrad::multiply(a.matrix.from(first, 0).floats(),
-                                b.is_in_place ? Packed(b.matrix.floats()) : Packed(b.words, right),
-                                rows, columns, a.depth, data, step,
-                                {adds ? data : nullptr, step, 1});
+      return tilegrad::multiply(a.matrix.from(first, 0).floats(), b.panels, rows, columns, a.depth,
+                                data, step, {adds ? data : nullptr, step, 1});
     }
+    const auto left = [&](Index i) {
+      return TileRow::packed(a.words.data() + (first + i) * m.words(a.depth));
+    };
     Lookaheads none;
-    for (Index i = 0; i < rows; i += m.tile_rows) {
-      m.multiply({TileRow::packed(a.words.data() + (first + i) * left),
-                  {b.words, kStrip, kStrip * right},
-                  {row(i), step, kStrip},
-                  std::min(m.tile_rows, rows - i),
-                  columns,
-                  a.depth,
-                  adds},
-                 none);
-    }
+    by_tiles(left, b.panels, rows, columns, a.depth, adds, none);
   }
 
   // For the plain multiplier, of operands that have room for whole tiles and vectors.
   void multiply_in_place(Matrix a, Matrix b, Index rows, Index columns, Index depth, bool adds,
                          Lookaheads& ahead) const {
+    const auto left = [&](Index i) { return a.floats().from(i, 0); };
+    by_tiles(left, Packed(b.floats()), rows, columns, depth, adds, ahead);
+  }
+
+  // `left(i)` is the tile that starts at row i.
+  template <typename Left>
+  void by_tiles(const Left& left, const Packed& b, Index rows, Index columns, Index depth,
+                bool adds, Lookaheads& ahead) const {
+    const TileRow::Strips<const float> right{b.panel(0), b.step, b.panel(kStrip) - b.panel(0)};
     for (Index i = 0; i < rows; i += m.tile_rows) {
-      m.multiply({a.floats().from(i, 0),
-                  {b.floats().data, b.row_step, kStrip},
-                  {row(i), step, kStrip},
-                  std::min(m.tile_rows, rows - i),
-                  columns,
-                  depth,
-                  adds},
-                 ahead);
+      const Index count = std::min(m.tile_rows, rows - i);
+      m.multiply({left(i), right, {row(i), step, kStrip}, count, columns, depth, adds}, ahead);
     }
   }
 

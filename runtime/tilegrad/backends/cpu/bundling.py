@@ -15,7 +15,7 @@ import onnx
 import onnx_ir as ir
 from onnx import AttributeProto, GraphProto, NodeProto, TypeProto
 
-from tilegrad.backends.cpu.native import kernel
+from tilegrad.backends.cpu.native import kernel_giving
 from tilegrad_compiler.core.symbols import Dim, Symbol, Unknown
 from tilegrad_compiler.core.values import Step
 from tilegrad_compiler.graph.builder import GraphBuilder
@@ -48,7 +48,7 @@ def read_through_reshapes(graph: ir.Graph) -> None:
 
 def _settle_types(node: ir.Node, step: Step) -> None:
     """Its kernel's shape rule would not know what to make of the new operands."""
-    node.meta["operator"] = kernel(node.op_type, lambda *_, **__: step.outputs)
+    node.meta["operator"] = kernel_giving(node.op_type, step.outputs)
 
 
 def supply_sizes(graph: ir.Graph) -> None:

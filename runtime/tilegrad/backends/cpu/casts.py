@@ -13,7 +13,7 @@ import onnx_ir as ir
 from tilegrad_compiler.core.dtypes import BFLOAT16, BOOL, FLOAT32, DType
 from tilegrad_compiler.core.values import Step, Value, apply
 from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.graph.nodes import GraphValue, producer, step_of, value_of
+from tilegrad_compiler.graph.nodes import GraphValue, is_read_once, producer, step_of, value_of
 from tilegrad_compiler.passes.cleanup import remove_dead_code
 from tilegrad_compiler.passes.rewriting import rewrite
 
@@ -107,7 +107,7 @@ def _moved(move: Step, x: Value) -> Value:
 def _narrowed_earlier(x: Value) -> Value | None:
     if narrow := before_widening(x):
         return narrow
-    move = producer(x) if isinstance(x, GraphValue) and len(x.source.uses()) == 1 else None
+    move = producer(x) if is_read_once(x) else None
     if not (move and move.operator.name in _MOVES and (source := move.inputs[0])):
         return None
     return _moved(move, _narrowed_earlier(source) or source.cast(BFLOAT16))

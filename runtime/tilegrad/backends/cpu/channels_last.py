@@ -11,7 +11,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from tilegrad.backends.cpu.native import NATIVE, kernel, once
+from tilegrad.backends.cpu.native import NATIVE, kernel_giving, once
 from tilegrad_compiler.core.shapes import Shape, numel
 from tilegrad_compiler.core.symbols import typical
 from tilegrad_compiler.core.values import OPERATORS, Operator, Step, Value, current_interpreter
@@ -121,7 +121,7 @@ def _is_depthwise(step: Step, x: Value, y: Value) -> bool:
 
 def _depthwise(step: Step, shape: Shape, *inputs: Value) -> Value:
     like = Value(shape, step.outputs[0].dtype)
-    operator = kernel(f"{step.operator.name}ChannelsLast", lambda *_, **__: like)
+    operator = kernel_giving(f"{step.operator.name}ChannelsLast", [like])
     return _applied(operator, inputs, step.attributes)
 
 

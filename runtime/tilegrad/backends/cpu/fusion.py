@@ -15,7 +15,7 @@ from tilegrad_compiler.core.shapes import Dim, Shape, numel
 from tilegrad_compiler.core.symbols import typical
 from tilegrad_compiler.core.values import Step, Value
 from tilegrad_compiler.graph.builder import GraphBuilder
-from tilegrad_compiler.graph.nodes import hand_over, removing, step_of, value_of
+from tilegrad_compiler.graph.nodes import hand_over, is_read_once, removing, step_of, value_of
 
 _LOGIC = ("Less", "LessOrEqual", "Equal", "Not", "And", "Or")  # these give booleans
 INSTRUCTIONS = (
@@ -139,9 +139,8 @@ def _finish_in_norms(graph: ir.Graph, remove: Callable[[ir.Node], None]) -> None
 
 
 def _only_reader(y: ir.Value, name: str) -> ir.Node | None:
-    readers = [use.node for use in y.uses()]
-    is_alone = len(readers) == 1 and not y.is_graph_output()
-    return readers[0] if is_alone and readers[0].op_type == name else None
+    reader = y.consumers()[0] if is_read_once(value_of(y)) else None
+    return reader if reader and reader.op_type == name else None
 
 
 def _fuse(builder: GraphBuilder, chain: list[ir.Node]) -> None:

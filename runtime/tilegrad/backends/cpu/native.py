@@ -65,6 +65,12 @@ def kernel(name: str, infer: Callable[..., Any] | None) -> Operator:
     return Operator(name, infer, widens=False)
 
 
+def kernel_giving(name: str, likes: Sequence[Value]) -> Operator:
+    """For one step, whose results' types are known already."""
+    types = [Value(y.shape, y.dtype) for y in likes]
+    return kernel(name, lambda *_, **__: list(map(same_type, types)))
+
+
 def _row(name: str, infer: Callable[..., Any] | None, *takes: str) -> Callable[[Chooser], Chooser]:
     """Decorates a kernel's chooser. By default it takes the operator of its own name."""
 

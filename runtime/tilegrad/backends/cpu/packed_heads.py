@@ -6,11 +6,10 @@ Its gradient then writes them side by side too.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import onnx_ir as ir
 
-from tilegrad.backends.cpu.native import kernel
+from tilegrad.backends.cpu.native import kernel_giving
 from tilegrad_compiler.core.shapes import numel
 from tilegrad_compiler.core.values import Step, Value, current_interpreter
 from tilegrad_compiler.graph.nodes import producer, unshaped
@@ -38,11 +37,8 @@ def _joined_gradients(step: Step) -> Replacement:
     backward = producer(parts[0], "ScaledAttentionGrad")
     if not backward or list(map(id, parts)) != list(map(id, backward.outputs)):
         return None
-    (y,), axis, whole = (
-        step.outputs,
-        step.attributes["axis"],
-        _whole_of(backward, backward.inputs[2:5]),
-    )
+    (y,), axis = step.outputs, step.attributes["axis"]
+    whole = _whole_of(backward, backward.inputs[2:5])
     if not whole or numel(y.shape[:axis]) != numel(whole.shape[:2]):
         return None
     inputs = [*backward.inputs[:2], *[whole] * 3, *backward.inputs[5:]]
@@ -51,29 +47,23 @@ def _joined_gradients(step: Step) -> Replacement:
 
 def _whole_of(attention: Step, parts: Sequence[Value | None]) -> Value | None:
     """As [batch, position, all their heads, feature], if they are its thirds in this order."""
-    cuts = [cut for x in parts if x and (cut := producer(unshaped(x), "Section"))]
-    if len(cuts) < 3 or not (
-        attention.attributes["interleaved"] and parts[0] and cuts[0].inputs[0]
-    ):
+    given = list(filter(None, parts))
+    cuts = [cut for x in given if (cut := producer(unshaped(x), "Section"))]
+    whole = cuts[0].inputs[0] if len(cuts) == 3 and attention.attributes["interleaved"] else None
+    if not whole or any(x.shape != given[0].shape for x in given):
         return None
-    whole, (batch, positions, heads, width) = cuts[0].inputs[0], parts[0].shape
-    for i, (x, cut) in enumerate(zip(filter(None, parts), cuts, strict=True)):
+    batch, positions, heads, width = given[0].shape
+    for i, cut in enumerate(cuts):
         axis, start, size = (cut.attributes[name] for name in ("axis", "start", "size"))
-        is_third = (start, whole.shape[axis]) == (i * size, 3 * size)
-        is_by_position = numel(whole.shape[:axis]) == batch * positions
-        if not (
-            cut.inputs[0] is whole and x.shape == parts[0].shape and is_third and is_by_position
-        ):
+        is_third = cut.inputs[0] is whole and (start, whole.shape[axis]) == (i * size, 3 * size)
+        if not is_third or numel(whole.shape[:axis]) != batch * positions:
             return None
     return whole.reshape(batch, positions, 3 * heads, width)
 
 
 def _applied(step: Step, inputs: Sequence[Value | None], likes: Sequence[Value]) -> Sequence[Value]:
-    def infer(*_: Any, **__: Any) -> list[Value]:
-        return [Value(y.shape, y.dtype) for y in likes]
-
-    attributes = {**step.attributes, "packed": True}
-    return current_interpreter().apply(kernel(step.operator.name, infer), inputs, attributes)
+    operator = kernel_giving(step.operator.name, likes)
+    return current_interpreter().apply(operator, inputs, {**step.attributes, "packed": True})
 
 
 _RULES = {"ScaledAttention": _attention, "Concatenation": _joined_gradients}

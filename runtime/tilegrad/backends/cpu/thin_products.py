@@ -13,7 +13,7 @@ import onnx_ir as ir
 from tilegrad.backends.cpu.native import NATIVE, SMALL, kernel
 from tilegrad_compiler.core.symbols import typical
 from tilegrad_compiler.core.values import Step, Value, current_interpreter
-from tilegrad_compiler.graph.nodes import GraphValue, producer, step_of, value_of
+from tilegrad_compiler.graph.nodes import is_read_once, producer, step_of, value_of
 from tilegrad_compiler.passes.cleanup import remove_dead_code
 from tilegrad_compiler.passes.rewriting import Replacement, rewrite
 
@@ -30,7 +30,7 @@ def add_thin_products(graph: ir.Graph) -> None:
 
 def _ends_a_sum(node: ir.Node) -> bool:
     y = node.outputs[0]
-    goes_on = _is_read_once(value_of(y)) and y.consumers()[0].op_type == "Add"
+    goes_on = is_read_once(value_of(y)) and y.consumers()[0].op_type == "Add"
     return node.op_type == "Add" and not (goes_on and y.consumers()[0].outputs[0].shape == y.shape)
 
 
@@ -53,14 +53,14 @@ def _terms(addition: Step) -> list[Value]:
     """With those of the additions that only it reads."""
     found = []
     for x in filter(None, addition.inputs):
-        inner = producer(x, "Add") if _is_read_once(x) else None
+        inner = producer(x, "Add") if is_read_once(x) else None
         found += _terms(inner) if inner and x.shape == addition.outputs[0].shape else [x]
     return found
 
 
 def _product(x: Value, factor: Value | None = None) -> tuple[Step, Value | None] | None:
     """The product that nothing else needs, and the one number that it is scaled by."""
-    if not (_is_read_once(x) and (step := producer(x))):
+    if not (is_read_once(x) and (step := producer(x))):
         return None
     inputs = list(filter(None, step.inputs))
     if step.operator.name == "Reshape":
@@ -68,12 +68,6 @@ def _product(x: Value, factor: Value | None = None) -> tuple[Step, Value | None]
     if step.operator.name == "Mul" and factor is None and not inputs[1].ndim:
         return _product(*inputs)
     return (step, factor) if step.operator is _PRODUCT and _is_plain(step) else None
-
-
-def _is_read_once(x: Value) -> bool:
-    return (
-        isinstance(x, GraphValue) and len(x.source.uses()) == 1 and not x.source.is_graph_output()
-    )
 
 
 def _is_plain(product: Step) -> bool:
