@@ -33,5 +33,6 @@ LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.
     tests/runtime/test_bfloat16.py tests/runtime/test_products.py tests/runtime/test_output_layer.py \
     tests/runtime/test_any_size.py tests/runtime/test_host_calls.py tests/scripts/test_sizes.py \
     tests/runtime/test_repeating.py tests/fuzz/test_programs.py \
+    tests/runtime/test_lowering.py::test_attention_does_not_repeat_shared_keys_and_values \
     tests/runtime/test_memory_plan.py::test_forgetting_and_bundling_give_the_same_bits \
     --deselect tests/runtime/test_output_layer.py::test_the_logits_are_not_stored

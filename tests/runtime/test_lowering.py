@@ -123,3 +123,37 @@ def test_attention_takes_packed_heads_where_they_lie(layer, cuts):
     text = tilegrad.trainingModel(model).compilationStages(x, x)[-1][1]
     assert "Permutation" not in text and text.count("Section") == cuts
     assert ("Concatenation" in text) == bool(cuts)
+
+
+class GroupedHeads(nn.Module):
+    """Six heads of queries. Turned keys no longer lie as their layer gave them."""
+
+    def __init__(self, shared, turns, autocast):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(24, 4 * heads) for heads in (6, shared, shared))
+        self.turns, self.autocast = turns, autocast
+
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=self.autocast):
+            q, k, v = (f(x).unflatten(-1, (-1, 4)).transpose(1, 2) for f in self.layers)
+            k = k.flip(-1) if self.turns else k
+            y = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return y.transpose(1, 2).flatten(2).float()
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("turns", [False, True])
+@pytest.mark.parametrize("shared", [1, 2, 3])
+def test_attention_does_not_repeat_shared_keys_and_values(shared, turns, autocast):
+    model, x = regression(GroupedHeads(shared, turns, autocast)), torch.randn(3, 5, 24)
+    twin, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), lr=1)
+    step = tilegrad.trainingModel(model, optimizer=optimizer)
+    twin(x, x).backward()
+    step(x, x)
+    largest = max(p.grad.abs().max() for p in twin.parameters())
+    error = 2**-6 * largest if autocast else 1e-6  # two of bfloat16's last places
+    for new, old in zip(model.parameters(), twin.parameters(), strict=True):
+        torch.testing.assert_close(old - new, old.grad, rtol=0, atol=error)
+    text = step.compilationStages(x, x)[-1][1]
+    assert text.count(f"group={6 // shared}") == 2
+    assert ("interleaved=1" in text) == (shared > 1 and not (turns or autocast))

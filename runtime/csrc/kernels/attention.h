@@ -19,6 +19,7 @@ struct AttentionSettings {
         has_bias(attributes.integer("has_bias")),
         interleaved(attributes.integer("interleaved")),
         packed(attributes.integer("packed")),
+        group(attributes.integer("group")),
         stream(attributes.integer("stream")) {}
 
   float scale, rate;
@@ -26,17 +27,19 @@ struct AttentionSettings {
   bool interleaved;  // the operands and results are [batch, position, head, feature]
   bool packed;       // then query, key and value are one tensor of all their heads, and so is its
                      // gradient
+  Index group;       // how many neighbouring heads share a key and a value
   Index stream;
 };
 
 // A matrix for each head. Some heads' rows may lie side by side.
 struct Heads {
   Matrix operator[](Index head) const {
+    head /= repeats;
     return first.from(head / side_by_side * rows, head % side_by_side * width);
   }
 
   Matrix first;
-  Index rows, width, side_by_side;
+  Index rows, width, side_by_side, repeats;
 };
 
 // The operands from `first` on: query, key, value, then the bias and the random state if any.
@@ -57,7 +60,9 @@ struct Attention : AttentionSettings {
     heads = product(shape, 0, rank - 2), queries = shape[rank - 2], width = shape.back();
     keys = key.shape[along], value_width = value.shape.back();
     side_by_side = interleaved ? shape[1] : 1;
-    q = part(query, 0), k = part(key, 1), v = part(value, 2);
+    require(group == 1 || (group > 1 && rank == 4 && !packed && shape[1] % group == 0),
+            "the heads are not in groups");
+    q = part(query, 0), k = part(key, 1, group), v = part(value, 2, group);
     widest = round_up(std::max(width, value_width), Multiplier::kStrip);
     if (has_bias)
       find_bias_rows(call.input(first + 3), shape),
@@ -104,17 +109,18 @@ struct Attention : AttentionSettings {
   }
 
   // Of a tensor like the query, the key or the value.
-  Heads part(const Tensor& x, Index which) const {
+  Heads part(const Tensor& x, Index which, Index repeats = 1) const {
     return heads_in(x, which ? keys : queries, which == 2 ? value_width : width, packed ? 3 : 1,
-                    packed ? which : 0);
+                    packed ? which : 0, repeats);
   }
 
-  Heads like_result(const Tensor& x) const { return heads_in(x, queries, value_width, 1, 0); }
+  Heads like_result(const Tensor& x) const { return heads_in(x, queries, value_width, 1, 0, 1); }
 
-  Heads heads_in(const Tensor& x, Index rows, Index columns, Index parts, Index which) const {
-    const Index run = side_by_side * columns;
-    const Matrix all = Matrix::of(x, parts * heads * rows * columns, parts * run);
-    return {all.from(0, which * run), rows, columns, side_by_side};
+  Heads heads_in(const Tensor& x, Index rows, Index columns, Index parts, Index which,
+                 Index repeats) const {
+    const Index across = ceil_div(side_by_side, repeats), run = across * columns;
+    const Matrix all = Matrix::of(x, parts * heads / repeats * rows * columns, parts * run);
+    return {all.from(0, which * run), rows, columns, across, repeats};
   }
 
   Tensor output(Call& call, size_t position, const Shape& shape) const {

@@ -19,7 +19,7 @@ struct Range {
 };
 
 // Its operands are the result's gradient, the result, attention's own, and the moments that it
-// gave.
+// gave. Each head of a group gives its own gradient of the key and the value.
 struct Gradient : Attention {
   Gradient(const AttentionSettings& settings, Call& call)
       : Attention(settings, call, 2),
@@ -28,7 +28,9 @@ struct Gradient : Attention {
         moments(call.input(call.input_count() - 1).as<float>(2 * heads * queries)) {
     Tensor result;
     for (Index i = 0; i < 3; ++i) {
-      if (!i || !packed) result = output(call, i, call.input(i + 2).shape);
+      Shape shape = call.input(i + 2).shape;
+      if (i && group > 1) shape[1 + interleaved] *= group;
+      if (!i || !packed) result = output(call, i, shape);
       results[i] = part(result, i);
     }
   }

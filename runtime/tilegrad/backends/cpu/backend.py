@@ -14,6 +14,7 @@ from tilegrad.backends.cpu.channels_last import keep_channels_last
 from tilegrad.backends.cpu.executable import CpuExecutable
 from tilegrad.backends.cpu.forgetting import forget_cheap_values
 from tilegrad.backends.cpu.fusion import fuse_elementwise, is_fusable
+from tilegrad.backends.cpu.grouped_heads import group_heads
 from tilegrad.backends.cpu.heads import interleave_heads
 from tilegrad.backends.cpu.in_place import write_state_in_place
 from tilegrad.backends.cpu.iteration import TURNS, iterated
@@ -78,7 +79,7 @@ def lower_for_cpu(graph: ir.Graph, native: bool, observe: Observer) -> None:
         move_casts(graph)  # again, to cancel those after the kernels that narrow
         widen_at_readers(graph, is_fusable)
 
-    ours = [forget_cheap_values, move_casts, use_native_kernels, keep_channels_last]
+    ours = [forget_cheap_values, move_casts, use_native_kernels, keep_channels_last, group_heads]
     ours += [place_casts, fuse_output_layers, interleave_heads, use_native_moves, pack_heads]
     ours += [add_thin_products, accumulate_in_place, fuse_elementwise]
     guard_kernels = guarding(lambda step: native and has_native_form(step))

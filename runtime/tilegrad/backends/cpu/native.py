@@ -6,7 +6,8 @@ A kernel is right at every size, so typical sizes may decide where it is the fas
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from operator import mul
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -306,10 +307,19 @@ def _attention(step: Step, *inputs: Any, **attributes: Any) -> Form | None:
         "has_bias": bias is not None,
         "interleaved": False,
         "packed": False,
+        "group": 1,
     }
 
 
-@_row("ScaledAttentionGrad", lambda g, y, *inputs, **_: list(map(same_type, inputs[:3])))
+def _attended_back(
+    g: Value, y: Value, q: Value, k: Value, v: Value, *_: Value, group: int, **rest: Any
+) -> list[Value]:
+    """Each head of a group has its own gradient of the key and the value."""
+    factors = [group if axis == 1 + rest["interleaved"] else 1 for axis in range(k.ndim)]
+    return [same_type(q), *(Value(tuple(map(mul, x.shape, factors)), x.dtype) for x in (k, v))]
+
+
+@_row("ScaledAttentionGrad", _attended_back)
 def _attention_grad(step: Step, g: Value, *inputs: Any, **attributes: Any) -> Form | None:
     if (form := _attention(step, *inputs, **attributes)) is None:
         return None
@@ -318,7 +328,7 @@ def _attention_grad(step: Step, g: Value, *inputs: Any, **attributes: Any) -> Fo
     return [g if y.dtype == FLOAT32 else narrow_form(g), y, *operands, moments], form[1]
 
 
-def once(operator: Operator, inputs: list[Value], attributes: dict[str, Any]) -> Sequence[Value]:
+def once(operator: Operator, inputs: list[Value], attributes: Mapping[str, Any]) -> Sequence[Value]:
     """An operator's results, from a node that has them already if there is one."""
     readers = inputs[0].source.consumers() if isinstance(inputs[0], GraphValue) else ()
     for step in map(step_of, readers):
