@@ -76,9 +76,9 @@ def test_a_network_keeps_about_one_value_for_each_convolution(monkeypatch):
 
 
 def test_a_transformers_norms_and_gelus_are_repeated(monkeypatch):
-    layers = [nn.LayerNorm(32), nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32)]
+    layers = [nn.LayerNorm(128), nn.Linear(128, 128), nn.GELU(), nn.Linear(128, 128)]
     model = regression(nn.Sequential(*(copy.deepcopy(x) for x in layers * 16)))
-    x = torch.randn(16, 512, 32)
+    x = torch.randn(16, 128, 128)
     ours = trained(model, x)
     assert 32 * x.nbytes < arena_after(model, x) < 44 * x.nbytes
     monkeypatch.setattr(forgetting, "_WORTHWHILE", 2**60)

@@ -18,6 +18,7 @@ from tilegrad_compiler.graph.builder import GraphBuilder
 from tilegrad_compiler.graph.nodes import origin_of, step_of, value_of
 
 _CHEAP = frozenset({"Normalization", "Relu", "Add"})
+_SHORT = 128  # elements for each mean
 _WORTHWHILE = 2**21  # elements in all; below that, time matters more
 _CHOICES = ((_CHEAP | {"Gelu"}, 4), (_CHEAP, 1))
 """What to repeat, and how many times that much it must save."""
@@ -53,6 +54,13 @@ def _size(x: ir.Value) -> int:
     return math.prod(map(typical, value_of(x).shape))
 
 
+def _is_short_norm(node: ir.Node) -> bool:
+    """Its time goes to the statistics, so it is not cheap for its size."""
+    if node.op_type != "Normalization":
+        return False
+    return _size(node.outputs[0]) < _SHORT * _size(node.outputs[1])
+
+
 def _makers(
     graph: ir.Graph, needed: set[ir.Value], cheap: frozenset[str]
 ) -> dict[ir.Value, ir.Node]:
@@ -66,6 +74,6 @@ def _makers(
         y, is_view = node.outputs[0], node.op_type == "Reshape" and node.inputs[0] in makers
         is_cheap = (is_view or node.op_type in cheap) and origin_of(node).phase == "forward"
         is_dropped = is_cheap and _size(y) > SMALL and not y.is_graph_output()
-        if is_dropped and all(map(is_at_hand, node.inputs)):
+        if is_dropped and not _is_short_norm(node) and all(map(is_at_hand, node.inputs)):
             makers[y] = node
     return makers
