@@ -17,6 +17,7 @@ namespace {
 
 constexpr Index kStrip = Multiplier::kStrip, kRowUnit = Multiplier::kRowUnit;
 constexpr Index kMostWords = 256, kMostRows = 8 * kRowUnit, kMostColumns = 192;  // of a block
+constexpr Index kMostPlainWords = kLanes == 16 ? 768 : 256;  // AVX-512 comes with a larger cache
 constexpr Index kGathered = 128;       // rows of a strip, which then fit the first cache
 constexpr Index kLeastWork = 1 << 18;  // multiplications, for a thread
 constexpr Index kLeastSlice = 384, kMostSlices = 32;
@@ -38,7 +39,8 @@ class Blocks : Multiplication {
     // Tiles come in thirds, and strips in halves.
     left_in_place_ = lies_well(a, a.matrix.column_step == 1) && rows % (m_.tile_rows / 3) == 0;
     right_in_place_ = lies_well(b, false) && b.matrix.column_step == 1 && columns % kLanes == 0;
-    const Index most_depth = kMostWords / kLanes * m_.chunk_depth;
+    const Index most_words = &m_ == &Multiplier::plain() ? kMostPlainWords : kMostWords;
+    const Index most_depth = most_words / kLanes * m_.chunk_depth;
     block_depth_ = evenly(std::max<Index>(depth, 1), most_depth, m_.chunk_depth);
     share_out(items < 4 * threads ? threads / std::gcd(items, threads) : 1);
     pieces_ = batch * ceil_div(rows, block_rows_) * ceil_div(columns, width_);
