@@ -7,6 +7,7 @@
 #include <atomic>
 
 #include "attention.h"
+#include "waves.h"
 
 namespace tilegrad {
 namespace {
@@ -172,20 +173,14 @@ bool in_stripes(Call& call, const Gradient& a, const Multiplier& m, Index wanted
   const auto head = [&](Index i) { return Head(a, m, i, memory.data() + i * Head::size(a)); };
   const Index queries = round_up(ceil_div(a.queries, wanted), kQueries),
               keys = round_up(ceil_div(a.keys, wanted), kKeys);
-  const Index rows = ceil_div(a.queries, queries), columns = ceil_div(a.keys, keys);
   call.parallel(a.heads, [&](Index i) { head(i).start(); });
-  for (Index diagonal = 0; diagonal < rows + columns - 1; ++diagonal) {
-    const Index first = std::max<Index>(0, diagonal - rows + 1),
-                end = std::min(columns, diagonal + 1);
-    call.parallel((end - first) * a.heads, [&](Index task) {
-      [[maybe_unused]] const FlushDenormals flush;
-      const Multiplier::Turn turn(m);
-      const Index column = first + task % (end - first), row = diagonal - column;
-      head(task / (end - first))
-          .add({row * queries, std::min(a.queries, (row + 1) * queries)},
-               {column * keys, (column + 1) * keys});
-    });
-  }
+  in_waves(call, a.heads, ceil_div(a.queries, queries), ceil_div(a.keys, keys),
+           [&](Index i, Index row, Index column) {
+             [[maybe_unused]] const FlushDenormals flush;
+             const Multiplier::Turn turn(m);
+             head(i).add({row * queries, std::min(a.queries, (row + 1) * queries)},
+                         {column * keys, (column + 1) * keys});
+           });
   call.parallel(a.heads, [&](Index i) {
     if (!head(i).finish()) is_finite = false;
   });
@@ -194,7 +189,7 @@ bool in_stripes(Call& call, const Gradient& a, const Multiplier& m, Index wanted
 
 void attention_gradients(Call& call, const AttentionSettings& settings) {
   const Gradient a(settings, call);
-  const bool is_cut = a.heads < call.threads() && std::min(a.queries, a.keys) > kKeys;
+  const bool is_cut = a.heads < 2 * call.threads() && std::min(a.queries, a.keys) > kKeys;
   a.choose_multiplier([&](const Multiplier& m) {
     return is_cut ? in_stripes(call, a, m, ceil_div(8 * call.threads(), a.heads))
                   : head_by_head(call, a, m);

@@ -22,24 +22,34 @@ inline Floats larger(Floats a, Floats b) { return b > a ? b : a; }
 
 inline Floats relu(Floats x) { return x <= 0 ? splat(0) : x; }
 
-// Of `x` or `most`, whichever is less. Results below the normal range are zero.
+// The highest term comes first.
+template <typename... Terms>
+Floats polynomial(Floats x, float first, Terms... rest) {
+  Floats sum = splat(first);
+  return ((sum = sum * x + rest), ...);
+}
+
+// Of `x` or `most`, whichever is less. Results under 2e-38 may be zero, for denormals are slow.
 inline Floats exponential(Floats x, float most = 89) {
+  constexpr float kLeast = -87.3f;
 #if defined(__AVX512F__)
   const Floats bounded = _mm512_maskz_min_ps(~0, splat(most), x);
+#elif defined(__AVX2__)
+  const Floats bounded = _mm256_max_ps(splat(kLeast), _mm256_min_ps(splat(most), x));
 #else
-  const Floats bounded = x > most ? splat(most) : x < -87.3f ? splat(0) : x;  // denormals are slow
+  const Floats bounded = x > most ? splat(most) : x < kLeast ? splat(kLeast) : x;
 #endif
-  const Floats shifted = bounded * 1.44269504f + kRounder, n = shifted - kRounder;
+  // The low bits are those of half of 2^n, which is finite at the top and zero at the bottom.
+  const Floats shifted = bounded * 1.44269504f + (kRounder + 126), n = shifted - (kRounder + 126);
   const Floats r = bounded - n * 0.693359375f + n * 2.12194440e-4f;
-  Floats series = r * 0.00138145598f + 0.0083687357f;  // fitted to within 4e-9
-  for (const float term : {0.0416683899f, 0.166665205f, 0.499999934f, 1.f, 1.f})
-    series = series * r + term;
+  const auto series = [=](float times) {  // fitted to within 4e-9
+    return polynomial(r, times * 0.00138145598f, times * 0.0083687357f, times * 0.0416683899f,
+                      times * 0.166665205f, times * 0.499999934f, times, times);
+  };
 #if defined(__AVX512F__)
-  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-87.3f), _CMP_NLT_UQ), series, n);
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(kLeast), _CMP_NLT_UQ), series(1), n);
 #else
-  const Ints exponent = Ints(shifted) - Ints(splat(kRounder)), half = exponent >> 1;
-  const Floats power = series * Floats(Words(half + 127) << 23);
-  return x < -87.3f ? splat(0) : power * Floats(Words(exponent - half + 127) << 23);
+  return series(2) * Floats(Words(shifted) << 23);
 #endif
 }
 
@@ -47,8 +57,7 @@ inline Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
 
 inline Floats hyperbolic_tangent(Floats x) {
   const Floats square = x * x, far = 1 - 2 / (exponential(magnitude(x) * 2) + 1);
-  Floats series = square * (62.f / 2835) - 17.f / 315;
-  for (const float term : {2.f / 15, -1.f / 3, 1.f}) series = series * square + term;
+  const Floats series = polynomial(square, 62.f / 2835, -17.f / 315, 2.f / 15, -1.f / 3, 1.f);
   return square < 0.09f ? x * series : x < 0 ? -far : far;
 }
 

@@ -52,18 +52,17 @@ inline const Piecewise normal_below(exactly_below), finite_gelu_slope([](double 
 
 inline Floats gelu_slope(Floats x) { return finite_gelu_slope(x) + x * 0; }
 #else
-inline Floats normal_density(Floats x) { return exponential(x * x * -0.5f) * 0.398942280f; }
-
-// Abramowitz and Stegun's formula 26.2.17.
+// The tails' logarithms are fitted polynomials, which fall without end.
 inline Floats normal_below(Floats x) {
-  const Floats t = 1 / (1 + magnitude(x) * 0.2316419f);
-  Floats series = t * 1.330274429f - 1.821255978f;
-  for (const float term : {1.781477937f, -0.356563782f, 0.319381530f}) series = series * t + term;
-  const Floats tail = normal_density(x) * series * t;
+  const Floats tail = exponential(polynomial(magnitude(x), -1.61846194e-06f, 2.33852554e-05f, -0.000111800286f, -0.00013287897f, 0.00493996675f, -0.036413526f, -0.318291994f, -0.797885906f, -0.693147181f), 0);
   return x < 0 ? tail : 1 - tail;
 }
 
-inline Floats gelu_slope(Floats x) { return normal_below(x) + x * normal_density(x); }
+inline Floats gelu_slope(Floats x) {
+  constexpr float kLowest = 0.751791525f;  // GELU is, at minus this
+  const Floats tail = (1 - magnitude(x) * (1 / kLowest)) * exponential(polynomial(magnitude(x), -1.34515669e-05f, 0.000241119487f, -0.00197863894f, 0.0101751481f, -0.0379547935f, -0.388645692f, -0.265606363f, -0.693147181f), 0);
+  return x < 0 ? tail : 1 - tail;
+}
 #endif
 
 }  // namespace tilegrad
