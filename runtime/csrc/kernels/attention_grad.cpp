@@ -1,8 +1,8 @@
 // The gradient of attention, which computes the weights again, and their dropout mask.
 //
 // A query's gradient adds up the blocks of keys in order, and a key's the blocks of queries. So a
-// head can be cut into stripes both ways, whose crossings on one diagonal run side by side, and no
-// result depends on the cut.
+// head can be cut into stripes both ways, whose crossings run in waves, and no result depends
+// on the cut.
 
 #include <atomic>
 

@@ -52,15 +52,21 @@ inline const Piecewise normal_below(exactly_below), finite_gelu_slope([](double 
 
 inline Floats gelu_slope(Floats x) { return finite_gelu_slope(x) + x * 0; }
 #else
-// The tails' logarithms are fitted polynomials, which fall without end.
+// Each tail's logarithm is a fitted polynomial, which falls without end.
 inline Floats normal_below(Floats x) {
-  const Floats tail = exponential(polynomial(magnitude(x), -1.61846194e-06f, 2.33852554e-05f, -0.000111800286f, -0.00013287897f, 0.00493996675f, -0.036413526f, -0.318291994f, -0.797885906f, -0.693147181f), 0);
+  const Floats logarithm =
+      polynomial(magnitude(x), -1.61846194e-06f, 2.33852554e-05f, -0.000111800286f, -0.00013287897f,
+                 0.00493996675f, -0.036413526f, -0.318291994f, -0.797885906f, -0.693147181f);
+  const Floats tail = exponential(logarithm, 0);
   return x < 0 ? tail : 1 - tail;
 }
 
 inline Floats gelu_slope(Floats x) {
-  constexpr float kLowest = 0.751791525f;  // GELU is, at minus this
-  const Floats tail = (1 - magnitude(x) * (1 / kLowest)) * exponential(polynomial(magnitude(x), -1.34515669e-05f, 0.000241119487f, -0.00197863894f, 0.0101751481f, -0.0379547935f, -0.388645692f, -0.265606363f, -0.693147181f), 0);
+  constexpr float kRoot = -0.751791525f;  // where the slope changes its sign
+  const Floats logarithm =
+      polynomial(magnitude(x), -1.34515669e-05f, 0.000241119487f, -0.00197863894f, 0.0101751481f,
+                 -0.0379547935f, -0.388645692f, -0.265606363f, -0.693147181f);
+  const Floats tail = (1 + magnitude(x) * (1 / kRoot)) * exponential(logarithm, 0);
   return x < 0 ? tail : 1 - tail;
 }
 #endif
