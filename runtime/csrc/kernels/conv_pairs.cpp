@@ -1,19 +1,18 @@
 // Convolution for vector instructions that multiply pairs of bfloat16. The image is staged as words
 // that hold such a pair, and each is broadcast from where it lies, so no window is ever gathered.
-// A vector holds neighbouring filters. A pair is two channels, or for the gradient two images.
+// A vector holds neighbouring filters. A pair is two channels, half of them apart, or for the
+// gradient two images.
 
 #include "convolution.h"
 #include "functions.h"
-#include "multiplier.h"
-#include "transposing.h"
+#include "indirect.h"
 
 namespace tilegrad {
 namespace {
 
-constexpr Index kWidth = PairTile::kColumns, kHeight = 8 * PairTile::kRows;  // of a task's sums
-constexpr Index kBlock = 96;  // words in depth, which keep the right operand in the first cache
-constexpr Index kChannels = 16, kPlaces = 128;  // that are packed at once
-constexpr Index kEnoughTasks = 32, kLeastSlice = 16 * kBlock;
+constexpr Index kWidth = Indirect::kWidth;
+constexpr Index kPairs = 32, kPlaces = 128;  // that are packed at once
+constexpr Index kEnoughTasks = 32, kLeastSlice = 1536;
 
 // Without a partner, the other half is zero.
 template <typename T>
@@ -44,82 +43,61 @@ void stage_pairs(Call& call, const Convolution& c, Index count, const Planes& pl
   });
 }
 
-// Its left operand's word [row][k] lies at `rows[row] + offsets[k]`. The right one is
-// [panel of filters][k][filter].
-struct Indirect {
-  // Calls `finish(slice, filter, filters, row, count, sums)`, with those as [filter][kHeight].
-  template <typename Finish>
-  void run(Call& call, Index slices, const Finish& finish) const {
-    const Index depth = offsets.size(), bands = ceil_div(rows.size(), kHeight);
-    const Index tasks = ceil_div(filters, kWidth) * slices * bands;
-    call.in_ranges(tasks, kHeight * kWidth * ceil_div(depth, slices), [&](Index begin, Index end) {
-      alignas(Floats) float sums[kHeight * kWidth], by_filter[kWidth * kHeight];
-      for (Index task = begin; task < end; ++task) {
-        const Index panel = task / bands / slices, slice = task / bands % slices;
-        const Index row = task % bands * kHeight,
-                    count = std::min<Index>(kHeight, rows.size() - row);
-        const Index width = std::min(kWidth, filters - panel * kWidth);
-        const Index first = slice * depth / slices, last = (slice + 1) * depth / slices;
-        for (Index k = first; k == first || k < last; k += kBlock)
-          add(row, count, width, panel, k, std::min(kBlock, last - k), sums, k > first);
-        transpose(sums, kWidth, count, width, by_filter, kHeight, round_up(count, kLanes));
-        finish(slice, panel * kWidth, width, row, count, by_filter);
-      }
-    });
+// Of `count` pairs from `first` on, as [pair][tap][filter].
+template <typename T>
+void pair_weights(const Convolution& c, const T* w, Index filter, Index first, Index count,
+                  float* to) {
+  const Index by_filter = c.taps * (c.transposed ? 1 : c.depth),
+              by_channel = c.taps * (c.transposed ? c.filters : 1);
+  const Index partner = ceil_div(c.depth, 2) * by_channel,
+              whole = std::min(count, c.depth / 2 - first);
+  const Index width = std::min(kWidth, c.filters - filter), length = count * c.taps;
+  const Scratch words(std::max(kWidth * c.taps, kLanes * length));
+  const auto pair = [&](const T* own, Index size, Index paired, Index later, float* place) {
+    for (Index i = 0; i < size; i += kLanes)
+      prefetch(own, later + i), prefetch(own, later + partner + i);
+    if (paired) pair_up(own, own + partner, paired, place);
+    pair_up<T>(own + paired, nullptr, size - paired, place + paired);
+  };
+  w += filter * by_filter + first * by_channel;
+  for (Index i = 0; c.transposed && i < count; ++i) {
+    pair(w + i * by_channel, width * c.taps, i < whole ? width * c.taps : 0, by_channel,
+         words.data());
+    transpose(words.data(), c.taps, width, c.taps, to + i * c.taps * kWidth, kWidth, kWidth);
   }
-
-  void add(Index row, Index count, Index width, Index panel, Index k, Index length, float* sums,
-           bool adds) const {
-    PairTile tile{{}, offsets.data() + k, length, right + panel * panel_step + k * kWidth, width};
-    const Index each = ceil_div(length, ceil_div(count, PairTile::kRows));
-    for (Index i = 0; i < count; i += PairTile::kRows) {
-      for (Index j = 0; j < PairTile::kRows; ++j)
-        tile.rows[j] = left + rows[row + std::min(i + j, count - 1)];
-      tile.ahead = tile.right + (length + i / PairTile::kRows * each) * kWidth;
-      Multiplier::rounding().multiply_pairs(tile, sums + i * kWidth, adds);
-    }
+  for (Index f = 0; !c.transposed && f < width; f += kLanes) {
+    const Index lanes = std::min<Index>(kLanes, width - f);
+    for (Index i = 0; i < lanes; ++i)
+      pair(w + (f + i) * by_filter, length, whole * c.taps, 2 * by_filter,
+           words.data() + i * length);
+    transpose(words.data(), length, lanes, length, to + f, kWidth, kLanes);
   }
-
-  const float* left;
-  const Shape &rows, &offsets;
-  const float* right;
-  Index panel_step, filters;
-};
+}
 
 // Each panel is [part][pair of channels][the part's taps][filter].
 void pack_weights(Call& call, const Convolution& c, Index pairs, float* to) {
-  const Index blocks = ceil_div(c.depth, kChannels), of_channel = c.taps * kWidth;
-  const Index tasks = ceil_div(c.filters, kWidth) * blocks;
-  call.in_ranges(tasks, kChannels * of_channel, [&](Index begin, Index end) {
-    const Scratch room(kChannels * of_channel);
-    c.w.typed([&](auto* w) {
-      auto* flipped = reinterpret_cast<decltype(w)>(room.data());  // [channel][tap][filter]
-      for (Index task = begin; task < end; ++task) {
-        const Index filter = task / blocks * kWidth, width = std::min(kWidth, c.filters - filter);
-        const Index first = task % blocks * kChannels, count = std::min(kChannels, c.depth - first);
-        if (!c.transposed) {
-          transpose(w + (filter * c.depth + first) * c.taps, c.depth * c.taps, width,
-                    count * c.taps, flipped, kWidth, kWidth);
-        }
-        for (Index i = 0; c.transposed && i < count; ++i) {
-          transpose(w + ((first + i) * c.filters + filter) * c.taps, c.taps, width, c.taps,
-                    flipped + i * of_channel, kWidth, kWidth);
-        }
-        float* start = to + task / blocks * pairs * of_channel;
-        for (const Part& part : c.plan.parts) {
-          float* next = start + first / 2 * part.taps.size() * kWidth;
-          for (Index i = 0; i < count; i += 2) {
-            for (const Index tap : part.taps) {
-              const auto* own = flipped + i * of_channel + tap * kWidth;
-              pair_up(own, i + 1 < count ? own + of_channel : nullptr, kWidth, next);
-              next += kWidth;
+  const Index blocks = ceil_div(pairs, kPairs), of_pair = c.taps * kWidth;
+  const bool is_in_order = c.plan.parts[0].taps.size() == static_cast<size_t>(c.taps);
+  call.in_ranges(
+      ceil_div(c.filters, kWidth) * blocks, 2 * kPairs * of_pair, [&](Index begin, Index end) {
+        const Scratch unordered(is_in_order ? 0 : kPairs * of_pair);
+        for (Index task = begin; task < end; ++task) {
+          const Index first = task % blocks * kPairs, count = std::min(kPairs, pairs - first);
+          float* start = to + task / blocks * pairs * of_pair;
+          float* flipped = is_in_order ? start + first * of_pair : unordered.data();
+          c.w.typed(
+              [&](auto* w) { pair_weights(c, w, task / blocks * kWidth, first, count, flipped); });
+          if (is_in_order) continue;
+          for (const Part& part : c.plan.parts) {
+            float* next = start + first * part.taps.size() * kWidth;
+            for (Index i = 0; i < count * c.taps; i += c.taps) {
+              for (const Index tap : part.taps)
+                next = std::copy_n(flipped + (i + tap) * kWidth, kWidth, next);
             }
+            start += pairs * part.taps.size() * kWidth;
           }
-          start += pairs * part.taps.size() * kWidth;
         }
-      }
-    });
-  });
+      });
 }
 
 // Each panel is [pair of images][place][filter].
@@ -162,24 +140,29 @@ bool convolve_in_pairs(Call& call, const Convolution& c) {
   const Scratch images(c.batch * pairs * c.plan.staged);
   const Scratch weights(ceil_div(c.filters, kWidth) * of_panel);
   const auto planes = [&](Index i) -> std::pair<Index, Index> {
-    const Index channel = i % pairs * 2, plane = i / pairs * c.depth + channel;
-    return {plane, channel + 1 < c.depth ? plane + 1 : -1};
+    const Index channel = i % pairs, plane = i / pairs * c.depth + channel;
+    return {plane, channel + pairs < c.depth ? plane + pairs : -1};
   };
   stage_pairs(call, c, c.batch * pairs, planes, images.data());
   pack_weights(call, c, pairs, weights.data());
   const float* right = weights.data();
   for (const Part& part : c.plan.parts) {
-    const Shape rows = repeated(part.sources, c.batch, pairs * c.plan.staged),
-                offsets(part.offsets.begin(), part.offsets.begin() + pairs * part.taps.size());
+    const Places rows{part.sources.data(), static_cast<Index>(part.sources.size()), c.batch,
+                      pairs * c.plan.staged};
+    const Places depth{part.offsets.data(), static_cast<Index>(part.taps.size()), pairs,
+                       c.plan.staged};
     const ByFilter result(c, part);
-    Indirect{images.data(), rows, offsets, right, of_panel, c.filters}.run(
-        call, 1, [&](Index, Index filter, Index width, Index row, Index count, const float* sums) {
-          result.operand.scatter(filter, row, width, count, [&](Index i, Index j, Index lanes) {
-            const Floats sum = load(sums + i * kHeight + j, lanes);
-            return c.bias.data ? sum + c.bias.get(filter + i, 1)[0] : sum;
-          });
-        });
-    right += offsets.size() * kWidth;
+    Indirect(c.plan, images.data(), rows, depth)
+        .run(call, right, of_panel, c.filters, 1,
+             [&](Index, Index filter, Index width, Index row, Index count, const float* sums,
+                 Index step) {
+               result.operand.scatter(
+                   filter, row, width, count, [&](Index i, Index j, Index lanes) {
+                     const Floats sum = load(sums + i * step + j, lanes);
+                     return c.bias.data ? sum + c.bias.get(filter + i, 1)[0] : sum;
+                   });
+             });
+    right += depth.size() * kWidth;
   }
   return true;
 }
@@ -189,7 +172,7 @@ bool weight_gradient_in_pairs(Call& call, const Convolution& c) {
   if (!suits(c) || !pairs_well(c.batch)) return false;
   const Index pairs = ceil_div(c.batch, 2), panels = ceil_div(c.filters, kWidth);
   const Index depth = pairs * c.plane, length = c.depth * c.taps, size = c.filters * length;
-  const Index wanted = kEnoughTasks / (panels * ceil_div(length, kHeight));
+  const Index wanted = kEnoughTasks / (panels * ceil_div(length, Indirect::kLeastHeight));
   const Index slices = std::max<Index>(std::min(wanted, depth / kLeastSlice), 1);
   const Scratch images(pairs * c.depth * c.plan.staged), gradient(panels * depth * kWidth);
   const Scratch parts(slices > 1 ? slices * size : 0);
@@ -200,17 +183,20 @@ bool weight_gradient_in_pairs(Call& call, const Convolution& c) {
   stage_pairs(call, c, pairs * c.depth, planes, images.data());
   pack_gradient(call, c, pairs, gradient.data());
   const Part& part = c.plan.parts[0];
-  const Shape offsets = repeated(part.sources, pairs, c.depth * c.plan.staged);
+  const Places rows{part.offsets.data(), c.taps, c.depth, c.plan.staged};
+  const Places places{part.sources.data(), c.plane, pairs, c.depth * c.plan.staged};
   const Numbers to = slices > 1 ? Numbers{parts.data()} : c.w;
-  Indirect{images.data(), part.offsets, offsets, gradient.data(), depth * kWidth, c.filters}.run(
-      call, slices,
-      [&](Index slice, Index filter, Index width, Index row, Index count, const float* sums) {
-        for (Index i = 0; i < width; ++i) {
-          const Numbers own = to + (slice * size + (filter + i) * length + row);
-          each_vector(count,
-                      [&](Index j, Index left) { own.put(j, load(sums + i * kHeight + j), left); });
-        }
-      });
+  Indirect(c.plan, images.data(), rows, places)
+      .run(call, gradient.data(), depth * kWidth, c.filters, slices,
+           [&](Index slice, Index filter, Index width, Index row, Index count, const float* sums,
+               Index step) {
+             for (Index i = 0; i < width; ++i) {
+               const Numbers own = to + (slice * size + (filter + i) * length + row);
+               each_vector(count, [&](Index j, Index left) {
+                 own.put(j, load(sums + i * step + j), left);
+               });
+             }
+           });
   each_vector(slices > 1 ? size : 0, [&](Index j, Index left) {
     Floats sum{};
     for (Index slice = 0; slice < slices; ++slice)

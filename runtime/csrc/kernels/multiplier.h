@@ -5,16 +5,25 @@
 
 namespace tilegrad {
 
-// Of a product whose left operand is read as it lies: its word [row][k] is `rows[row][offsets[k]]`.
+// Of a product whose left operand is read as it lies.
 struct PairTile {
   static constexpr Index kRows = 6, kColumns = 4 * kLanes;
 
+  // Where one step in depth lies, in each of `rows` and in the right operand.
+  struct Word {
+    Index left, right;
+  };
+
+  // The words are taken `repeats` times, each time further on in both operands.
+  struct Block {
+    Index left;
+    const float* right;
+    Index repeats, left_step, right_step, columns;
+    bool adds;
+  };
+
   const float* rows[kRows];
-  const Index* offsets;
-  Index depth;
-  const float* right;  // [k][kColumns]
-  Index columns;
-  const float* ahead = nullptr;  // from where to fetch half a line for each k
+  float* sums[kRows];
 };
 
 // Where sums go, with `bias`, in whole strips, added to each row.
@@ -89,9 +98,10 @@ class Multiplier {
   // Takes a step of `ahead` for each part of each chunk of each strip.
   virtual void multiply(const TileRow&, Lookaheads& ahead) const = 0;
 
-  // Only a multiplier that `takes_pairs` has this. The sums are [row][kColumns].
+  // Only a multiplier that `takes_pairs` has this. It fetches half a line `ahead` for each word.
   virtual bool takes_pairs() const { return false; }
-  virtual void multiply_pairs(const PairTile&, float* /* sums */, bool /* adds */) const {}
+  virtual void multiply_pairs(const PairTile&, const std::vector<PairTile::Word>&,
+                              const PairTile::Block&, const float* /* ahead */) const {}
 
   // Of sums that are a strip wide.
   virtual void store_tile(const float* sums, Index rows, Index columns, const Ending&) const = 0;

@@ -51,34 +51,40 @@ class InVectors final : public Packing<Format, kVectorRows> {
 
   bool takes_pairs() const override { return Format::kPerWord == 2; }
 
-  void multiply_pairs(const PairTile& tile, float* sums, bool adds) const override {
+  void multiply_pairs(const PairTile& tile, const std::vector<PairTile::Word>& words,
+                      const PairTile::Block& block, const float* ahead) const override {
     if constexpr (Format::kPerWord == 2) {
       constexpr decltype(&in_place<1>) kWays[] = {in_place<1>, in_place<2>, in_place<3>,
                                                   in_place<4>};
-      kWays[(tile.columns - 1) / kLanes](tile, sums, adds);
+      kWays[(block.columns - 1) / kLanes](tile, words, block, ahead);
     }
   }
 
   template <int Vectors>
-  static void in_place(const PairTile& given, float* to, bool adds) {
-    const PairTile tile = given;
+  static void in_place(const PairTile& tile, const std::vector<PairTile::Word>& words,
+                       const PairTile::Block& block, const float* ahead) {
     Floats sums[PairTile::kRows][Vectors] = {};
-    const float *right = tile.right, *ahead = tile.ahead;
-#pragma GCC unroll 2
-    for (Index k = 0; k < tile.depth; ++k, right += PairTile::kColumns, ahead += kLanes / 2) {
-      __builtin_prefetch(ahead, 0, 2);
+    const float* right = block.right;
+    Index left = block.left;
+    for (Index i = 0; i < block.repeats; ++i, left += block.left_step, right += block.right_step) {
+      for (const PairTile::Word& word : words) {
+        __builtin_prefetch(ahead += kLanes / 2, 0, 2);
+        Index at = left + word.left;
+        asm("" : "+r"(at));  // or each row would get a register of its own for `left`
 #pragma GCC unroll 6
-      for (int row = 0; row < PairTile::kRows; ++row) {
+        for (int row = 0; row < PairTile::kRows; ++row) {
 #pragma GCC unroll 4
-        for (int v = 0; v < Vectors; ++v) {
-          sums[row][v] = accumulated(Format(), sums[row][v], tile.rows[row] + tile.offsets[k],
-                                     load(right + v * kLanes));
+          for (int v = 0; v < Vectors; ++v) {
+            sums[row][v] = accumulated(Format(), sums[row][v], tile.rows[row] + at,
+                                       load(right + word.right + v * kLanes));
+          }
         }
       }
     }
+    const bool adds = block.adds;
 #pragma GCC unroll 24
     for (int i = 0; i < PairTile::kRows * Vectors; ++i) {
-      float* place = to + i / Vectors * PairTile::kColumns + i % Vectors * kLanes;
+      float* place = tile.sums[i / Vectors] + i % Vectors * kLanes;
       store(place, sums[i / Vectors][i % Vectors] + (adds ? load(place) : Floats{}));
     }
   }
