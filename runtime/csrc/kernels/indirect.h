@@ -1,9 +1,10 @@
 // A product of pairs of bfloat16 whose left operand is read where it lies, in staged planes.
 //
 // Much of a small plane is padding: a quarter of what 3x3 windows cover at 5x5. So rows that meet
-// it alike are put in one tile, which skips those words. That changes no sum.
+// it alike are put in one tile, which skips those words. That changes no finite sum.
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "multiplier.h"
