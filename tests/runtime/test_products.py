@@ -104,6 +104,7 @@ CONVOLUTIONS = {  # windows, sizes, and the groups with the channels and filters
     "Winograd's, few": (Windows((3, 3), (1, 1), (1,) * 4, (1, 1)), (7, 6), (1, 150, 139)),
     "mostly padding": (Windows((3, 3), (1, 1), (2,) * 4, (2, 2)), (3, 5), (1, 97, 300)),
     "padded beyond": (Windows((2, 3), (2, 1), (4, 5) * 2, (1, 1)), (5, 4), (1, 66, 130)),
+    "halving": (Windows((3, 3), (2, 2), (1,) * 4, (1, 1)), (6, 53), (1, 259, 33)),
     "strided": (Windows((3, 4), (2, 3), (1, 0) * 2, (1, 2)), (14, 25), (2, 65, 65)),
     "with gaps": (Windows((2, 3), (3, 2), (0, 1) * 2, (1, 2)), (11, 12), (1, 49, 90)),
     "first": (Windows((5, 5), (1, 1), (2,) * 4, (1, 1)), (32, 35), (1, 3, 40)),

@@ -27,7 +27,6 @@ struct Places {
 class Indirect {
  public:
   static constexpr Index kWidth = PairTile::kColumns, kLeastHeight = 8 * PairTile::kRows;
-  static constexpr Index kBlock = 104;  // words in depth, whose filters stay in the first cache
 
   Indirect(const Plan& plan, const float* left, Places rows, Places depth)
       : plan_(plan),
@@ -68,6 +67,7 @@ class Indirect {
 
  private:
   static constexpr Index kRows = PairTile::kRows, kMostHeight = 400;
+  static constexpr Index kBlock = 300;  // words in depth, whose filters stay in the second cache
 
   using Needs = std::string;                               // a flag for each word of a period
   using Words = std::vector<std::vector<PairTile::Word>>;  // those words, piece by piece
@@ -82,7 +82,7 @@ class Indirect {
   // Whole periods, if they are short and that leaves as many bands as are `wanted`.
   Index band_height(Index wanted) const {
     if (std::max(rows_.period, depth_.period) > kMostHeight || 2 * rows_.count < wanted)
-      return kLeastHeight;
+      return kLeastHeight * std::clamp<Index>(rows_.size() / (2 * wanted * kLeastHeight), 1, 4);
     const Index most = std::min(kMostHeight / rows_.period, ceil_div(rows_.count, wanted));
     const Index unit = most >= kRows && rows_.period < kLeastHeight / 2 ? kRows : 1;
     return std::max(most / unit * unit, ceil_div(kLeastHeight, rows_.period)) * rows_.period;
@@ -164,8 +164,8 @@ class Indirect {
                                   of_period,
                                   width,
                                   number > begin};
-      const float* next =
-          block.right + (block.repeats - 1) * of_period + piece_start(piece + 1) * kWidth;
+      const Index later = (block.repeats - 1) * of_period + piece_start(piece + 1) * kWidth;
+      const float* next = number + 1 < blocks_ ? block.right + later : right;
       const Index each = ceil_div(kBlock, tiles.size()) * kWidth;
       for (size_t i = 0; i < tiles.size(); ++i)
         Multiplier::rounding().multiply_pairs(tiles[i], (*band.of_tile[i])[piece], block,

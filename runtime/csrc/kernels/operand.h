@@ -84,6 +84,13 @@ class Operand {
           }
           continue;
         }
+#if defined(__AVX512F__)
+        if ((count = run(places + j, most, 2)) > 2) {
+          for (Index i = 0; i < rows; ++i)
+            store_spaced(to + lines[i] + places[j], value(i, j, count), count);
+          continue;
+        }
+#endif
         count = most;
         for (Index i = 0; i < rows; ++i) {
           std::remove_reference_t<decltype(*to)> lanes[kLanes];
@@ -97,12 +104,28 @@ class Operand {
   Matrix matrix{};
 
  private:
-  // How many of the places are neighbours.
-  static Index run(const Index* places, Index most) {
+  // How many of the places are neighbours, or a `step` apart.
+  static Index run(const Index* places, Index most, Index step = 1) {
     Index count = 1;
-    while (count < most && places[count] == places[0] + count) ++count;
+    while (count < most && places[count] == places[0] + count * step) ++count;
     return count;
   }
+
+#if defined(__AVX512F__)
+  // To every other place, as the gradient of a strided convolution does.
+  template <typename T>
+  static void store_spaced(T* to, Floats x, Index count) {
+    const uint32_t mask = 0x55555555u >> 2 * (kLanes - count);
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      _mm512_mask_storeu_epi16(to, mask, __m512i(Words(rounded(x)) >> 16));
+    } else {
+      const Ints lanes = lane_numbers() / 2;
+      _mm512_mask_storeu_ps(to, mask, picked(x, x, lanes));
+      if (mask >> kLanes)
+        _mm512_mask_storeu_ps(to + kLanes, mask >> kLanes, picked(x, x, lanes + kLanes / 2));
+    }
+  }
+#endif
 
   // Each vector is put together from runs.
   template <typename T>
