@@ -1,0 +1,1 @@
+"""Writes CUDA kernels for the element-wise work, moves and reductions of a graph."""
