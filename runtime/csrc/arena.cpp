@@ -5,6 +5,7 @@
 
 #include <pthread.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <memory>
@@ -12,6 +13,7 @@
 #include <new>
 #include <utility>
 
+#include "exported.h"
 #include "spans.h"
 
 namespace tilegrad {
@@ -156,6 +158,22 @@ Scratch::~Scratch() {
 }  // namespace tilegrad
 
 // Returns to the system what no step is using, and says how many bytes that was.
-extern "C" __attribute__((visibility("default"))) size_t ReleaseMemory() {
-  return tilegrad::Arena::shared().release();
+EXPORTED size_t ReleaseMemory() { return tilegrad::Arena::shared().release(); }
+
+// Null if there is not enough.
+EXPORTED void* Borrow(size_t bytes) {
+  try {
+    return tilegrad::borrow(bytes);
+  } catch (const std::bad_alloc&) {
+    return nullptr;
+  }
+}
+
+// The pages of the first `unwanted` bytes go back to the system.
+EXPORTED void GiveBack(void* memory, size_t unwanted) {
+  static const size_t page = sysconf(_SC_PAGESIZE);
+  const auto first = reinterpret_cast<uintptr_t>(memory);
+  const uintptr_t start = tilegrad::rounded(first, page), end = (first + unwanted) / page * page;
+  if (start < end) madvise(reinterpret_cast<void*>(start), end - start, MADV_DONTNEED);
+  tilegrad::give_back(memory);
 }

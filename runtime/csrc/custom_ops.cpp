@@ -5,6 +5,7 @@
 #include <deque>
 #include <exception>
 
+#include "exported.h"
 #include "ort_api.h"
 #include "repeating.h"
 
@@ -202,8 +203,7 @@ void offer_arena() {
 }  // namespace
 }  // namespace tilegrad
 
-extern "C" __attribute__((visibility("default"))) ort::Status* RegisterCustomOps(
-    ort::SessionOptions* options, const ort::ApiBase* base) {
+EXPORTED ort::Status* RegisterCustomOps(ort::SessionOptions* options, const ort::ApiBase* base) {
   using namespace tilegrad;
   api = base->api(ort::kVersion);
   return guarded([&] {
@@ -213,6 +213,4 @@ extern "C" __attribute__((visibility("default"))) ort::Status* RegisterCustomOps
 }
 
 // How long this thread's kernels have spent so far on work that they split into several tasks.
-extern "C" __attribute__((visibility("default"))) double SecondsInParallel() {
-  return tilegrad::time_in_parallel.count();
-}
+EXPORTED double SecondsInParallel() { return tilegrad::time_in_parallel.count(); }

@@ -3,9 +3,8 @@
 
 #include <vector>
 
+#include "exported.h"
 #include "ort_api.h"
-
-#define EXPORTED extern "C" __attribute__((visibility("default")))
 
 namespace {
 

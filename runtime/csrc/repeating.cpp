@@ -5,6 +5,8 @@
 #include <map>
 #include <mutex>
 
+#include "exported.h"
+
 namespace tilegrad {
 namespace {
 
@@ -63,7 +65,7 @@ LatestCall::~LatestCall() {
 
 // The operands and results must still lie where they did. Says whether there is such a call, and it
 // went well. A step that fails has changed nothing, so onnxruntime can run it to learn why.
-extern "C" __attribute__((visibility("default"))) bool RepeatCall(tilegrad::Index key) {
+EXPORTED bool RepeatCall(tilegrad::Index key) {
   using namespace tilegrad;
   LatestCall* latest = Offers::shared().find(key);
   if (!latest) return false;

@@ -124,3 +124,25 @@ def test_a_smaller_batch_works_after_running_out_of_memory(function, backend):
         with pytest.raises(Error, match=r"not enough memory\. Try a smaller batch"):
             step(large)
         assert_allclose(step(small)[0], on_numpy(function, [small])[0], rtol=1e-5)
+
+
+def test_results_that_a_loop_drops_need_no_fresh_pages():
+    def faults():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+    step, x = compiled(lambda x: [table(x)], (4096,)), ones(4096)
+    counts = []
+    for _ in range(13):
+        (y,) = step(x)
+        counts.append(faults())
+    assert y.all() and counts[-1] - counts[2] < 100  # even huge pages would be 32 a step
+
+
+def test_results_that_were_collected_keep_their_values_and_then_go_to_the_system():
+    step = compiled(lambda x: [table(x)], (1024,))
+    before = megabytes()
+    rows = [step(ones(1024) * i)[0][-1] for i in range(40)]
+    assert [row[0] for row in rows] == [i * i for i in range(40)]
+    assert megabytes() - before > 140  # a table has 4
+    rows.clear()
+    assert megabytes() - before < 25

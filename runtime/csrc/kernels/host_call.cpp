@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include "exported.h"
 #include "formulas.h"
 
 // Gets a function's number and a request. True means success. Function 0 only lets Python handle
@@ -52,6 +53,4 @@ const Operator kHandleSignals{"HandleSignals", handle_signals};
 }  // namespace
 }  // namespace tilegrad
 
-extern "C" __attribute__((visibility("default"))) void SetHostCallback(HostCallback callback) {
-  tilegrad::callback = callback;
-}
+EXPORTED void SetHostCallback(HostCallback callback) { tilegrad::callback = callback; }

@@ -24,6 +24,7 @@ from tilegrad.backends.cpu.library import (
     repeater,
     seconds_in_parallel,
 )
+from tilegrad.backends.cpu.results import LargeResults
 from tilegrad.backends.image import NO_MEMORY, Image, all_nodes
 from tilegrad.backends.interface import FAILED, UpdateError
 from tilegrad.backends.ports import HOST, Port, copy_of
@@ -65,6 +66,7 @@ class CpuExecutable:
         )
         self._follows_shapes = any(has_symbols(x.shape) for x in arguments)
         self._layout = Layout((), (), (), ())
+        self._large_results = LargeResults(instruction_set)
         self._shapes: Sequence[Sequence[int]] | None = None
         self._is_as_last_run = False
         """Whether every operand and result lies where it did."""
@@ -164,8 +166,8 @@ class CpuExecutable:
         """Gives the results that have new memory each time."""
         session, layout, results = self._session, self._layout, {}
         try:
-            for y in layout.large:
-                results[y.name] = self._bind_result(y, np.empty(y.shape, y.dtype))
+            for y, array in self._large_results.for_a_run(layout.large):
+                results[y.name] = self._bind_result(y, array)
             if layout.unsized:
                 self._forget_unsized_results()
             # The Python wrapper's checks would show in the time of a tiny step.

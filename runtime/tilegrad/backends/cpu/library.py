@@ -18,7 +18,7 @@ from tilegrad.native import _native
 _loaded: dict[Path, ctypes.CDLL] = {}
 
 
-def _library(instruction_set: str | None) -> ctypes.CDLL:
+def kernel_library(instruction_set: str | None) -> ctypes.CDLL:
     folder = os.environ.get("TILEGRAD_KERNELS") or Path(_native.__file__).parent  # for test builds
     path = Path(folder, f"kernels_{instruction_set or _native.instruction_sets()[0]}.so")
     if path not in _loaded:
@@ -26,6 +26,8 @@ def _library(instruction_set: str | None) -> ctypes.CDLL:
         library.ReleaseMemory.restype = ctypes.c_size_t
         library.SecondsInParallel.restype = ctypes.c_double
         library.RepeatCall.restype = ctypes.c_bool
+        library.Borrow.argtypes, library.Borrow.restype = [ctypes.c_size_t], ctypes.c_void_p
+        library.GiveBack.argtypes = ctypes.c_void_p, ctypes.c_size_t
         library.SetHostCallback(ctypes.c_void_p(_native.host_callback(host_calls.dispatch)))
         _loaded[path] = library
     return _loaded[path]
@@ -38,7 +40,7 @@ def open_with_library(
     instruction_set: str | None = None,
 ) -> Session:
     """If the options ask for an arena, it is the shared one, which shrinks when a session goes."""
-    options.register_custom_ops_library(_library(instruction_set)._name)
+    options.register_custom_ops_library(kernel_library(instruction_set)._name)
     if options.enable_cpu_mem_arena:
         options.add_session_config_entry("session.use_env_allocators", "1")
     session = open_session(model, options, providers)
@@ -48,7 +50,7 @@ def open_with_library(
 
 def repeater(key: int, instruction_set: str | None) -> Callable[[], bool]:
     """It runs the node with this key on the memory of its latest call, or says that it has not."""
-    return partial(_library(instruction_set).RepeatCall, ctypes.c_int64(key))
+    return partial(kernel_library(instruction_set).RepeatCall, ctypes.c_int64(key))
 
 
 def seconds_in_parallel() -> float:
