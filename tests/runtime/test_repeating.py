@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tilegrad
+from own_loop.with_and_without import compare, gradients
 from tilegrad.backends.cpu.executable import CpuExecutable
 
 
@@ -55,3 +56,22 @@ def test_a_result_that_no_node_makes_is_fresh_too():
     step = tilegrad.inferenceModel(model := Echo(5, 3))
     for x in torch.randn(3, 4, 5):
         torch.testing.assert_close(step(x), model(x))
+
+
+def test_a_step_that_clips_its_gradients_is_repeated_too(session_runs):
+    def script(jit):
+        optimizer = torch.optim.AdamW((model := Classifier(5, 3)).parameters())
+
+        @jit
+        def step(x, labels):
+            optimizer.zero_grad()
+            model(x, labels).backward()
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            return norm
+
+        norms = [step(torch.randn(4, 5), torch.randint(3, (4,))) for _ in range(5)]
+        return norms, model.state_dict(), gradients(model)
+
+    compare(script)
+    assert len(session_runs) == 1

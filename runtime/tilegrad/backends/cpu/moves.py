@@ -1,4 +1,4 @@
-"""Our kernels that only move elements. onnxruntime's own run on one thread.
+"""Our kernels that only move elements. onnxruntime's own run on one thread, and end a bundle.
 
 They are chosen after the others, since the passes in between move and cancel transposes.
 """
@@ -29,7 +29,7 @@ def use_native_moves(graph: ir.Graph) -> None:
 
 def _taken_over(step: Step) -> Replacement:
     y, given, apply = step.outputs[0], step.attributes, current_interpreter().apply
-    if y.dtype not in (FLOAT32, BFLOAT16) or y.ndim < 2:
+    if y.dtype not in (FLOAT32, BFLOAT16):
         return None
     if step.operator.name == "Slice":
         if tuple(given["steps"]) != (1,):
