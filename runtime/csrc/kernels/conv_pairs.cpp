@@ -12,7 +12,8 @@ namespace {
 
 constexpr Index kWidth = Indirect::kWidth;
 constexpr Index kPairs = 32, kPlaces = 128;  // that are packed at once
-constexpr Index kEnoughTasks = 32, kLeastSlice = 1536;
+constexpr Index kEnoughTasks = 32;
+constexpr Index kLeastSlice = 1536;  // words in depth, to be worth adding one more partial sum
 
 // Without a partner, the other half is zero.
 template <typename T>

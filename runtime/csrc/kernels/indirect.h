@@ -69,14 +69,14 @@ class Indirect {
   static constexpr Index kRows = PairTile::kRows, kMostHeight = 400;
   static constexpr Index kBlock = 300;  // words in depth, whose filters stay in the second cache
 
-  using Needs = std::string;                               // a flag for each word of a period
-  using Words = std::vector<std::vector<PairTile::Word>>;  // those words, piece by piece
+  using Needs = std::string;                                // a flag for each word of a period
+  using Pieces = std::vector<std::vector<PairTile::Word>>;  // those words, piece by piece
 
   // Some neighbouring rows, in tiles.
   struct Band {
     Shape order;
-    std::map<Needs, Words> kinds;
-    std::vector<const Words*> of_tile;
+    std::map<Needs, Pieces> kinds;
+    std::vector<const Pieces*> of_tile;
   };
 
   // Whole periods, if they are short and that leaves as many bands as are `wanted`.
@@ -125,7 +125,7 @@ class Indirect {
         const Needs& own = needs[result.order[i] % needs.size()];
         std::transform(own.begin(), own.end(), any.begin(), any.begin(), std::bit_or());
       }
-      Words& words = result.kinds[any];
+      Pieces& words = result.kinds[any];
       if (words.empty()) words = listed(any);
       result.of_tile.push_back(&words);
     }
@@ -134,8 +134,8 @@ class Indirect {
 
   Index piece_start(Index piece) const { return piece * depth_.period / pieces_; }
 
-  Words listed(const Needs& needs) const {
-    Words words(pieces_);
+  Pieces listed(const Needs& needs) const {
+    Pieces words(pieces_);
     for (Index piece = 0; piece < pieces_; ++piece) {
       for (Index k = piece_start(piece); k < piece_start(piece + 1); ++k) {
         if (needs[k]) words[piece].push_back({depth_.within[k], k * kWidth});
