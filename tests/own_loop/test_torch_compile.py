@@ -121,6 +121,60 @@ def test_graph_breaks_keep_views_strides_and_writes(compile):
     return found, gradients(model)
 
 
+@as_eager()
+def test_a_momentum_encoder_and_a_queue_are_assigned_to_data(compile):
+    def forward(self, x):
+        for weight, slow in zip(self.fc.parameters(), self.slow.parameters(), strict=True):
+            slow.data = slow.data * 0.9 + weight.data * 0.1
+        keys = self.slow(x)
+        self.queue.data = torch.cat([self.queue, keys])
+        return (self.fc(x) @ self.queue.t()).logsumexp(1).mean()
+
+    model = net(forward, fc=nn.Linear(4, 3), slow=nn.Linear(4, 3).requires_grad_(False))
+    model.register_buffer("queue", torch.randn(2, 3))
+    fast, optimizer = compile(model), torch.optim.SGD(model.fc.parameters(), 0.1)
+    earlier = []
+    for x, _ in batches():
+        earlier.append(model.slow.weight.data)
+        optimizer.zero_grad(), fast(x).backward(), optimizer.step()
+    return model.state_dict(), gradients(model), earlier
+
+
+@as_eager()
+def test_assigned_data_keeps_its_storage_and_the_weight_its_gradient(compile):
+    def forward(self, x, bias):
+        whole, kept = self.fc.weight.detach(), self.fc.bias.detach()
+        whole.mul_(2)
+        self.fc.weight.data = whole.t().contiguous().t().sign()
+        self.fc.bias.data = bias * 2
+        self.fc.bias.data = bias
+        self.fc.bias.data.add_(1)
+        turned, y = self.fc.weight.t(), self.fc(x) + bias
+        torch._dynamo.graph_break()
+        return (y * (x @ turned)).sum(), whole, kept
+
+    model, bias = net(forward, fc=nn.Linear(4, 3)), torch.randn(3)
+    loss, whole, kept = compile(model)(torch.randn(8, 4), bias)
+    loss.backward(), bias.add_(1)
+    return loss, whole, kept, bias, model.state_dict(), gradients(model), model.fc.weight.stride()
+
+
+@as_eager()
+def test_what_a_graph_has_copied_may_change_before_the_backward_pass(compile):
+    def forward(self, x, *banks):
+        y, (a, b, c) = self.fc(x), banks
+        return (y @ a.clone() + y @ b.t().contiguous() + y @ c.float()).square().mean()
+
+    fast = compile(model := net(forward, fc=nn.Linear(4, 3)))
+    for unseen in (False, True):
+        banks = torch.randn(3, 5), torch.randn(5, 3), torch.randn(3, 5).double()
+        loss = fast(torch.randn(8, 4), *banks)
+        for bank in banks:
+            (bank.data if unseen else bank).zero_()
+        loss.backward()
+    return gradients(model)
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(context, x):

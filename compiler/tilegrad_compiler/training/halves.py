@@ -61,6 +61,15 @@ class Backward(NamedTuple):
         return program
 
 
+def viewed_by(forward: Sequence[Step]) -> dict[Value, Value]:
+    """For each view that the backward pass may take again, what it would be taken from."""
+    bases: dict[Value, Value] = {}
+    for step in forward:
+        if step.operator.name in _VIEWS and (x := step.inputs[0]):
+            bases[step.outputs[0]] = bases.get(x, x)
+    return bases
+
+
 def cut_off(
     forward: Sequence[Step],
     backward: Sequence[Step],

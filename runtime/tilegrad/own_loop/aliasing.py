@@ -38,6 +38,10 @@ class Recipe(NamedTuple):
         return y.detach() if self.is_detached else y
 
 
+def _is_detached(alias: Alias) -> bool:
+    return bool(alias.parent and (alias.detached or _is_detached(alias.parent)))
+
+
 def recipes_for(
     recorder: StandIns, results: Sequence[Any], args: Sequence[Any]
 ) -> tuple[list[Recipe], list[Any]]:
@@ -57,6 +61,8 @@ def recipes_for(
 
     def recipe(y: Any) -> Recipe:
         if (root := roots.get(id(y))) is None or (counts[root] == 1 and root not in given):
+            return put_out(y)
+        if y.requires_grad and _is_detached(recorder.alias_of(y)):  # its gradient is not the base's
             return put_out(y)
         base = args[given[root]] if root in given else recorder.holder_of(root)
         if base.dtype != y.dtype or not (root in given or dense_order(layout_of(base)) is not None):

@@ -74,7 +74,10 @@ class CompiledGraph(Locked):
                 outputs[i] = y
         if joints.written:
             _write(joints, args, outputs)
-        return [recipe.result(args, outputs, sizes) for recipe in joints.recipes]
+        results = [recipe.result(args, outputs, sizes) for recipe in joints.recipes]
+        for i, new in [(i, x.result(args, outputs, sizes)) for i, x in joints.assigned.items()]:
+            args[i].data = new
+        return results
 
     def gradients(
         self,

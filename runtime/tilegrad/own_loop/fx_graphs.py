@@ -10,7 +10,8 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import checkpoint
 
-from tilegrad_compiler.capture.recorder import Recorder
+from tilegrad_compiler.capture.pytorch.raw_data import with_data
+from tilegrad_compiler.capture.pytorch.stand_ins import StandIns
 from tilegrad_compiler.core.values import Origin
 
 _LINE = re.compile(r'File "(.*)", line (\d+), in .*\n\s*(.*)')
@@ -60,17 +61,25 @@ class Graph:
         self.free_sizes = {i: axes for i, axes in enumerate(free) if axes}
         """By the position among the tensors."""
 
-    def run(self, recorder: Recorder, inputs: Sequence[Any]) -> Sequence[Any]:
+    def run(
+        self, recorder: StandIns, inputs: Sequence[Any]
+    ) -> tuple[Sequence[Any], dict[int, torch.Tensor]]:
+        """The results, and by an input's position what is assigned to its `.data`."""
         given = dict(zip(self.positions, inputs, strict=True))
         given |= {i: given[tensor].shape[axis] for i, (tensor, axis) in self._sizes.items()}
-        results: Sequence[Any] = _Runner(self.module, recorder).run(*map(given.get, sorted(given)))
-        return results
+        runner = _Runner(self.module, recorder)
+        results, assigned = runner.run(*map(given.get, sorted(given))), runner.assigned
+        return results, {
+            i: assigned[id(x)].detach() for i, x in enumerate(inputs) if id(x) in assigned
+        }
 
 
 class _Runner(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, recorder: Recorder) -> None:
+    def __init__(self, module: fx.GraphModule, recorder: StandIns) -> None:
         super().__init__(module)
         self._recorder, self.extra_traceback = recorder, False
+        self.assigned: dict[int, torch.Tensor] = {}
+        """By the id of an input whose `.data` is assigned, the tensor that has taken its place."""
 
     def run_node(self, node: fx.Node) -> Any:
         origin = self._recorder.pinned_origin
@@ -83,6 +92,11 @@ class _Runner(fx.Interpreter):
         return super().run_node(node)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        # Dynamo spells `x.data = new` as these two.
+        if target is torch.Tensor.set_ and len(args) == 2 and not kwargs:
+            return self._assign(*args)
+        if target.__name__ == "_lower_version_count_by_1":
+            return args[0]
         if getattr(target, "namespace", "") == "higher_order" and target.name() in _HIGHER_ORDER:
             target = _HIGHER_ORDER[target.name()]
             args = [
@@ -92,3 +106,9 @@ class _Runner(fx.Interpreter):
                 for x in args
             ]
         return target(*args, **kwargs)
+
+    def _assign(self, x: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+        result = with_data(self._recorder, x, new)
+        self.env = {node: result if y is x else y for node, y in self.env.items()}
+        self.assigned[next((k for k, y in self.assigned.items() if y is x), id(x))] = result
+        return result

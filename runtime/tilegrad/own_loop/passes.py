@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -28,7 +28,7 @@ from tilegrad_compiler.core.values import Value, full, op
 from tilegrad_compiler.graph.nodes import steps_of
 from tilegrad_compiler.interrupts import holding_signals
 from tilegrad_compiler.passes.pipeline import Observer
-from tilegrad_compiler.training.halves import Backward, cut_off
+from tilegrad_compiler.training.halves import Backward, cut_off, viewed_by
 from tilegrad_compiler.training.narrowing import narrow_early
 from tilegrad_compiler.training.step import TracedStep
 from tilegrad_compiler.training.tidying import Tidying
@@ -38,13 +38,15 @@ from tilegrad_compiler.training.tidying import Tidying
 class Joints(Opaque):
     """What the host must know to make a call's results of a program's outputs.
 
-    Those are the values of `recipes` and `written`, one that shows the sizes, and what is saved.
+    Those are the values of the recipes and `written`, one that shows the sizes, and what is saved.
     """
 
     backend: Backend = field(init=False)
     recipes: list[Recipe] = field(default_factory=list)
     written: dict[int, int] = field(default_factory=dict)
     """The output for each argument that is written to with a gradient."""
+    assigned: dict[int, Recipe] = field(default_factory=dict)
+    """What becomes the `.data` of an argument."""
     count: int = 0
     """Of the outputs before that for the sizes."""
     unknowns: list[str] = field(default_factory=list)
@@ -100,17 +102,23 @@ class _Passes:
         self._seeds: list[Value] = []
         self._gradients: list[Value | None] = []
         self._split = 0
+        self._made: list[Value] = []
+        """What the graph's tensors hold, but for those that lie in an argument's storage."""
 
     def record(self, has_gradients: bool, *given: Any) -> list[Any]:
         recorder, joints = self._recorder, self._joints
         with recorder.watcher.running(False):
             args = list(map(self._writable, given))
             with torch.set_grad_enabled(has_gradients):
-                results = self._graph.run(recorder, args)
+                results, assigned = self._graph.run(recorder, args)
                 if (mode := torch.is_grad_enabled()) != has_gradients:
                     recorder.after_each_call.append(partial(torch.set_grad_enabled, mode))
             recorder.raise_unsupported()
-            joints.recipes, outputs = recipes_for(recorder, results, args)
+            recipes, outputs = recipes_for(recorder, [*results, *assigned.values()], args)
+            joints.recipes = recipes[: len(results)]
+            joints.assigned = dict(zip(assigned, recipes[len(results) :], strict=True))
+            own = {recorder.alias_of(x[i]) for i in self._positions for x in (given, args)}
+            self._made = [x.value for x in recorder.aliases() if x.root not in own]
             for i in self._positions:
                 is_written = recorder.alias_of(args[i]).version
                 if is_written and args[i].requires_grad and not args[i].is_leaf:
@@ -161,6 +169,16 @@ class _Passes:
             joints.learning = [owner for owner, x in learning if x in found]
             self._gradients = [found[x] for _, x in learning if x in found]
 
+    def _copied(self, made: Iterable[Value], bases: Mapping[Value, Value]) -> set[Value]:
+        """Eager code would save the copy, so the host may write to these before the backward pass.
+
+        It would not to a weight that is only cast, since it could not without autocast.
+        """
+        recorder = self._recorder
+        weights = {x.initial for x in recorder.arguments if recorder.is_parameter(x.stand_in)}
+        pairs = ((y, bases.get(y, y)) for y in made)
+        return {x for y, x in pairs if y.dtype == x.dtype or x not in weights}
+
     def separate(self, step: TracedStep) -> None:
         """Leaves the step its forward pass, with more results."""
         joints, tidying = self._joints, Tidying()
@@ -176,10 +194,13 @@ class _Passes:
             gradients = [g and tidying.value(g) for g in self._gradients]
             sizes = tidying.value(step.results[-1])
             cut = cut_off(forward, backward, self._seeds, gradients)
+            copied = self._copied(map(tidying.value, self._made), viewed_by(forward))
             unchanged = {
                 step.arguments[name]: i
                 for i, name in names.items()
-                if name not in step.changed and i not in joints.written
+                if not (
+                    name in step.changed or i in joints.written or step.arguments[name] in copied
+                )
             }
             joints.backward = cut._replace(saved=[sizes, *cut.saved])
             joints.saved_arguments = {

@@ -28,8 +28,7 @@ def get_data(recorder: StandIns, x: Tensor) -> Tensor:
 
 def set_data(recorder: StandIns, x: Tensor, new: Tensor) -> None:
     """Gives `x` other elements. Its views, and an earlier `x.data`, keep the old ones."""
-    if (x.shape, x.dtype) != (new.shape, new.dtype):
-        raise Error("Assigning to `.data` in `forward` must keep the tensor's shape and type.")
+    _require_alike(x, new)
     alias, value = recorder.alias_of(x), recorder.read(new)
     if alias.parent:
         recorder.bind(x, alias := Alias(op.StraightThrough(value, alias.read())))
@@ -38,6 +37,24 @@ def set_data(recorder: StandIns, x: Tensor, new: Tensor) -> None:
         alias.write(value, with_gradient=False)
     recorder.note_sharing(alias, new)
     _note(recorder, lambda saved: saved is x)
+
+
+def with_data(recorder: StandIns, x: Tensor, new: Tensor) -> Tensor:
+    """What `x.data = new` makes of `x`, as another tensor. It shares the storage of `new`."""
+    result = new.detach()
+    if x.requires_grad:
+        _require_alike(x, new)
+        value = op.StraightThrough(recorder.read(new), recorder.read(x))
+        recorder.bind(result, Alias(value, recorder.alias_of(new), detached=True))
+        with recorder.paused():
+            result.requires_grad_()
+    _note(recorder, lambda saved: saved is x)
+    return result
+
+
+def _require_alike(x: Tensor, new: Tensor) -> None:
+    if (x.shape, x.dtype) != (new.shape, new.dtype):
+        raise Error("Assigning to `.data` in `forward` must keep the tensor's shape and type.")
 
 
 def view_unsafely(recorder: StandIns, x: Tensor, size: Sequence[int]) -> Tensor:
