@@ -175,6 +175,20 @@ def test_what_a_graph_has_copied_may_change_before_the_backward_pass(compile):
     return gradients(model)
 
 
+@as_eager()
+def test_the_backward_pass_reads_the_storage_that_the_forward_pass_did(compile):
+    def forward(self, x, bank):
+        loss = (self.fc(x) @ bank.t()).square().mean()
+        bank.data = bank + 1
+        return loss
+
+    model, x = net(forward, fc=nn.Linear(4, 3)), torch.randn(8, 4, requires_grad=True)
+    loss = compile(model)(x, bank := torch.randn(5, 3))
+    model.fc.weight.data = torch.zeros(3, 4)
+    loss.backward()
+    return x.grad, bank, gradients(model)
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(context, x):

@@ -64,7 +64,7 @@ class CompiledGraph(Locked):
         sizes = _sizes(joints, args, saved[0])
         if joints.backward:
             for place, position in joints.saved_arguments.items():
-                saved.insert(place, args[position])
+                saved.insert(place, args[position].detach())  # whose `.data` may be replaced
             learning = (args[x] if isinstance(x, int) else x for x in joints.learning)
             results = [outputs[i] for i in joints.differentiable]
             with torch.enable_grad():

@@ -68,10 +68,8 @@ class Graph:
         given = dict(zip(self.positions, inputs, strict=True))
         given |= {i: given[tensor].shape[axis] for i, (tensor, axis) in self._sizes.items()}
         runner = _Runner(self.module, recorder)
-        results, assigned = runner.run(*map(given.get, sorted(given))), runner.assigned
-        return results, {
-            i: assigned[id(x)].detach() for i, x in enumerate(inputs) if id(x) in assigned
-        }
+        results, positions = runner.run(*map(given.get, sorted(given))), [*map(id, inputs)]
+        return results, {positions.index(key): y.detach() for key, y in runner.assigned.items()}
 
 
 class _Runner(fx.Interpreter):

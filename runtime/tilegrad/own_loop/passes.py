@@ -172,7 +172,7 @@ class _Passes:
     def _copied(self, made: Iterable[Value], bases: Mapping[Value, Value]) -> set[Value]:
         """Eager code would save the copy, so the host may write to these before the backward pass.
 
-        It would not to a weight that is only cast, since it could not without autocast.
+        A weight that is only cast does not count: the same script must run without autocast.
         """
         recorder = self._recorder
         weights = {x.initial for x in recorder.arguments if recorder.is_parameter(x.stand_in)}
@@ -196,11 +196,10 @@ class _Passes:
             cut = cut_off(forward, backward, self._seeds, gradients)
             copied = self._copied(map(tidying.value, self._made), viewed_by(forward))
             unchanged = {
-                step.arguments[name]: i
+                x: i
                 for i, name in names.items()
-                if not (
-                    name in step.changed or i in joints.written or step.arguments[name] in copied
-                )
+                if name not in step.changed and i not in joints.written
+                if (x := step.arguments[name]) not in copied
             }
             joints.backward = cut._replace(saved=[sizes, *cut.saved])
             joints.saved_arguments = {
