@@ -19,10 +19,6 @@ pybind11_add_module(simulator device_sim/csrc/module.cpp device_sim/csrc/planner
 set_target_properties(simulator PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY simulator)
 install(TARGETS simulator DESTINATION tilegrad_sim)
 
-add_library(launcher MODULE runtime/csrc/launcher.cpp)
-set_target_properties(launcher PROPERTIES PREFIX "" SUFFIX ".so")
-install(TARGETS launcher DESTINATION tilegrad/native)
-
 # One library per instruction set, so that no inline function built for a wider one can be
 # linked into a narrower one.
 file(GLOB KERNELS CONFIGURE_DEPENDS runtime/csrc/kernels/*.cpp)

@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find runtime device_sim -name '*.cpp' -o -name '*.h')
-FORMATTED := $(NATIVE) $(wildcard runtime/tilegrad/backends/cuda/sources/*.cuh)
 # All builds share one folder, so only what has changed is compiled again.
 BUILD := --quiet --no-build-isolation --config-settings=build-dir=build/cmake \
 	--config-settings=cmake.define.TILEGRAD_WERROR=ON
@@ -32,7 +31,7 @@ test-cuda-placement: .venv/installed
 
 # Needs a GPU, so it takes the Python that has PyTorch for CUDA, tilegrad and pytest.
 test-cuda:
-	PYTHONPATH=tools:$$PYTHONPATH $(PYTHON) -m pytest -q tests/cuda/on_a_gpu.py $(ARGS)
+	$(PYTHON) -m pytest -q tests/cuda/on_a_gpu.py
 
 test-portable: wheel
 	tests/portable/run.sh
@@ -50,15 +49,10 @@ test-amx: .venv/installed
 test-neon: .venv/installed
 	tools/check_neon.sh
 
-ifeq ($(DEVICE),cuda) # with the Python of `test-cuda`
-bench:
-	$(PYTHON) tools/gpu_benchmark.py $(ARGS)
-else
 bench: .venv/installed
 	$(BIN)/pip install --quiet jax optax
 	$(BIN)/python tools/benchmark.py $(ARGS)
 	test -n "$(ARGS)" || $(BIN)/python tools/benchmark.py tiny mlp distilbert resnet18 --types float32 --clipping
-endif
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -66,13 +60,13 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python tools/operator_table.py | diff docs/operators.md -
-	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 format: .venv/installed
 	$(BIN)/ruff format
 	$(BIN)/python tools/operator_table.py > docs/operators.md
 	$(BIN)/ruff check --fix
-	$(BIN)/clang-format -i $(FORMATTED)
+	$(BIN)/clang-format -i $(NATIVE)
 
 .venv/installed: pyproject.toml CMakeLists.txt $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -24,7 +24,7 @@ class Classifier(nn.Module):
         self.body, self.autocasts = body, bfloat16
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.autocasts):
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.autocasts):
             result = self.body(x)
         logits = getattr(result, "logits", result).float()
         return F.cross_entropy(logits.flatten(0, -2), labels.flatten())

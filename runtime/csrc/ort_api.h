@@ -38,8 +38,6 @@ struct Entry<Position, Result(Arguments...)> {
 constexpr int kInvalidArgument = 2;
 constexpr int kVariadic = 2;
 constexpr int kLogErrors = 3;
-constexpr int kInt64 = 7;
-constexpr int kOnTheHost = -2;
 
 struct Allocator {
   uint32_t version;

@@ -17,7 +17,6 @@ PREFIXES = {
     "libcuda.so.1": "cu",
 }
 WORKING = {
-    "cuInit": "() { return 100; }",  # NVRTC asks, and does without a GPU
     "cudaMalloc": "(void** p, size_t n) { *p = malloc(n); return 0; }",
     "cudaMallocHost": "(void** p, size_t n) { *p = malloc(n); return 0; }",
     "cudaGetDeviceCount": "(int* n) { *n = 1; return 0; }",
@@ -34,7 +33,6 @@ def build(folder):
     provider = package / "capi" / "libonnxruntime_providers_cuda.so"
     listing = subprocess.check_output(["nm", "-D", "--undefined-only", provider], text=True)
     names = {line.split()[-1].partition("@")[0] for line in listing.splitlines()}
-    names.add("cuInit")
     folder.mkdir(parents=True, exist_ok=True)
     for library, prefix in PREFIXES.items():
         names -= (own := {name for name in names if re.match(prefix, name)})

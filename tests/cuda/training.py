@@ -1,6 +1,6 @@
 """Training scripts for a GPU, each held against eager PyTorch there.
 
-`make test-cuda` runs them on one. `test_emulated.py` runs them on a stand-in.
+`make test-cuda` runs them on one. `test_binding.py` runs them on a stand-in.
 """
 
 import copy
@@ -180,7 +180,7 @@ def test_16_bit_weights_arguments_and_results(gpu, dtype):
 def test_a_profile_changes_no_weight(gpu):
     twins = Twins(classifier(gpu))
     twins.check(*batch(gpu))
-    assert "Product" in twins.step.profile().kernels
+    assert "Gemm" in twins.step.profile().kernels
     twins.check(*batch(gpu))
 
 

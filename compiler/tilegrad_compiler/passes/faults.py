@@ -83,8 +83,6 @@ def _bounds(x: Value) -> tuple[float, float]:
     if node and node.op_type == "Add" and isinstance(offsets := _operands(node)[1], Array):
         (low, high), (least, most) = _bounds(_operands(node)[0]), _bounds(offsets)
         return low + least, high + most
-    if node and "limit" in node.attributes:  # a back end's own operator says so
-        return 0, bounds(step_of(node).attributes["limit"])[1] - 1
     if node and node.op_type in ("ArgMax", "ArgMin", "TopK") and x is value_of(node.outputs[-1]):
         size = _operands(node)[0].shape[step_of(node).attributes["axis"]]
         return 0, bounds(size)[1] - 1

@@ -5,16 +5,14 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
-from onnx import AttributeProto, GraphProto, NodeProto
 
 from tilegrad_compiler.core.shapes import has_symbols
 from tilegrad_compiler.core.symbols import Symbol, typical
 from tilegrad_compiler.graph.nodes import origin_of, to_model, value_of
-from tilegrad_compiler.graph.sizes import namers_in
 
 NO_MEMORY = "there is not enough memory. Try a smaller batch, with gradientAccumulation"
 Dims = tuple[int | str, ...]
@@ -45,9 +43,6 @@ class Image(NamedTuple):
     iterations: int = 1
     carried: Mapping[str, str] = {}
     """Those two are the program's, where the graph does not repeat itself."""
-    written: Sequence[str] = ()
-    """On a GPU, the inputs that it writes to."""
-    has_sizes_from_data: bool = False
 
     @staticmethod
     def of(graph: ir.Graph, arguments: Sequence[str] = (), zeros: Sequence[str] = ()) -> Image:
@@ -66,7 +61,6 @@ class Image(NamedTuple):
             [types[name] for name in arguments],
             [types[name] for name in zeros],
             is_symbolic=any(map(has_symbols, shapes)),
-            has_sizes_from_data=bool(namers_in(graph)),
         )
 
     def explained(self, error: Exception, cause: str = "") -> tuple[str, str]:
@@ -96,18 +90,6 @@ class Image(NamedTuple):
     def from_bytes(data: bytes) -> Image:
         header, _, model = data.partition(b"\n")
         return Image(model, *json.loads(header))
-
-
-def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
-    for node in graph.node:
-        yield node
-        for inner in inner_graphs(node):
-            yield from all_nodes(inner)
-
-
-def inner_graphs(node: NodeProto) -> list[GraphProto]:
-    attributes = node.attribute if node.op_type in ("Scan", "If") else ()
-    return [x.g for x in attributes if x.type == AttributeProto.GRAPH]
 
 
 def _dims(x: ir.Value) -> Dims:

@@ -14,15 +14,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from tilegrad.backends import narrow_providers
+from tilegrad.backends import cuda_kernels, narrow_providers
 from tilegrad.backends.cpu.backend import image_of
+from tilegrad.backends.cpu.bundling import all_nodes
 from tilegrad.backends.cpu.executable import CpuExecutable
 from tilegrad.backends.cpu.in_place import DONE
 from tilegrad.backends.cpu.library import open_with_library
-from tilegrad.backends.cuda import provider_kernels
-from tilegrad.backends.cuda.backend import Cuda
+from tilegrad.backends.cuda import Cuda
 from tilegrad.backends.guards import guarding
-from tilegrad.backends.image import Image, all_nodes
+from tilegrad.backends.image import Image
 from tilegrad.backends.interface import FAILED, Backend, Executable, UpdateError
 from tilegrad.backends.kernels import has_standard_kernel
 from tilegrad.backends.ports import Port, copy_of, sizes_shown
@@ -57,7 +57,7 @@ class Provider(Backend):
     def has_kernel(self, step: Step) -> bool:
         """What it lacks falls to the CPU. Unlike the CPU, it may have 16-bit arithmetic."""
         if (name := self._choices[0][0]) == CUDA:
-            return provider_kernels.has_kernel(step)
+            return cuda_kernels.has_kernel(step)
         takes_halves = name not in narrow_providers.NARROW and step.outputs[0].dtype in HALVES
         return has_standard_kernel(step) or (takes_halves and has_standard_kernel(step, name))
 
@@ -71,7 +71,7 @@ class Provider(Backend):
         types = {str(y.name): value_of(y) for y in graph.outputs if y.name in program.outputs}
         is_narrow = not narrow_providers.NARROW.isdisjoint(name for name, _ in self._choices)
         guard = guarding(lambda step: is_narrow and narrow_providers.lacks_guard(step))
-        guards = provider_kernels.GUARDS if self._choices[0][0] == CUDA else [guard]
+        guards = cuda_kernels.GUARDS if self._choices[0][0] == CUDA else [guard]
         lower_to_standard(graph, self.has_kernel, guards, faults := list[Origin]())
         update = _Update(graph, faults, self._choices, self._threads(), list(inputs), list(types))
         types = {k: Value(y.shape, y.dtype) for k, y in types.items()} | {DONE: Value((), FLOAT32)}

@@ -22,14 +22,8 @@ def lower_to_standard(
     has_kernel: HasKernel = has_standard_kernel,
     guards: Sequence[Pass] = (guarding(),),
     faults: list[Origin] | None = None,
-    finish_body: Pass = lambda _: None,
 ) -> None:
     """With a list for `faults`, the graph reports them in a last output, as `flag_faults` says."""
-
-    def lower_body(body: ir.Graph) -> None:
-        lower_to_standard(body, has_kernel, guards, faults, finish_body)
-        finish_body(body)
-
     run_passes(graph, passes_for(has_kernel, *guards), lambda *_: None)
     for node in graph:
         if node.op_type == "HostCall":
@@ -38,7 +32,7 @@ def lower_to_standard(
                 "standard ONNX operators cannot hold it. Write it with tensor operators.",
                 str(origin_of(node)),
             )
-    loops.lower_loops(graph, lower_body)
+    loops.lower_loops(graph, lambda body: lower_to_standard(body, has_kernel, guards, faults))
     if faults is not None:
         flag_faults(graph, faults)
     graph.opset_imports.pop(DOMAIN, None)

@@ -20,14 +20,9 @@ class GpuArray:
     """It shares the tensor's storage. What it does not do itself, numpy does on a copy."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor.detach()
-        self.dtype = types.numpy_type(tensor.dtype)
+        self.tensor, self.dtype = tensor.detach(), types.numpy_type(tensor.dtype)
         self.shape, self.ndim, self.size = tuple(tensor.shape), tensor.ndim, tensor.numel()
-        self.is_contiguous = tensor.is_contiguous() and not tensor.is_neg()
-
-    @property
-    def flags(self) -> SimpleNamespace:
-        return SimpleNamespace(c_contiguous=self.is_contiguous)
+        self.flags = SimpleNamespace(c_contiguous=tensor.is_contiguous() and not tensor.is_neg())
 
     @property
     def address(self) -> int:
@@ -87,27 +82,7 @@ class GpuArray:
         return GpuArray(self.tensor.clone(memory_format=torch.contiguous_format))
 
     def astype(self, dtype: DType, copy: bool = True) -> GpuArray:
-        if not copy and dtype == self.dtype:
-            return self
         return GpuArray(self.tensor.to(types.TORCH_TYPES[np.dtype(dtype)], copy=copy))
-
-
-class Flag:
-    def __init__(self, gpu: Gpu) -> None:
-        self.array = GpuArray(
-            tensor := torch.zeros((), dtype=torch.int64, device="cpu").pin_memory()
-        )
-        self._gpu, self._number, self._written = gpu, tensor.numpy(), torch.cuda.Event()
-
-    def expect(self) -> None:
-        self._written.record(self._gpu.latest)
-
-    def read(self) -> int:
-        self._written.synchronize()
-        return int(self._number)
-
-    def __del__(self) -> None:
-        self._written.synchronize()  # since its memory will be another's
 
 
 class Gpu:
@@ -118,35 +93,20 @@ class Gpu:
 
     def __init__(self, device: torch.device) -> None:
         self.place, self.number, self._stream = device, device.index, torch.cuda.Stream(device)
-        self.stream: int = self._stream.cuda_stream
-        self.latest = torch.cuda.current_stream(device)
-        """PyTorch's stream at the latest step."""
 
     def providers(self) -> list[tuple[str, dict[str, Any]]]:
-        settings = {"device_id": self.number, "user_compute_stream": str(self.stream)}
-        return [("CUDAExecutionProvider", settings | {"use_tf32": int(all(allows_tf32()))})]
-
-    def allows_tf32(self) -> tuple[bool, bool]:
-        return allows_tf32()
-
-    def current_stream(self) -> int:
-        if (address := private.current_stream(self.number)) != self.latest.cuda_stream:
-            (current := torch.cuda.current_stream(self.place)).wait_stream(self.latest)
-            self.latest = current
-        return address
+        settings = {"device_id": self.number, "user_compute_stream": str(self._stream.cuda_stream)}
+        return [("CUDAExecutionProvider", settings | {"use_tf32": int(allows_tf32())})]
 
     @contextmanager
     def in_turn(self) -> Iterator[None]:
-        self.current_stream()
-        self._stream.wait_stream(current := self.latest)
+        current = torch.cuda.current_stream(self.place)
+        self._stream.wait_stream(current)
         try:
             with torch.cuda.device(self.place):
                 yield
         finally:
             current.wait_stream(self._stream)
-
-    def flag(self) -> Flag:
-        return Flag(self)
 
     def borrow(self, address: int, size: int) -> Tensor:
         layout = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 2}
@@ -169,10 +129,9 @@ class Gpu:
         return GpuArray(torch.stack([x.tensor for x in arrays]))
 
 
-def allows_tf32() -> tuple[bool, bool]:
-    """For products, and for convolutions."""
-    precision = private.precision_of
-    return precision("cuda", "matmul") == "tf32", precision("cuda", "conv") == "tf32"
+def allows_tf32() -> bool:
+    """onnxruntime has one switch, so convolutions follow that of products too."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 @cache

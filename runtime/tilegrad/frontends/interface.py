@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from inspect import BoundArguments
 from types import ModuleType
@@ -23,38 +23,16 @@ if TYPE_CHECKING:
 Tensor = Any
 
 
-class Flag(Protocol):
-    """An int64 in the host's memory, which a GPU can write to as to one of its arrays."""
-
-    array: Any
-
-    def expect(self) -> None:
-        """The work that has just been launched writes it."""
-
-    def read(self) -> int:
-        """Waits for that work."""
-
-
-class Gpu(Hashable, Protocol):
+class Gpu(Protocol):
     """Its arrays behave as numpy's do, and have an `address` and a `layout`."""
 
     memory: str
     number: int
-    stream: int
-    """The address of the one that onnxruntime launches on."""
 
     def providers(self) -> list[tuple[str, dict[str, Any]]]: ...
 
-    def allows_tf32(self) -> tuple[bool, bool]:
-        """For products, and for convolutions."""
-
-    def current_stream(self) -> int:
-        """The library's, once that follows all earlier steps."""
-
     def in_turn(self) -> AbstractContextManager[None]:
         """What onnxruntime launches meanwhile keeps its order with the library's own work."""
-
-    def flag(self) -> Flag: ...
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Any: ...
 

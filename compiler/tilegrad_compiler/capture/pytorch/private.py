@@ -26,8 +26,6 @@ __all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode", "t
 
 without_function_modes = torch._C.DisableTorchFunction
 copy_each = torch._foreach_copy_
-current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", int)
-precision_of = torch._C._get_fp32_precision_getter
 has_function_modes = torch._C._is_torch_function_mode_enabled
 leaves_of = tree_leaves
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled

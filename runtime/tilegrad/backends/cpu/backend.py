@@ -25,7 +25,7 @@ from tilegrad.backends.cpu.packed_heads import pack_heads
 from tilegrad.backends.cpu.pooling import pool_before_rectifying
 from tilegrad.backends.cpu.thin_products import add_thin_products
 from tilegrad.backends.cpu.thinning import STORE_ROW, Thinned, thin_out
-from tilegrad.backends.cuda.backend import Cuda
+from tilegrad.backends.cuda import Cuda
 from tilegrad.backends.guards import guarding
 from tilegrad.backends.image import Image
 from tilegrad.backends.interface import Backend, Executable

@@ -16,7 +16,6 @@ import onnx_ir as ir
 from onnx import AttributeProto, GraphProto, NodeProto, TypeProto
 
 from tilegrad.backends.cpu.native import kernel_giving
-from tilegrad.backends.image import all_nodes, inner_graphs
 from tilegrad_compiler.core.symbols import Dim, Symbol, Unknown
 from tilegrad_compiler.core.values import Step
 from tilegrad_compiler.graph.builder import GraphBuilder
@@ -88,8 +87,20 @@ def _is_one_bundle(graph: GraphProto) -> bool:
     return [(x.op_type, sorted(x.output)) for x in graph.node] == [("Bundle", results)]
 
 
+def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    for node in graph.node:
+        yield node
+        for inner in _inner_graphs(node):
+            yield from all_nodes(inner)
+
+
 def _is_native(node: ir.Node | NodeProto) -> bool:
     return node.domain == DOMAIN and node.op_type != "HostCall"
+
+
+def _inner_graphs(node: NodeProto) -> list[GraphProto]:
+    attributes = node.attribute if node.op_type in ("Scan", "If") else ()
+    return [x.g for x in attributes if x.type == AttributeProto.GRAPH]
 
 
 def _dims(like: TypeProto) -> Sequence[onnx.TensorShapeProto.Dimension]:
@@ -104,7 +115,7 @@ def _bundle_all(graph: GraphProto, fixed: Set[str], one_by_one: bool) -> None:
     types = {x.name: x.type for x in (*graph.value_info, *graph.output)}
     nodes: list[NodeProto] = []
     for run in _runs(graph, one_by_one):
-        for inner in inner_graphs(run[0]):
+        for inner in _inner_graphs(run[0]):
             _bundle_all(inner, fixed, one_by_one)
         nodes.append(_Bundle(run, fixed, reads, types).node() if _is_native(run[0]) else run[0])
     visible = {y for node in nodes for y in node.output}
@@ -129,7 +140,7 @@ def _runs(graph: GraphProto, one_by_one: bool) -> Iterator[list[NodeProto]]:
             made.update(node.output)
             others = []
             continue
-        if run and (inner_graphs(node) or not made.isdisjoint(node.input)):
+        if run and (_inner_graphs(node) or not made.isdisjoint(node.input)):
             yield run
             run, made = [], set()
         others.append([node])

@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 from onnxruntime.capi import onnxruntime_pybind11_state as ort
 
-from tilegrad.backends.cpu.bundling import bundled
+from tilegrad.backends.cpu.bundling import all_nodes, bundled
 from tilegrad.backends.cpu.in_place import DONE
 from tilegrad.backends.cpu.layout import Layout
 from tilegrad.backends.cpu.library import (
@@ -25,7 +25,7 @@ from tilegrad.backends.cpu.library import (
     seconds_in_parallel,
 )
 from tilegrad.backends.cpu.results import LargeResults
-from tilegrad.backends.image import NO_MEMORY, Image, all_nodes
+from tilegrad.backends.image import NO_MEMORY, Image
 from tilegrad.backends.interface import FAILED, UpdateError
 from tilegrad.backends.ports import HOST, Port, copy_of
 from tilegrad.backends.sessions import Session, session_options

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from tilegrad.backends.cuda.narrow_kernels import keep_narrow
 from tilegrad.backends.guards import guarding
 from tilegrad.backends.kernels import has_standard_kernel, opset_for
+from tilegrad.backends.narrow_kernels import keep_narrow
 from tilegrad.backends.sessions import CUDA
 from tilegrad_compiler.core.dtypes import FLOAT64, INT64
 from tilegrad_compiler.core.routines import Tracer
@@ -30,12 +30,8 @@ def is_on_cuda(step: Step) -> bool:
 
 
 def has_kernel(step: Step) -> bool:
-    return step.operator.name in _ONE_CONVOLUTION or is_left_to_the_provider(step)
-
-
-def is_left_to_the_provider(step: Step) -> bool:
     """A node falls to the CPU only if neither a wider type nor an expansion can keep it."""
-    if is_on_cuda(step):
+    if step.operator.name in _ONE_CONVOLUTION or is_on_cuda(step):
         return True
     has_other_way = _expands_away(step) or widening_of(step, is_on_cuda)
     return not has_other_way and has_standard_kernel(step)

@@ -20,40 +20,38 @@ _MOVES = frozenset({"Identity", "Reshape", "Slice", "Transpose"})
 def keep_narrow(graph: ir.Graph, has_kernel: HasKernel) -> None:
     def narrowed(step: Step) -> Replacement:
         (y,), operands = step.outputs, list(filter(None, step.inputs))
-        types = {*map(type_before, operands), *types_after(y)}
+        types = {*map(_type_before, operands), *_types_after(y)}
         if y.dtype != FLOAT32 or len(types) > 1 or (narrow := types.pop()) not in HALVES:
             return None
         if not has_kernel(step._replace(inputs=[Value(x.shape, narrow) for x in operands])):
             return None
-        inputs = list(map(before_widening, operands))
+        inputs = list(map(_before, operands))
         return current_interpreter().apply(step.operator, inputs, step.attributes)[0].cast(FLOAT32)
 
     rewrite(graph, narrowed, lambda node: node.op_type in _ROUNDING_ONCE)
 
 
-def type_before(x: Value) -> DType:
+def _type_before(x: Value) -> DType:
     step = producer(x)
     if not (step and step.inputs[0] and step.operator.name in (*_MOVES, "Cast")):
         return x.dtype
-    return step.inputs[0].dtype if step.operator.name == "Cast" else type_before(step.inputs[0])
+    return step.inputs[0].dtype if step.operator.name == "Cast" else _type_before(step.inputs[0])
 
 
-def before_widening(x: Value) -> Value:
+def _before(x: Value) -> Value:
     step = producer(x)
     assert step and step.inputs[0]
     if step.operator.name == "Cast":
         return step.inputs[0]
-    return current_interpreter().apply(
-        step.operator, [before_widening(step.inputs[0])], step.attributes
-    )[0]
+    return current_interpreter().apply(step.operator, [_before(step.inputs[0])], step.attributes)[0]
 
 
-def types_after(y: Value) -> set[DType]:
+def _types_after(y: Value) -> set[DType]:
     assert isinstance(y, GraphValue)
     found = {y.dtype} if y.source.is_graph_output() else set[DType]()
     for node in y.source.consumers():
         if node.op_type == "Cast":
             found.add(step_of(node).outputs[0].dtype)
         elif node.op_type != "Shape":
-            found |= types_after(step_of(node).outputs[0]) if node.op_type in _MOVES else {y.dtype}
+            found |= _types_after(step_of(node).outputs[0]) if node.op_type in _MOVES else {y.dtype}
     return found

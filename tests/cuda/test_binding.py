@@ -1,4 +1,4 @@
-"""The back end for GPUs, with the CPU's provider and memory, and CUDA emulated."""
+"""The back end for GPUs, with the CPU's provider and memory in the place of CUDA's."""
 
 import warnings
 
@@ -8,18 +8,27 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tilegrad
-from cuda.kernels import *  # noqa: F403
-from cuda.stand_in import CUDA, emulating
+from cuda.stand_in import CUDA, standing_in
 from cuda.training import *  # noqa: F403
 from cuda.training import batch, classifier
 from scripts.both_ways import counts
-from tilegrad.backends import builds
+from tilegrad.backends import builds, cuda_kernels, kernels
+from tilegrad.backends.sessions import CPU
 from tilegrad_compiler.capture.pytorch import devices
+from tilegrad_compiler.core.dtypes import FLOAT16
 
 
 @pytest.fixture
-def gpu():
-    with emulating():
+def gpu(monkeypatch):
+    def is_on_cuda(step):
+        is_half = {x.dtype for x in step.inputs if x} == {FLOAT16}
+        return kernels.has_standard_kernel(step) or (
+            is_half and step.operator.name in ("Conv", "Gemm")
+        )
+
+    monkeypatch.setattr(cuda_kernels, "is_on_cuda", is_on_cuda)
+    monkeypatch.setattr(cuda_kernels, "opset_for", lambda _: 22)
+    with standing_in(CPU):
         yield devices.HOST
 
 
